@@ -1,0 +1,56 @@
+"""Splice: an ONNX runtime with pluggable execution providers.
+
+The names listed here and those in `splice.errors` are the public interface. Other modules are internal.
+"""
+
+from splice import errors
+from splice.contract import (
+    API_VERSION,
+    HOST,
+    Claim,
+    Claimant,
+    Context,
+    Decline,
+    Device,
+    Kernel,
+    Partition,
+    Provider,
+    ProviderSpec,
+    Subgraph,
+)
+from splice.errors import Unsupported
+from splice.explanation import Explanation
+from splice.geometry import WindowAxis, window_axes
+from splice.hookspecs import hookimpl
+from splice.optable import OpTable
+from splice.options import GraphOptimizationLevel, SessionOptions
+from splice.session import InferenceSession
+from splice.signature import NodeArg
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "API_VERSION",
+    "HOST",
+    "Claim",
+    "Claimant",
+    "Context",
+    "Decline",
+    "Device",
+    "Explanation",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "Kernel",
+    "NodeArg",
+    "OpTable",
+    "Partition",
+    "Provider",
+    "ProviderSpec",
+    "SessionOptions",
+    "Subgraph",
+    "Unsupported",
+    "WindowAxis",
+    "errors",
+    "hookimpl",
+    "window_axes",
+]

@@ -1,0 +1,143 @@
+"""A model with its providers and one set of input shapes: all that an open session holds."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from splice.contract import Provider
+from splice.errors import InvalidArgument
+from splice.explanation import Explanation
+from splice.log import Log
+from splice.model.context import Settings
+from splice.model.load import Source
+from splice.model.prepare import Prepared, node_names, prepare
+from splice.plan.build import Planner
+from splice.plan.place import Partitioner
+from splice.plan.steps import Plan, owned
+from splice.plugins.lineup import Member
+from splice.signature import Port, check_feeds, declared_port, inferred_port, no_such_input, resized_port
+from splice.wording import listed, shape_text, suggestion
+
+MOST_EXTRA_PLANS = 8
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What stays the same when a session is resized."""
+
+    source: Source
+    members: Sequence[Member]
+    evaluator: Provider
+    partitioner: Partitioner
+    settings: Settings
+    log: Log
+
+
+class Engine:
+    """Holds the main plan, and makes another when a run asks for inner tensors or overrides an initializer."""
+
+    def __init__(self, parts: Parts, shapes: Mapping[str, Port], before: Engine | None = None) -> None:
+        self.parts = parts
+        self._resized = shapes
+        graph, weights = parts.source.skeleton.graph, parts.source.weights
+        ports = {info.name: declared_port(info) for info in graph.input} | dict(shapes)
+        self.inputs = {name: port for name, port in ports.items() if name not in weights}
+        self._overridable = {name: port for name, port in ports.items() if name in weights}
+        self._warnings: dict[str, None] = {}
+        # Not a method: plans keep it, and a cycle through them would outlive the session's last reference.
+        self._warn = partial(_warn, self._warnings, parts.log)
+        self._extra_plans: dict[tuple[tuple[str, ...], frozenset[str]], Plan] = {}
+        self._lock = threading.Lock()
+        self._output_names = tuple(info.name for info in graph.output)
+
+        # What a name given to `run` stands for. A tensor's name wins over a node's.
+        made = [[name for name in node.output if name] for node in graph.node]
+        self._meanings = dict(zip(node_names(graph.node), made, strict=True))
+        self._meanings.update((name, [name]) for names in (ports, weights, *made) for name in names)
+
+        prepared = self._prepare(self._output_names, frozenset())
+        self._conflicts = prepared.conflicts
+        if before and (new := [text for name, text in self._conflicts.items() if name not in before._conflicts]):
+            raise InvalidArgument(f"Cannot run {new[0]}.")
+        self.outputs = [
+            inferred_port(declared_port(info), value, bool(shapes))
+            for info, value in zip(graph.output, prepared.graph.outputs, strict=True)
+        ]
+        for warning in prepared.warnings:
+            self._warn(warning)
+        self._plan = self._build(prepared)
+        parts.log(logging.DEBUG, self.explain())
+
+    def resized(self, shapes: Mapping[str, Sequence[Any]]) -> Engine:
+        if not isinstance(shapes, Mapping):
+            raise InvalidArgument(f"resize takes a dict from input name to shape, but got {type(shapes).__name__}.")
+        for name in shapes.keys() - self.inputs.keys():
+            raise no_such_input(name, self.inputs)
+        ports = {name: resized_port(self.inputs[name], shape) for name, shape in shapes.items()}
+        try:
+            return Engine(self.parts, {**self._resized, **ports}, self)
+        except InvalidArgument as error:
+            asked = ", ".join(f"{name!r} as {shape_text(shape)}" for name, shape in shapes.items())
+            raise InvalidArgument(f"The model cannot take {asked}, so the session is unchanged. {error}") from None
+
+    def explain(self) -> Explanation:
+        return Explanation(self._plan, list(self._warnings))
+
+    def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        feeds = check_feeds(feeds, self.inputs, self._overridable)
+        groups = [[name] for name in self._output_names] if names is None else self._look_up(names)
+        tensors, plan = self._output_names, self._plan
+        if names is not None or len(feeds) > len(self.inputs):
+            wanted = {name for group in groups for name in group}
+            overridden = frozenset(feeds.keys() - self.inputs.keys())
+            if overridden or not wanted.issubset(tensors):
+                tensors = tuple(sorted(wanted))
+                plan = self._extra_plan(tensors, overridden)
+        results = dict(zip(tensors, plan.run(feeds), strict=True))
+        given: set[int] = set()
+        return [owned(results[group[0]] if len(group) == 1 else [results[n] for n in group], given) for group in groups]
+
+    def _look_up(self, names: Sequence[str]) -> list[list[str]]:
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise InvalidArgument(f"output_names must be a list of names, or None for all outputs, but is {names!r:.80}.")
+        for name in names:
+            if name not in self._meanings:
+                raise InvalidArgument(
+                    f"The model has no output, tensor or node {name!r}.{suggestion(name, self._meanings)} "
+                    f"Its outputs are {listed(self._output_names)}."
+                )
+        return [self._meanings[name] for name in names or self._output_names]
+
+    def _extra_plan(self, tensors: tuple[str, ...], overridden: frozenset[str]) -> Plan:
+        with self._lock:
+            key = tensors, overridden
+            plan = self._extra_plans.pop(key, None) or self._build(self._prepare(tensors, overridden))
+            self._extra_plans[key] = plan
+            if len(self._extra_plans) > MOST_EXTRA_PLANS:
+                del self._extra_plans[next(iter(self._extra_plans))]
+            return plan
+
+    def _prepare(self, tensors: Sequence[str], overridden: frozenset[str]) -> Prepared:
+        fed = self.inputs | {name: self._overridable[name] for name in overridden}
+        shapes = {name: port.shape for name, port in fed.items()}
+        parts = self.parts
+        return prepare(parts.source, shapes, tensors, parts.settings, parts.evaluator, resized=bool(self._resized))
+
+    def _build(self, prepared: Prepared) -> Plan:
+        start = time.perf_counter()
+        plan = Planner(self.parts.partitioner, prepared.context, self._warn).plan(prepared.graph, self.parts.members, {})
+        nodes, seconds = len(prepared.graph.nodes), time.perf_counter() - start
+        self.parts.log(logging.INFO, f"Compiled {nodes} nodes into {len(plan.steps)} steps in {seconds:.2f} s.")
+        return plan
+
+
+def _warn(warnings: dict[str, None], log: Log, warning: str) -> None:
+    if warning not in warnings:
+        warnings[warning] = None
+        log(logging.WARNING, warning)

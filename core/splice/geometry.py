@@ -1,0 +1,73 @@
+"""The geometry of a sliding window, resolved once for every provider's convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from splice.errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class WindowAxis:
+    """Tap `k` of output `o` reads input `o * stride + k * dilation - before`.
+
+    With `ceil_mode` the last window may reach beyond the padding; such taps never count in an average.
+    """
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    output: int
+
+
+def window_axes(sizes: Sequence[Any], kernel: Sequence[int], attributes: Mapping[str, Any]) -> list[WindowAxis]:
+    """Apply a node's `strides`, `dilations`, `pads`, `auto_pad` and `ceil_mode` to an input's spatial sizes.
+
+    Sizes are ints, or a provider's symbols with the arithmetic and comparisons of ints.
+    """
+    rank = len(sizes)
+    strides = attributes.get("strides") or [1] * rank
+    dilations = attributes.get("dilations") or [1] * rank
+    pads = attributes.get("pads") or [0] * (2 * rank)
+    auto_pad = attributes.get("auto_pad") or "NOTSET"
+    for name, values, count, least in (
+        ("kernel_shape", kernel, rank, 1),
+        ("strides", strides, rank, 1),
+        ("dilations", dilations, rank, 1),
+        ("pads", pads, 2 * rank, 0),
+    ):
+        if len(values) != count or any(value < least for value in values):
+            raise InvalidArgument(
+                f"{name} must be {count} numbers of at least {least} for an input with {rank} spatial axes, "
+                f"but is {list(values)}."
+            )
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise InvalidArgument(f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER, but is {auto_pad!r}.")
+
+    axes = []
+    for i, (size, taps, stride, dilation) in enumerate(zip(sizes, kernel, strides, dilations, strict=True)):
+        reach = (taps - 1) * dilation + 1
+        if auto_pad.startswith("SAME"):
+            output = (size + stride - 1) // stride
+            total = (output - 1) * stride + reach - size
+            if reach < stride and total < 0:
+                total = 0
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            after = total - before
+        else:
+            before, after = (0, 0) if auto_pad == "VALID" else (pads[i], pads[rank + i])
+            ceil = attributes.get("ceil_mode") and auto_pad == "NOTSET"
+            output = (size + before + after - reach + (stride - 1 if ceil else 0)) // stride + 1
+            if ceil and (output - 1) * stride >= size + before:  # No window starts in the end's padding.
+                output -= 1
+            if output < 0 or (output == 0 and size != 0):
+                raise InvalidArgument(
+                    f"A window of {reach} does not fit spatial axis {i}, of size {size} with padding "
+                    f"{before} + {after}. Feed a larger input."
+                )
+        axes.append(WindowAxis(taps, stride, dilation, before, after, output))
+    return axes

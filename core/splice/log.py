@@ -1,0 +1,17 @@
+"""A session's view of the `splice` logger."""
+
+import logging
+from dataclasses import dataclass
+
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+
+@dataclass(frozen=True)
+class Log:
+    """Drops what is below one session's `log_severity_level`, without touching the logger that sessions share."""
+
+    severity: int
+
+    def __call__(self, level: int, message: object) -> None:
+        if level >= _LEVELS[2 if self.severity < 0 else self.severity]:
+            logging.getLogger("splice").log(level, "%s", message)

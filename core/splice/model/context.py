@@ -1,0 +1,58 @@
+"""The core's side of `splice.Context`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from splice.errors import PluginError
+from splice.model.opsets import Form, form_of
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    bind_threads: bool
+    optimization_level: int
+    arena: bool
+
+
+@dataclass(frozen=True)
+class GraphContext(Settings):
+    opsets: Mapping[str, int]
+    constants: dict[ir.Value, NDArray[Any]] = field(default_factory=dict)
+    forms: dict[ir.Node, Form] = field(default_factory=dict)
+    baked: set[ir.Value] = field(default_factory=set)
+
+    def for_partition(self) -> GraphContext:
+        """The same context with nothing baked yet."""
+        return replace(self, baked=set())
+
+    def since_version(self, node: ir.Node) -> int:
+        return self._form(node).since_version
+
+    def inputs(self, node: ir.Node) -> Sequence[ir.Value | None]:
+        return self._form(node).inputs
+
+    def attributes(self, node: ir.Node) -> Mapping[str, Any]:
+        return self._form(node).attributes
+
+    def constant(self, value: ir.Value) -> NDArray[Any] | None:
+        return self.constants.get(value)
+
+    def bake(self, value: ir.Value) -> NDArray[Any]:
+        if value not in self.constants:
+            raise PluginError(f"{value.name!r} is not a constant, so it cannot be baked. Ask ctx.constant first.")
+        self.baked.add(value)
+        return self.constants[value]
+
+    def _form(self, node: ir.Node) -> Form:
+        if node not in self.forms:
+            form = form_of(node, self.opsets[node.domain])
+            self.constants.update(form.constants)
+            self.forms[node] = form
+        return self.forms[node]

@@ -1,0 +1,47 @@
+"""Read tensor data that is stored beside a model, and nowhere else."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
+
+
+def read_external(tensor: onnx.TensorProto, model: Path | None) -> NDArray[np.uint8]:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location = fields.get("location", "")
+    if model is None:
+        raise InvalidArgument(
+            f"Tensor {tensor.name!r} is stored in {location!r}, which cannot be found from a model given as bytes. "
+            f"Pass the model's path."
+        )
+    try:
+        offset = int(fields.get("offset", 0))
+        size = (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
+        if offset < 0 or size < 0 or int(fields.get("length", size)) != size:
+            raise ValueError(f"its shape takes {size} bytes, and the record says {fields}")
+        path = (model.parent / location).resolve()
+    except (ValueError, TypeError) as error:
+        raise InvalidModel(f"The external data record of tensor {tensor.name!r} is wrong: {error}.") from None
+    # A Hugging Face cache links both the model and its data into one folder of blobs, so the folder that the
+    # model's own link leads to counts as the model's too.
+    folders = (model.parent.resolve(), model.resolve().parent)
+    if Path(location).is_absolute() or ".." in Path(location).parts or not any(map(path.is_relative_to, folders)):
+        raise InvalidModel(
+            f"Tensor {tensor.name!r} is stored in {location!r}, outside the model's folder. "
+            f"Splice reads external data only from that folder: save the model with its data beside it."
+        )
+    if not path.is_file():
+        raise NoSuchFile(f"The model's external data {model.parent / location} does not exist. Put it beside the model.")
+    if path.stat().st_size < offset + size:
+        raise InvalidModel(f"{model.parent / location} is cut short: it lacks tensor {tensor.name!r}. Copy it again.")
+    try:
+        return np.fromfile(path, np.uint8, size, offset=offset)
+    except OSError as error:
+        raise InvalidArgument(f"The model's external data cannot be read: {error}") from None

@@ -1,0 +1,51 @@
+"""Constant folding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from splice.contract import Claim, Partition, Provider
+from splice.errors import InvalidArgument, Unsupported
+from splice.model.context import GraphContext
+from splice.model.order import bodies, reads
+
+MOST_GROWTH = 1 << 18  # Elements that folding one node may add to the model: 1 MiB of float32.
+
+_RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+           "RandomUniformLike"}  # fmt: skip
+
+
+def fold(node: ir.Node, ctx: GraphContext, evaluator: Provider) -> Sequence[NDArray[Any]] | None:
+    """The node's outputs, if they are the same in every run and not much larger than its inputs."""
+    if node.domain or node.op_type in _RANDOM or any(True for _ in bodies(node)):
+        return None
+    inputs = reads(node)
+    arrays = [ctx.constant(value) for value in inputs]
+    # A feed is checked against its declared shape, so that shape is a fact where an inferred one is not.
+    if node.op_type in ("Shape", "Size") and inputs[0].is_graph_input() and (shape := _static_shape(inputs[0])):
+        arrays = [np.broadcast_to(False, shape)]
+    if any(array is None for array in arrays):
+        return None
+    shapes = [_static_shape(value) for value in node.outputs]
+    if node.op_type != "Constant":
+        growth = sum(math.inf if shape is None else math.prod(shape) for shape in shapes)
+        if growth > sum(np.size(array) for array in arrays if array is not None) + MOST_GROWTH:
+            return None
+    claims = [claim for claim in evaluator.claim([node], ctx) if isinstance(claim, Claim)]
+    if not claims:
+        return None
+    try:
+        results = evaluator.compile(Partition("", [node], inputs, node.outputs, claims), ctx.for_partition())(arrays)
+    except (Unsupported, InvalidArgument):  # Left for the run, which reports it if no other provider does better.
+        return None
+    return results if all(isinstance(result, np.ndarray) for result in results) else None
+
+
+def _static_shape(value: ir.Value) -> tuple[int, ...] | None:
+    return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None

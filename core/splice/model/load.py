@@ -1,0 +1,129 @@
+"""Read a model and its weights."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
+from splice.model.external import read_external
+
+ModelArgument = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+_SIGNATURES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not a model. Run `git lfs pull`.",
+    b"<": "is an HTML or XML page, not a model. Download the raw file.",
+    b"PK\x03\x04": "is a zip archive or a torch checkpoint, not an ONNX model. Unpack it, or export it to ONNX.",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as it was loaded. Every plan of a session starts from it and shares its weights."""
+
+    skeleton: onnx.ModelProto
+    """The model without its main graph's initializers."""
+    weights: Mapping[str, NDArray[Any]]
+
+
+def load(model: ModelArgument) -> Source:
+    if isinstance(model, bytes | bytearray | memoryview):
+        proto, path = _parse(bytes(model), "The data"), None
+    elif isinstance(model, str | os.PathLike):
+        path = Path(model)
+        proto = _parse(_read(path), str(path))
+    else:
+        raise InvalidArgument(
+            f"The model must be a path or bytes, but got {type(model).__name__}. "
+            f"For an onnx.ModelProto, pass model.SerializeToString()."
+        )
+    graph = proto.graph
+    weights = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
+    weights |= {sparse.values.name: _dense(sparse, path) for sparse in graph.sparse_initializer}
+    del graph.initializer[:], graph.sparse_initializer[:]
+    for tensor in _attribute_tensors([*graph.node, *(node for f in proto.functions for node in f.node)]):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, path), tensor.name))
+    # A parsed message never gives memory back, so only a fresh one is free of the weights' bytes.
+    return Source(onnx.ModelProto.FromString(proto.SerializeToString()), weights)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise NoSuchFile(f"The model {path} does not exist. Check the path.") from None
+    except IsADirectoryError:
+        raise InvalidModel(f"{path} is a folder. Name the .onnx file in it.") from None
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(f"The model {str(path)[:200]!r} cannot be read: {error}") from None
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    if not data:
+        raise InvalidModel(f"{name} is empty. Export or download the model again.")
+    try:
+        proto = onnx.ModelProto.FromString(data)
+        if proto.HasField("graph"):
+            return proto
+    except DecodeError:
+        pass
+    for signature, diagnosis in _SIGNATURES.items():
+        if data[:64].lstrip().startswith(signature):
+            raise InvalidModel(f"{name} {diagnosis}")
+    raise InvalidModel(f"{name} is not an ONNX model, or is cut short. Export or download the model again.")
+
+
+def _attribute_tensors(nodes: list[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    while nodes:
+        for attribute in nodes.pop().attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from body.initializer
+                nodes.extend(body.node)
+
+
+def _array(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        data = read_external(tensor, model)
+        tensor = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    else:
+        data = None
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError("a dimension is negative")
+        dtype = ir.DataType(tensor.data_type)
+        if data is not None and dtype.bitwidth >= 8:
+            array = data.view(dtype.numpy()).reshape(tensor.dims)
+        else:
+            if data is not None:
+                tensor.raw_data = data.tobytes()
+            array = onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise InvalidModel(
+            f"The data of tensor {tensor.name!r} does not match its type and its shape {list(tensor.dims)} "
+            f"({error}). Export the model again."
+        ) from None
+    array.flags.writeable = False
+    return array
+
+
+def _dense(sparse: onnx.SparseTensorProto, model: Path | None) -> NDArray[Any]:
+    values, indices = _array(sparse.values, model), _array(sparse.indices, model)
+    try:
+        array = np.zeros(math.prod(sparse.dims), values.dtype).reshape(sparse.dims)
+        array.flat[np.ravel_multi_index(tuple(indices.T), array.shape) if indices.ndim == 2 else indices] = values
+    except (ValueError, IndexError) as error:
+        raise InvalidModel(f"The sparse initializer {sparse.values.name!r} is malformed: {error}.") from None
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,180 @@
+"""Turn a loaded model into the graph that providers see: sorted, checked, typed, folded and without dead nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from splice.contract import Provider, Subgraph
+from splice.errors import InvalidModel
+from splice.model.check import check_node
+from splice.model.context import GraphContext, Settings
+from splice.model.fold import fold
+from splice.model.infer import Inference
+from splice.model.load import Source
+from splice.model.opsets import find_schema
+from splice.model.order import needed_nodes, reads, subgraph
+from splice.wording import listed, node_text, shape_text
+
+Dims = Sequence[int | str | None]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    graph: Subgraph
+    context: GraphContext
+    warnings: Sequence[str]
+    conflicts: Mapping[str, str]
+    """By node name, what shape inference found wrong."""
+
+
+def node_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
+    """A unique name for each node: its own, unless it has none or an earlier node has it."""
+    taken, names = {node.name for node in nodes}, dict[str, None]()
+    for i, node in enumerate(nodes):
+        name = node.name
+        if not name or name in names:
+            name = f"{node.name or node.op_type}_{i}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+        names[name] = None
+    return list(names)
+
+
+def prepare(
+    source: Source,
+    shapes: Mapping[str, Dims | None],
+    outputs: Sequence[str],
+    settings: Settings,
+    evaluator: Provider,
+    *,
+    resized: bool = False,
+) -> Prepared:
+    """`shapes` names the values that will be fed. Initializers that are not among them are constants."""
+    model, warnings = _deserialize(source), list[str]()
+    graph = model.graph
+    ctx = GraphContext(**asdict(settings), opsets=_opsets(model, warnings))
+    values = {value.name: value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
+    for name in source.weights.keys() - shapes.keys():
+        _make_constant(values[name], source.weights[name], ctx)
+    for name, dims in shapes.items():
+        values[name].shape = None if dims is None else ir.Shape(dims)
+
+    wanted = [values[name] for name in outputs]
+    nodes = needed_nodes(graph, wanted)
+    if nodes != list(filter(set(nodes).__contains__, graph)):
+        warnings.append("The nodes are not in topological order; they were sorted.")
+    inference, conflicts = Inference(ctx.opsets), {}
+    for node in nodes:
+        if node.domain not in ctx.opsets:
+            raise InvalidModel(f"The model does not import the domain of {node_text(node)}. Add it to opset_import.")
+        declared = [(value.type, None if resized else value.shape) for value in node.outputs]
+        for value in node.outputs:
+            value.type = value.shape = None
+        check_node(node, ctx.opsets[node.domain])
+        if conflict := inference.infer(node):
+            conflicts[str(node.name)] = f"{node_text(node)}: {conflict}"
+            warnings.append(f"Shape inference failed at {node_text(node)}: {conflict}")
+        for value, (kind, shape) in zip(node.outputs, declared, strict=True):
+            warnings += _reconcile(value, kind, shape, find_schema(node.domain, node.op_type, ctx.opsets[node.domain]))
+        foldable = settings.optimization_level > 0 or node.op_type == "Constant"
+        if foldable and (results := fold(node, ctx, evaluator)) is not None:
+            for value, array in zip(node.outputs, results, strict=True):
+                _make_constant(value, array, ctx)
+
+    return Prepared(_without_folded(graph, nodes, wanted, ctx), ctx, warnings, conflicts)
+
+
+def _deserialize(source: Source) -> ir.Model:
+    proto = onnx.ModelProto()
+    proto.CopyFrom(source.skeleton)
+    graph = proto.graph
+    for node, name in zip(graph.node, node_names(graph.node), strict=True):
+        node.name = name
+    # As graph inputs, initializers become values without their data passing through a proto again.
+    defined = {value.name for value in graph.input}
+    graph.input.extend(onnx.ValueInfoProto(name=name) for name in source.weights if name not in defined)
+    defined |= source.weights.keys()
+    for name in (name for node in graph.node for name in node.output if name):
+        if name in defined:
+            raise InvalidModel(f"The tensor {name!r} is defined twice. Give each tensor a name of its own.")
+        defined.add(name)
+    used = {*(name for node in graph.node for name in node.input if name), *(value.name for value in graph.output)}
+    if missing := sorted(used - defined):
+        raise InvalidModel(f"The graph uses {listed(missing)}, which no input, initializer or node defines.")
+    try:
+        return ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise InvalidModel(f"The model is malformed: {cause}") from error
+
+
+def _opsets(model: ir.Model, warnings: list[str]) -> dict[str, int]:
+    opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()}
+    if opsets.get("", 0) > onnx.defs.onnx_opset_version():
+        raise InvalidModel(
+            f"The model uses opset {opsets['']}, and the installed onnx knows opsets up to "
+            f"{onnx.defs.onnx_opset_version()}. Upgrade onnx, or export the model for an older opset."
+        )
+    if "" not in opsets and model.ir_version < 3:
+        warnings.append("The model names no opset; opset 1 is assumed.")
+        opsets[""] = 1
+    return opsets
+
+
+def _make_constant(value: ir.Value, array: NDArray[Any], ctx: GraphContext) -> None:
+    array.flags.writeable = False
+    tensor = None if array.dtype.kind in "OSU" else ir.Tensor(array, name=value.name)
+    value.type = ir.TensorType(ir.DataType.STRING if tensor is None else tensor.dtype)
+    value.shape, value.const_value = ir.Shape(array.shape), tensor
+    ctx.constants[value] = array
+
+
+def _reconcile(
+    value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None, schema: onnx.defs.OpSchema | None
+) -> list[str]:
+    """What a model declares is often stale, so it counts only where inference knows nothing.
+
+    Inference errs too: a size on which the two disagree is left open.
+    """
+    warnings = []
+    if value.type is None:
+        value.type = kind
+    elif kind is not None and kind.dtype != value.dtype:
+        warnings.append(f"{value.name!r} is declared as {kind.dtype}, but is {value.dtype}.")
+    if value.shape is None:
+        value.shape = shape if schema is None else None
+    elif shape is not None and (
+        len(shape) != len(value.shape)
+        or any(isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in zip(shape, value.shape, strict=True))
+    ):
+        warnings.append(f"{value.name!r} is declared as {shape_text(shape)}, but inference finds {shape_text(value.shape)}.")
+        same_rank = len(shape) == len(value.shape)
+        value.shape = ir.Shape([a if a == b else None for a, b in zip(shape, value.shape, strict=True)]) if same_rank else None
+    return warnings
+
+
+def _without_folded(graph: ir.Graph, nodes: list[ir.Node], outputs: list[ir.Value], ctx: GraphContext) -> Subgraph:
+    """Unlink folded and dead nodes, so that `Value.uses()` shows providers only what will run."""
+    live, kept = set(outputs), []
+    for node in reversed(nodes):
+        if any(value in live and value not in ctx.constants for value in node.outputs):
+            kept.append(node)
+            live.update(reads(node))
+    for node in set(graph) - set(kept):
+        for i in range(len(node.inputs)):
+            node.replace_input_with(i, None)
+    graph.outputs[:] = outputs
+    needed = live | {value for node in kept for value in ctx.inputs(node)}
+    for value in ctx.constants.keys() - needed:
+        del ctx.constants[value]
+        value.const_value = None
+    return subgraph(kept[::-1], outputs)

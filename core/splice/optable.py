@@ -1,0 +1,160 @@
+"""The short way to write a provider: one plain function per operator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from onnx_ir import Node, Value
+
+from splice.contract import API_VERSION, HOST, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
+from splice.errors import InvalidArgument, ProviderError, Unsupported
+from splice.model.opsets import schema_defaults
+from splice.wording import node_text, operator_name
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Check = Callable[[Node, Context], str | None]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    function: Callable[..., Any]
+    keywords: frozenset[str] | None  # None: it takes any.
+    check: Check | None
+
+
+class OpTable:
+    """A provider made of functions. Each takes a node's inputs by position and its attributes by keyword.
+
+    Inputs come in the newest opset's form, with None for one left out. A function returns a tensor, or a
+    tuple of them for several outputs. It gets the attributes that it names, with the schema's defaults filled
+    in; a node that sets another attribute to anything but its default is declined. A function that names the
+    keyword `num_outputs` is told how many outputs the node has.
+    """
+
+    def __init__(self, name: str, *, device: Device = HOST) -> None:
+        self._name = name
+        self.device = device
+        self._entries: dict[tuple[str, str], dict[int, _Entry]] = {}
+
+    def op(
+        self, op_type: str, *, domain: str = "", since: int = 1, check: Check | None = None
+    ) -> Callable[[Function], Function]:
+        """Register a function for the operator's forms from opset `since` until the next one registered.
+
+        `check` may return a reason to decline a node.
+        """
+
+        def register(function: Function) -> Function:
+            versions = self._entries.setdefault(("" if domain == "ai.onnx" else domain, op_type), {})
+            versions[since] = _Entry(function, _keywords(function), check)
+            return function
+
+        return register
+
+    def spec(self, *, reentrant: bool = True) -> ProviderSpec:
+        """The spec to return from `splice_providers` or to give to `append_provider`."""
+        return ProviderSpec(self._name, API_VERSION, lambda: self, self.device, reentrant)
+
+    def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:
+        for node in free:
+            reason = self._objection(node, ctx)
+            yield Decline(node, reason) if reason else Claim([node])
+
+    def compile(self, partition: Partition, ctx: Context) -> Kernel:
+        slots: dict[Value | None, int] = {None: 0}
+        slots.update((value, i + 1) for i, value in enumerate(partition.inputs))
+        preset: dict[int, Any] = {}
+        calls = []
+        for node in partition.nodes:
+            for value in ctx.inputs(node):
+                if value is not None and value not in slots:  # An older opset's attribute.
+                    slots[value] = len(slots)
+                    preset[slots[value]] = self.device.upload(ctx.bake(value))
+            reads = [slots[value] for value in ctx.inputs(node)]
+            writes = [slots.setdefault(value, len(slots)) for value in node.outputs]
+            needed = max((i + 1 for i, value in enumerate(node.outputs) if value.name), default=0)
+            calls.append(_Call(node_text(node), self._bind(node, ctx), reads, writes[:needed], []))
+        outputs = [slots[value] for value in partition.outputs]
+        last_use = {slot: call for call in calls for slot in (*call.reads, *call.writes)}
+        for slot in last_use.keys() - {0, *outputs}:
+            last_use[slot].frees.append(slot)
+        blank = [preset.get(slot) for slot in range(len(partition.inputs) + 1, len(slots))]
+        return partial(_run, self._name, self.device == HOST, calls, blank, outputs)
+
+    def _entry(self, node: Node, ctx: Context) -> _Entry | None:
+        versions = self._entries.get((node.domain, node.op_type), {})
+        usable = [since for since in versions if since <= ctx.since_version(node)]
+        return versions[max(usable)] if usable else None
+
+    def _objection(self, node: Node, ctx: Context) -> str | None:
+        entry = self._entry(node, ctx)
+        if entry is None:
+            known = (node.domain, node.op_type) in self._entries
+            return f"{operator_name(node)} is not implemented" + known * f" in its opset-{ctx.since_version(node)} form"
+        if entry.keywords is not None:
+            attributes = ctx.attributes(node)
+            for name in node.attributes.keys() & attributes.keys() - entry.keywords:
+                if not np.array_equal(attributes[name], _default(node, name, ctx)):
+                    return f"its attribute {name!r} is not implemented"
+        return entry.check(node, ctx) if entry.check else None
+
+    def _bind(self, node: Node, ctx: Context) -> Callable[..., Any]:
+        entry = self._entry(node, ctx)
+        assert entry is not None
+        attributes = dict(ctx.attributes(node))
+        if entry.keywords is not None:
+            attributes.setdefault("num_outputs", len(node.outputs))
+            attributes = {name: value for name, value in attributes.items() if name in entry.keywords}
+        return partial(entry.function, **attributes)
+
+
+def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
+    if isinstance(function, np.ufunc):
+        return frozenset()
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return frozenset(parameter.name for parameter in parameters)
+
+
+def _default(node: Node, name: str, ctx: Context) -> Any:
+    return schema_defaults(node.domain, node.op_type, ctx.since_version(node)).get(name)
+
+
+@dataclass(frozen=True)
+class _Call:
+    node: str
+    function: Callable[..., Any]
+    reads: list[int]
+    writes: list[int]
+    frees: list[int]
+
+
+def _run(
+    provider: str, on_host: bool, calls: list[_Call], blank: list[Any], outputs: list[int], inputs: Sequence[Any]
+) -> list[Any]:
+    slots = [None, *inputs, *blank]
+    for call in calls:
+        try:
+            result = call.function(*[slots[slot] for slot in call.reads])
+        except Unsupported as error:
+            raise Unsupported(f"{call.node}: {error}") from error
+        except InvalidArgument as error:
+            raise InvalidArgument(f"Cannot run {call.node}: {error}") from None
+        except Exception as error:
+            raise ProviderError(
+                f"Provider {provider!r} failed at {call.node}: {type(error).__name__}: {error}"
+            ) from error
+        results = result if isinstance(result, tuple) else (result,)
+        if len(results) < len(call.writes):
+            raise Unsupported(f"{call.node} has {len(call.writes)} outputs, and only {len(results)} are implemented")
+        for slot, value in zip(call.writes, results, strict=False):
+            slots[slot] = np.asarray(value) if on_host and isinstance(value, np.generic) else value
+        for slot in call.frees:
+            slots[slot] = None
+    return [slots[slot] for slot in outputs]

@@ -1,0 +1,1 @@
+"""From a prepared graph to a flat list of steps: place nodes, compile partitions, run."""

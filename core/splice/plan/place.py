@@ -1,0 +1,123 @@
+"""Ask the partitioner where each node runs, and check its answer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from onnx_ir import Node, Value
+
+from splice.contract import Claim, Claimant, Decline, Device, Partition, Subgraph
+from splice.errors import PluginError, UnsupportedOperator
+from splice.model.context import GraphContext
+from splice.plugins.lineup import Member, blaming
+from splice.wording import node_text
+
+Partitioner = Callable[[Subgraph, Sequence[Claimant]], Sequence[Partition]]
+Declines = dict[tuple[Node, str], str]
+"""The reason, by node and provider."""
+
+
+@dataclass
+class _Claimant:
+    member: Member
+    ctx: GraphContext
+    declines: Declines
+    claims: dict[Node, Claim] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    @property
+    def device(self) -> Device:
+        return self.member.device
+
+    def claim(self, free: Sequence[Node]) -> Sequence[Claim]:
+        with blaming(self.name, "claiming nodes"):
+            answers = list(self.member.provider.claim(tuple(free), self.ctx))
+        unclaimed = dict.fromkeys(free, "it did not claim the node")
+        claims = []
+        for answer in answers:
+            if isinstance(answer, Decline):
+                if answer.node in unclaimed:
+                    unclaimed[answer.node] = answer.reason
+            elif not isinstance(answer, Claim):
+                raise PluginError(f"Provider {self.name!r} answered {answer!r}, which is neither Claim nor Decline.")
+            elif answer.nodes:
+                for node in answer.nodes:
+                    if unclaimed.pop(node, None) is None:
+                        raise PluginError(f"Provider {self.name!r} claimed {node_text(node)}, which was not free.")
+                    self.claims[node] = answer
+                claims.append(answer)
+        self.declines.update(((node, self.name), reason) for node, reason in unclaimed.items())
+        return claims
+
+    def refuse(self, claim: Claim, reason: str) -> None:
+        for node in claim.nodes:
+            self.declines[node, self.name] = reason
+            self.claims.pop(node, None)
+
+
+def place(
+    graph: Subgraph, members: Sequence[Member], partitioner: Partitioner, ctx: GraphContext, declines: Declines
+) -> list[Partition]:
+    """Complete partitions in running order. Reasons for declined nodes are added to `declines`."""
+    claimants = {member.name: _Claimant(member, ctx, declines) for member in members}
+    partitions = [partition for partition in partitioner(graph, list(claimants.values())) if partition.nodes]
+
+    home: dict[Node, int] = {}
+    for i, partition in enumerate(partitions):
+        for node in partition.nodes:
+            if node in home or node not in graph.reads:
+                raise PluginError(f"The partitioner placed {node_text(node)} twice, or it is not in the graph.")
+            home[node] = i
+    if homeless := [node for node in graph.nodes if node not in home]:
+        refused = [node for node in homeless if not any(node in each.claims for each in claimants.values())]
+        if not refused:
+            raise PluginError(f"The partitioner left out {node_text(homeless[0])}, which a provider claimed.")
+        raise _unsupported(refused, ctx, declines)
+
+    exported, ready = set(graph.outputs), set(graph.inputs)
+    complete = []
+    for i, partition in enumerate(partitions):
+        claimant = claimants.get(partition.provider)
+        inputs: dict[Value, None] = {}
+        claims: dict[int, Claim] = {}
+        for node in partition.nodes:
+            claim = claimant.claims.get(node) if claimant else None
+            if claim is None:
+                raise PluginError(f"The partitioner gave {node_text(node)} to {partition.provider!r} without a claim.")
+            if id(claim) not in claims and any(home[other] != i for other in claim.nodes):
+                raise PluginError(f"The partitioner split the claim that holds {node_text(node)}.")
+            claims[id(claim)] = claim
+            for value in graph.reads[node]:
+                if value not in ready:
+                    raise PluginError(f"The partitioner put {node_text(node)} before its input {value.name!r}.")
+                if (producer := value.producer()) is None or home.get(producer) != i:
+                    inputs[value] = None
+            ready.update(node.outputs)
+        exported.update(inputs)
+        complete.append(replace(partition, inputs=tuple(inputs), claims=tuple(claims.values())))
+    return [
+        replace(each, outputs=tuple(value for node in each.nodes for value in node.outputs if value in exported))
+        for each in complete
+    ]
+
+
+def _unsupported(nodes: Sequence[Node], ctx: GraphContext, declines: Declines) -> UnsupportedOperator:
+    reasons = defaultdict(list)
+    for (node, provider), reason in declines.items():
+        reasons[node].append(f"{provider}: {reason}")
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[f"{node.op_type} ({node.domain or 'ai.onnx'}, opset {ctx.opsets[node.domain]})"].append(node)
+    lines = [
+        f"  {operator} at node {first.name!r}{f' and {len(rest)} more' if rest else ''}: {'; '.join(reasons[first])}"
+        for operator, (first, *rest) in groups.items()
+    ]
+    return UnsupportedOperator(
+        "\n".join(["None of the session's providers can run:", *lines])
+        + "\nAdd a provider that can with options.append_provider(...), or write one with splice.OpTable."
+    )

@@ -1,0 +1,95 @@
+"""A plan and how it runs. A plan is shared by threads; all that a run changes is its list of slots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from splice.contract import HOST, Device, Kernel, Partition
+from splice.errors import PluginError, SpliceError, Unsupported
+from splice.plugins.lineup import Member, blaming, failure
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Copies a tensor between the host and a device."""
+
+    tensor: str
+    source: Device
+    target: Device
+    reads: Sequence[int]
+    writes: Sequence[int]
+
+    def run(self, inputs: list[Any]) -> Sequence[Any]:
+        device = self.target if self.source == HOST else self.source
+        with blaming(device.name, f"moving {self.tensor!r} from {self.source.name} to {self.target.name}"):
+            return [self.target.upload(self.source.download(inputs[0]))]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Runs a partition."""
+
+    partition: Partition
+    member: Member
+    kernel: Kernel
+    fall_back: Callable[[list[Any], Unsupported], Sequence[Any]]
+    reads: Sequence[int]
+    writes: Sequence[int]
+
+    def run(self, inputs: list[Any]) -> Sequence[Any]:
+        try:
+            with self.member.turn:
+                outputs = self.kernel(inputs)
+        except Unsupported as refusal:
+            return self.fall_back(inputs, refusal)
+        except SpliceError:
+            raise
+        except Exception as error:
+            raise failure(self.member.name, "running", self.partition.nodes, error) from error
+        if not isinstance(outputs, list | tuple) or len(outputs) != len(self.writes):
+            raise PluginError(f"A kernel of provider {self.member.name!r} must return a list of {len(self.writes)}.")
+        return outputs
+
+
+@dataclass(frozen=True)
+class Plan:
+    slots: Sequence[Any]
+    """What each slot holds before a run: a constant on its device, or None."""
+    feeds: Mapping[str, int]
+    steps: Sequence[Transfer | Compute]
+    frees: Sequence[Sequence[int]]
+    """For each step, the slots that nothing reads after it."""
+    outputs: Sequence[int]
+    declines: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """The reason, by node name and provider."""
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        slots = list(self.slots)
+        for name, slot in self.feeds.items():
+            slots[slot] = feeds[name]
+        for step, frees in zip(self.steps, self.frees, strict=True):
+            for slot, value in zip(step.writes, step.run([slots[slot] for slot in step.reads]), strict=True):
+                slots[slot] = value
+            value = None
+            for slot in frees:
+                slots[slot] = None
+        return [slots[slot] for slot in self.outputs]
+
+
+def owned(value: Any, given: set[int]) -> Any:
+    """`value` as something that the caller may keep and change, sharing memory with nothing.
+
+    Feeds and constants are read-only inside a run, so a writable array that owns its memory was made by it.
+    """
+    if isinstance(value, list):
+        return [owned(item, given) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        flags = value.flags
+        if not (flags.owndata and flags.writeable and flags.c_contiguous) or id(value) in given:
+            value = np.array(value, order="C")
+        given.add(id(value))
+    return value

@@ -1,0 +1,1 @@
+"""Find plugins, and start the providers that a session asks for."""

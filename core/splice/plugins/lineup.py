@@ -1,0 +1,86 @@
+"""The providers of one session, started and in order of priority."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from onnx_ir import Node
+
+from splice.contract import Device, Provider, ProviderSpec
+from splice.errors import InvalidArgument, PluginError, ProviderError, SpliceError
+from splice.options import Request
+from splice.plugins.registry import FALLBACK, Registry, spec_problem
+from splice.wording import listed
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    provider: Provider
+    device: Device
+    turn: AbstractContextManager[Any]
+    """Held while one of its kernels runs."""
+
+    def close(self) -> None:
+        if close := getattr(self.provider, "close", None):
+            close()
+
+
+def failure(provider: str, doing: str, nodes: Sequence[Node], error: Exception) -> ProviderError:
+    where = f" {listed((node.name for node in nodes), 4)}" if nodes else ""
+    return ProviderError(f"Provider {provider!r} failed while {doing}{where}: {type(error).__name__}: {error}")
+
+
+@contextmanager
+def blaming(provider: str, doing: str, nodes: Sequence[Node] = ()) -> Iterator[None]:
+    """Let a provider's bug surface with the provider and the nodes named."""
+    try:
+        yield
+    except SpliceError:
+        raise
+    except Exception as error:
+        raise failure(provider, doing, nodes, error) from error
+
+
+def start_lineup(registry: Registry, requests: Sequence[Request], allow_fallback: bool) -> list[Member]:
+    requests = requests or [(name, {}) for name in registry.default_order if allow_fallback or name != FALLBACK]
+    chosen: dict[str, tuple[ProviderSpec, dict[str, Any]]] = {}
+    for wanted, options in requests:
+        if not isinstance(wanted, str | ProviderSpec):
+            raise InvalidArgument(f"A provider is given by its name or its ProviderSpec, but got {wanted!r}.")
+        spec = registry.find(wanted) if isinstance(wanted, str) else wanted
+        if spec.name in chosen:
+            raise InvalidArgument(f"Provider {spec.name!r} is listed twice. List it once.")
+        chosen[spec.name] = spec, options
+    if allow_fallback and FALLBACK not in chosen:
+        chosen[FALLBACK] = registry.find(FALLBACK), {}
+    members: list[Member] = []
+    try:
+        members.extend(start(spec, options) for spec, options in chosen.values())
+    except BaseException:
+        for member in members:
+            member.close()
+        raise
+    return members
+
+
+def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
+    if problem := spec_problem(spec):
+        raise PluginError(f"Provider {spec.name!r} is unavailable: {problem}")
+    signature = inspect.signature(spec.create)
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise InvalidArgument(
+            f"Provider {spec.name!r} {error}. Its options are: {listed(signature.parameters)}."
+        ) from None
+    with blaming(spec.name, "starting"):
+        provider = spec.create(**options)
+    device = getattr(provider, "device", None)
+    turn: AbstractContextManager[Any] = nullcontext() if spec.reentrant else threading.Lock()
+    return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn)

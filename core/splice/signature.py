@@ -1,0 +1,162 @@
+"""A model's inputs and outputs, and the checks that feeds and new shapes must pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from splice.errors import InvalidArgument, InvalidModel
+from splice.wording import listed, shape_text, suggestion
+
+Dims = tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output. A dimension is a size, a name, or None; `type` reads like `tensor(float)`."""
+
+    name: str
+    shape: list[int | str | None]
+    type: str
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    type: str
+    dtype: np.dtype[Any] | None
+    """None unless it is a tensor."""
+    shape: Dims | None
+    """None if not even the rank is known."""
+
+    def node_arg(self) -> NodeArg:
+        return NodeArg(self.name, list(self.shape or ()), self.type)
+
+
+def declared_port(info: onnx.ValueInfoProto) -> Port:
+    tensor = info.type.tensor_type
+    try:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+        text = _type_text(info.type)
+    except (KeyError, ValueError):
+        raise InvalidModel(f"{info.name!r} has a type that the installed onnx does not know. Upgrade onnx.") from None
+    dims = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _dim_name(dim.dim_param)
+        for dim in tensor.shape.dim
+    )
+    return Port(info.name, text, dtype, dims if tensor.HasField("shape") else None)
+
+
+def inferred_port(declared: Port, value: ir.Value, resized: bool) -> Port:
+    """An output as inference found it, under the model's own names for the dimensions that stay open."""
+    port = declared
+    if isinstance(value.type, ir.TensorType) and value.dtype:
+        port = replace(port, type=f"tensor({value.dtype.name.lower()})")
+    names = port.shape and tuple(None if resized and isinstance(dim, int) else dim for dim in port.shape)
+    if value.shape is None or not isinstance(value.type, ir.TensorType):
+        return replace(port, shape=names)
+    if names is None or len(names) != len(value.shape):
+        names = (None,) * len(value.shape)
+    dims = (dim if isinstance(dim, int) else name for dim, name in zip(value.shape, names, strict=True))
+    return replace(port, shape=tuple(dims))
+
+
+def _dim_name(name: str) -> str | None:
+    return None if name in ("", "?") else name
+
+
+def _type_text(kind: onnx.TypeProto) -> str:
+    def element(number: int) -> str:
+        return onnx.TensorProto.DataType.Name(number).lower()
+
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_type_text(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_text(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element(kind.map_type.key_type)},{_type_text(kind.map_type.value_type)})"
+    return f"tensor({element(kind.tensor_type.elem_type)})"
+
+
+def check_feeds(feeds: Mapping[str, Any], required: Mapping[str, Port], optional: Mapping[str, Port]) -> dict[str, Any]:
+    """The feeds as kernels take them: read-only, contiguous and aligned. Those that already are stay in place."""
+    if not isinstance(feeds, Mapping):
+        raise InvalidArgument(
+            f"The feeds must be a dict from input name to array, but got {type(feeds).__name__}. "
+            f"The inputs are {listed(required)}."
+        )
+    checked = {}
+    for name, feed in feeds.items():
+        port = required.get(name) or optional.get(name)
+        if port is None:
+            raise no_such_input(name, required)
+        checked[name] = feed if port.dtype is None else _tensor(feed, port, port.dtype)
+    if missing := [name for name in required if name not in checked]:
+        raise InvalidArgument(f"The feeds lack {listed(missing)}. Feed every input: {listed(required)}.")
+    return checked
+
+
+def no_such_input(name: object, inputs: Mapping[str, Port]) -> InvalidArgument:
+    return InvalidArgument(f"The model has no input {name!r}.{suggestion(name, inputs)} Its inputs are {listed(inputs)}.")
+
+
+def _tensor(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
+    array = feed if type(feed) is np.ndarray else _to_array(feed, port, dtype)
+    if array.dtype != dtype:
+        text = dtype.kind == "O" and array.dtype.kind in "SUT"
+        if not text and array.dtype.newbyteorder("=") != dtype:
+            target = f"np.{dtype.name}" if hasattr(np, dtype.name) else f"ml_dtypes.{dtype.name}"
+            raise InvalidArgument(
+                f"Input {port.name!r} must be {'string' if dtype.kind == 'O' else dtype.name}, but got "
+                f"{array.dtype.name}. Convert it with .astype({'str' if dtype.kind == 'O' else target})."
+            )
+        array = array.astype(dtype)
+    if port.shape is not None and array.shape != port.shape:
+        same_rank = array.ndim == len(port.shape)
+        if not same_rank or any(type(want) is int and want != got for want, got in zip(port.shape, array.shape, strict=True)):
+            raise InvalidArgument(
+                f"Input {port.name!r} must have shape {shape_text(port.shape)}, but got {shape_text(array.shape)}. "
+                + ("Feed that shape, or change it with session.resize." if same_rank else "Reshape the array.")
+            )
+    flags = array.flags
+    array = array.view() if flags.c_contiguous and flags.aligned else array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def _to_array(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
+    """Python numbers have no width of their own, so they take the input's if they keep their value."""
+    try:
+        array = np.asarray(feed)
+        if isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic):
+            if array.size == 0 or (dtype.kind == "f" and array.dtype.kind in "fiu"):
+                return array.astype(dtype)
+            if dtype.kind in "iu" and array.dtype.kind in "iu":
+                return np.array(array.tolist(), dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidArgument(f"Input {port.name!r} cannot be read as an array of {dtype.name}: {error}") from None
+    if array.dtype.kind == "O" and dtype.kind != "O":
+        raise InvalidArgument(f"Input {port.name!r} must be an array of {dtype.name}, but got {type(feed).__name__}.")
+    return array
+
+
+def resized_port(port: Port, shape: Sequence[Any]) -> Port:
+    if not isinstance(shape, list | tuple | np.ndarray) or not all(
+        dim is None or isinstance(dim, str) or (isinstance(dim, Integral) and 0 <= int(dim) < 2**63) for dim in shape
+    ):
+        raise InvalidArgument(
+            f"The new shape of {port.name!r} must be a list of sizes, with None for one left open, but is {shape!r}."
+        )
+    if port.dtype is None or (port.shape is not None and len(shape) != len(port.shape)):
+        raise InvalidArgument(
+            f"Input {port.name!r} is a {port.type} of shape {shape_text(port.shape or ())}, so it cannot take "
+            f"the shape {shape_text(shape)}. Keep the number of dimensions."
+        )
+    return replace(port, shape=tuple(int(dim) if isinstance(dim, Integral) else dim for dim in shape))

@@ -1,0 +1,29 @@
+"""Pieces that error messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from onnx_ir import Node
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return (", ".join(shown[:most]) or "none") + rest
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A sentence that proposes the nearest known name, or nothing."""
+    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(name), list(known), 1))
+
+
+def shape_text(shape: Sequence[object]) -> str:
+    return "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
+
+
+def operator_name(node: Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def node_text(node: Node) -> str:
+    return f"node {node.name!r} ({operator_name(node)})"
