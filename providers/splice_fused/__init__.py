@@ -3,10 +3,10 @@
 import splice
 
 
-def _create(*, target: str | None = None) -> splice.Provider:
+def _create(*, target: str | None = None, guard_pages: bool = False) -> splice.Provider:
     from splice_fused.provider import FusedProvider
 
-    return FusedProvider(target)
+    return FusedProvider(target, guard_pages)
 
 
 @splice.hookimpl

@@ -1,0 +1,54 @@
+"""Object code on disk. The cache is optional: whatever goes wrong with it costs only a compile.
+
+An entry is MAGIC, the SHA-256 of its key and code, and the code. Entries are executed, so the folder is used only
+if it belongs to the user and nobody else can write to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+MAGIC = b"splice-code-1\n"
+
+
+def read(key: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        entry = (_folder() / key).read_bytes()
+        code = entry[len(MAGIC) + hashlib.sha256().digest_size :]
+        if entry == _entry(key, code):
+            return code
+    return None
+
+
+def write(key: str, code: bytes) -> None:
+    with contextlib.suppress(OSError):
+        folder = _folder()
+        handle, name = tempfile.mkstemp(dir=folder, suffix=".part")
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(_entry(key, code))
+            os.replace(name, folder / key)
+        finally:
+            Path(name).unlink(missing_ok=True)
+
+
+def _entry(key: str, code: bytes) -> bytes:
+    return MAGIC + hashlib.sha256(key.encode() + code).digest() + code
+
+
+def _folder() -> Path:
+    root = os.environ.get("SPLICE_CACHE_DIR")
+    if root == "":
+        raise FileNotFoundError("the cache is turned off")
+    folder = Path(root or platformdirs.user_cache_dir("splice")) / "code"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        raise PermissionError(f"others can write to {folder}")
+    return folder

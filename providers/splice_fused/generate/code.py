@@ -1,0 +1,199 @@
+"""One function under construction: its arguments, variables and control flow."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeVar, get_type_hints
+
+from llvmlite import ir
+
+from splice_fused.generate.target import Target
+from splice_fused.generate.typed import POINTER, Operand, Pointer, Val, intrinsic, iota, literal, llvm_type
+
+Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
+_I64 = llvm_type("int64")
+
+
+class Status(enum.IntEnum):
+    """What a kernel returns."""
+
+    OK = 0
+    BAD_INDEX = 1
+    ZERO_DIVISOR = 2
+    NOT_FINITE = 3
+
+
+class Routine(Protocol):
+    """Its `repr` identifies its code. A kernel takes (arguments, task, scratch) and returns a Status."""
+
+    parameters: ClassVar[int]
+
+    def emit(self, k: Code) -> None: ...
+
+
+@dataclass(frozen=True)
+class KernelRoutine:
+    parameters: ClassVar[int] = 3
+
+
+class Var:
+    """A mutable value. LLVM turns it into a register."""
+
+    def __init__(self, k: Code, initial: Val) -> None:
+        self._like, self._slot = initial, k.allocate(initial.raw.type)
+        self.set(initial)
+
+    @property
+    def get(self) -> Val:
+        like = self._like
+        return Val(like.builder, like.builder.load(self._slot, typ=like.raw.type), like.dtype, like.lanes)
+
+    def set(self, value: Operand) -> None:
+        self._like.builder.store(self._like.like(value).raw, self._slot)
+
+    def add(self, value: Operand) -> None:
+        self.set(self.get + value)
+
+
+class Code:
+    """All parameters and the result are 64-bit integers."""
+
+    def __init__(self, name: str, parameters: int, target: Target) -> None:
+        self.target, self.lanes = target, target.lanes
+        self.module = ir.Module(name)
+        self._function = ir.Function(self.module, ir.FunctionType(_I64, [_I64] * parameters), name)
+        self._function.attributes.add("nounwind")
+        self._entry = ir.IRBuilder(self._function.append_basic_block())
+        self._body = self._function.append_basic_block()
+        self.builder = ir.IRBuilder(self._body)
+        self.parameters = [Val(self.builder, raw, "int64") for raw in self._function.args]
+        self._taken = 0
+
+    def finish(self) -> str:
+        self._entry.branch(self._body)
+        self.builder.ret(_I64(Status.OK))
+        return str(self.module)
+
+    @property
+    def task(self) -> Val:
+        return self.parameters[1]
+
+    @property
+    def scratch(self) -> Pointer:
+        """This thread's own memory, aligned to a cache line."""
+        return self.parameters[2].pointer()
+
+    def take(self) -> Val:
+        """A kernel's next argument."""
+        self._taken += 1
+        return self.parameters[0].pointer("int64")[self._taken - 1]
+
+    def arguments(self, names: type[Arguments]) -> Arguments:
+        """The next arguments, as a NamedTuple of Val and Pointer (to floats) fields."""
+        return names(*(self.take().pointer() if t is Pointer else self.take() for t in get_type_hints(names).values()))
+
+    def int(self, value: Operand) -> Val:
+        return value if isinstance(value, Val) else literal(self.builder, value)
+
+    def floats(self, value: float) -> Val:
+        return literal(self.builder, value, "float32", self.lanes)
+
+    def var(self, initial: Operand) -> Var:
+        return Var(self, self.int(initial))
+
+    def allocate(self, kind: Any) -> Any:
+        slot = self._entry.alloca(kind)
+        slot.type = POINTER
+        return slot
+
+    def stack(self, count: Any, dtype: str = "float32") -> Pointer:
+        slot = self.allocate(ir.ArrayType(llvm_type(dtype), count))
+        slot.align = 64
+        return Pointer(self.builder, slot, dtype)
+
+    def first_lanes(self, count: Val) -> Val:
+        """A mask. The count may be negative or above the number of lanes."""
+        return iota(self.builder, self.lanes, "int32") < count.at_most(self.lanes).cast("int32")
+
+    @contextmanager
+    def while_(self, condition: Callable[[], Val]) -> Iterator[None]:
+        head, body, end = (self._function.append_basic_block() for _ in range(3))
+        self.builder.branch(head)
+        self.builder.position_at_end(head)
+        self.builder.cbranch(condition().raw, body, end)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(head)
+        self.builder.position_at_end(end)
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
+        counter = self.var(start)
+        with self.while_(lambda: counter.get < stop):
+            yield counter.get
+            counter.add(step)
+
+    @contextmanager
+    def positions(self, start: Val, stop: Val, extents: Sequence[Val]) -> Iterator[tuple[Val, list[Val]]]:
+        """Loop over flat indices, each with its `unravel`, at the cost of only one division."""
+        digits = [self.var(digit) for digit in unravel(start, extents)]
+        with self.loop(start, stop) as index:
+            yield index, [digit.get for digit in digits]
+            digits[-1].add(1)
+            for i in range(len(extents), 0, -1):
+                carry = digits[i].get.equals(extents[i - 1])
+                digits[i].set(carry.select(self.int(0), digits[i].get))
+                digits[i - 1].add(carry.cast("int64"))
+
+    @contextmanager
+    def when(self, condition: Val) -> Iterator[None]:
+        with self.builder.if_then(condition.raw):
+            yield
+
+    def either(self, condition: Val, yes: Callable[[], None], no: Callable[[], None]) -> None:
+        with self.builder.if_else(condition.raw) as (then, otherwise):
+            with then:
+                yes()
+            with otherwise:
+                no()
+
+    def return_if(self, condition: Val, result: Operand) -> None:
+        with self.builder.if_then(condition.raw, likely=False):
+            self.builder.ret(self.int(result).raw)
+
+    def vectors(self, start: Operand, stop: Val, body: Callable[[Val, Val | None], None]) -> None:
+        """Call `body(index, mask)` for each vector of a range. Only a last, partial one has a mask."""
+        whole = stop - ((stop - start) & (self.lanes - 1))
+        with self.loop(start, whole, self.lanes) as index:
+            body(index, None)
+        with self.when(whole < stop):
+            body(whole, self.first_lanes(stop - whole))
+
+    def call(self, address: Val, *args: Operand | Pointer) -> Val:
+        raws = [(arg.address() if isinstance(arg, Pointer) else self.int(arg)).raw for arg in args]
+        function = self.builder.inttoptr(address.raw, ir.FunctionType(_I64, [_I64] * len(raws)).as_pointer())
+        return Val(self.builder, self.builder.call(function, raws), "int64")
+
+    def pause(self) -> None:
+        """Tell the core that this is a spin loop."""
+        if self.target.triple.startswith("x86"):
+            intrinsic(self.builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif self.target.triple.startswith(("aarch64", "arm64")):
+            intrinsic(self.builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
+
+
+def unravel(index: Val, extents: Sequence[Val]) -> list[Val]:
+    """Digits of `index`, most significant first: one more than there are extents."""
+    digits = []
+    for extent in reversed(extents):
+        digits.append(index % extent)
+        index //= extent
+    return [index, *digits[::-1]]
+
+
+def share(total: Val, parts: Val, part: Val) -> tuple[Val, Val]:
+    """The bounds of one of `parts` nearly equal ranges."""
+    return total * part // parts, total * (part + 1) // parts

@@ -1,0 +1,28 @@
+"""Running sums, maxima and minima."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from splice_fused.generate import functions
+from splice_fused.generate.typed import Val
+
+TERMS_PER_BLOCK = 128
+"""Long sums are taken in blocks, which keeps small terms from being lost against a large total."""
+
+
+@dataclass(frozen=True)
+class Combiner:
+    neutral: float
+    combine: Callable[[Val, Val], Val]
+
+
+SUM = Combiner(0, operator.add)
+_EXTREMES = {"max": Combiner(-math.inf, functions.maximum), "min": Combiner(math.inf, functions.minimum)}
+
+
+def combiner(kind: str) -> Combiner:
+    return _EXTREMES.get(kind, SUM)

@@ -1,0 +1,123 @@
+"""Evaluate a formula and store it: the last step of every kernel."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from splice_fused.expr import Formula
+from splice_fused.generate import functions
+from splice_fused.generate.code import Code, Status
+from splice_fused.generate.typed import Pointer, Val, literal
+
+_OPERATIONS: dict[str, Callable[..., Val]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert,
+    "less": operator.lt, "less_equal": operator.le, "equal": Val.equals, "where": Val.select,
+    "max": functions.maximum, "min": functions.minimum,
+    "exp": functions.exp, "log": functions.log, "erf": functions.erf, "tanh": functions.tanh,
+    "sigmoid": functions.sigmoid, "softplus": functions.softplus,
+    "abs": lambda x: x.call("fabs") if x.dtype == "float32" else (x < 0).select(-x, x),
+    "round": functions.nearest, "floor": functions.floor, "ceil": lambda x: -functions.floor(-x),
+    "sqrt": lambda x: x.call("sqrt"),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a tensor is laid out along the kernel's columns."""
+
+    dtype: str
+    step: Literal["none", "unit", "any"]
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Its arguments are, for each tensor, an address and `rank` + 1 strides; the last is that of the columns."""
+
+    formula: Formula
+    tensors: tuple[Access, ...]
+    """The output, then the formula's operands."""
+    rank: int
+
+    def bind(self, k: Code) -> Sink:
+        places = [(k.take().pointer(each.dtype), [k.take() for _ in range(self.rank + 1)]) for each in self.tensors]
+        return Sink(k, self, [base for base, _ in places], [strides for _, strides in places])
+
+
+@dataclass(frozen=True)
+class Sink:
+    """An epilogue's tensors, with some of the leading indices applied."""
+
+    k: Code
+    epilogue: Epilogue
+    bases: Sequence[Pointer]
+    strides: Sequence[Sequence[Val]]
+
+    def at(self, *indices: Val) -> Sink:
+        bases = self.bases
+        for axis, index in enumerate(indices):
+            bases = [base + index * strides[axis] for base, strides in zip(bases, self.strides, strict=True)]
+        return Sink(self.k, self.epilogue, bases, [strides[len(indices) :] for strides in self.strides])
+
+    def store(self, column: Val, mask: Val | None, result: Val | None = None) -> None:
+        """One vector of a row."""
+        k, values = self.k, list[Val]()
+        for line in self.epilogue.formula:
+            args = [values[index] for index in line.args]
+            if line.op == "result":
+                assert result is not None
+                values.append(result)
+            elif line.op == "load":
+                assert isinstance(line.payload, int)
+                values.append(self._load(line.payload + 1, column, mask))
+            elif line.op == "number":
+                assert line.payload is not None
+                values.append(literal(k.builder, line.payload, line.dtype, k.lanes))
+            elif line.op == "cast":
+                values.append(args[0].cast(line.dtype))
+            elif line.op == "div":
+                values.append(_divide(k, args[0], args[1], mask))
+            else:
+                values.append(_OPERATIONS[line.op](*args))
+        where, stride = self._place(0, column)
+        where.store(values[-1], mask, stride)
+
+    def store_range(self, start: Val, stop: Val, results: Pointer, vectors: int) -> None:
+        """Columns of a row from `results`, which is readable up to a whole vector. Unrolled if `vectors` fill it."""
+        k = self.k
+
+        def whole() -> None:
+            for offset in range(0, vectors * k.lanes, k.lanes):
+                self.store(start + offset, None, (results + offset).load(k.lanes))
+
+        def partial() -> None:
+            with k.loop(start, stop, k.lanes) as column:
+                self.store(column, k.first_lanes(stop - column), (results + (column - start)).load(k.lanes))
+
+        k.either((stop - start).equals(vectors * k.lanes), whole, partial)
+
+    def _place(self, tensor: int, column: Val) -> tuple[Pointer, Val | None]:
+        (stride,) = self.strides[tensor]
+        if self.epilogue.tensors[tensor].step == "any":
+            return self.bases[tensor] + column * stride, stride
+        return self.bases[tensor] + column, None
+
+    def _load(self, tensor: int, column: Val, mask: Val | None) -> Val:
+        if self.epilogue.tensors[tensor].step == "none":
+            return self.bases[tensor].load().spread(self.k.lanes)
+        where, stride = self._place(tensor, column)
+        return where.load(self.k.lanes, mask, stride)
+
+
+def _divide(k: Code, a: Val, b: Val, mask: Val | None) -> Val:
+    if a.dtype == "float32":
+        return a / b
+    zero = b.equals(0)
+    k.return_if((zero if mask is None else zero & mask).any(), Status.ZERO_DIVISOR)
+    if a.dtype == "uint8":
+        return a / zero.select(b.like(1), b)
+    minus_one = b.equals(-1)  # The lowest integer over -1 would trap too.
+    return minus_one.select(-a, a / (zero | minus_one).select(b.like(1), b))

@@ -1,0 +1,136 @@
+"""Vector versions of the elementary functions, accurate to a few units in the last place. NaN stays NaN."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from splice_fused.generate.typed import Val
+
+_ROUNDER = 1.5 * 2**23  # Adding it rounds a float to an integer, which then stands in the low bits.
+_LN2_HIGH = 0.693359375  # So few bits that its multiples are exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+@cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """Interpolation at Chebyshev points is within a bit of the best polynomial."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return list(series.convert(kind=np.polynomial.Polynomial).coef)
+
+
+def _polynomial(x: Val, coefficients: list[float]) -> Val:
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _exp_rest(r: float) -> float:
+    return sum(r**n / math.factorial(n + 2) for n in range(12))
+
+
+def _exp_parts(x: Val) -> tuple[Val, Val]:
+    """m and the bits of n + _ROUNDER, where exp(x) = m * 2**n."""
+    rounded = x.fma(1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    return _polynomial(r, [1, 1, *_fit(_exp_rest, -0.35, 0.35, 4)]), rounded.bits("int32")
+
+
+def _power_of_two(n: Val) -> Val:
+    return ((n + 127) << 23).bits("float32")
+
+
+def exp(x: Val) -> Val:
+    m, rounded = _exp_parts(x.at_least(-104).at_most(89))
+    n = rounded - int(np.float32(_ROUNDER).view(np.int32))
+    return m * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # In two steps, to reach subnormals and infinity.
+
+
+def exp_nonpositive(x: Val) -> Val:
+    """Faster, for x <= 0. Results under 5e-38 are 0, so no subnormal slows down what follows."""
+    m, rounded = _exp_parts(x.at_least(-86))
+    return (x < -86).select(x.like(0), m * _power_of_two(rounded))
+
+
+def log(x: Val) -> Val:
+    tiny = x < 2.0**-126
+    bits = tiny.select(x * 2.0**24, x).bits("int32")
+    n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
+    m = (bits - (n << 23)).bits("float32")  # From sqrt(1/2) to sqrt(2).
+    s = (m - 1) / (m + 1)
+    exponent = n.cast("float32") - tiny.select(x.like(24), 0)
+    series = s * _polynomial(s * s, [2, 2 / 3, 2 / 5, 2 / 7, 2 / 9])
+    y = exponent.fma(_LN2_HIGH, exponent.fma(_LN2_LOW, series))
+    return (x > 0).select((x < math.inf).select(y, x), x.equals(0).select(x.like(-math.inf), math.nan))
+
+
+def log1p(x: Val) -> Val:
+    """For finite x >= 0. The quotient undoes the rounding of 1 + x."""
+    u = x + 1
+    return u.equals(1).select(x, log(u) * (x / (u - 1)))
+
+
+def sigmoid(x: Val) -> Val:
+    small = exp_nonpositive(-x.call("fabs"))
+    return (x < 0).select(small, 1) / (small + 1)
+
+
+def softplus(x: Val) -> Val:
+    return x.at_least(0) + log1p(exp_nonpositive(-x.call("fabs")))
+
+
+def _tanh_near_zero(square: float) -> float:
+    return math.tanh(math.sqrt(square)) / math.sqrt(square)
+
+
+def tanh(x: Val) -> Val:
+    size = x.call("fabs")
+    near = x * _polynomial(x * x, _fit(_tanh_near_zero, 0, 0.6**2, 5))
+    far = 1 - 2 / (_bounded_exp(size.at_most(10) * 2) + 1)
+    return (size < 0.6).select(near, far.call("copysign", x))
+
+
+def _erf_near_zero(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc(beyond_one: float) -> float:
+    return math.log(math.erfc(beyond_one + 1))
+
+
+def erf(x: Val) -> Val:
+    size = x.call("fabs")
+    near = x * _polynomial(x * x, _fit(_erf_near_zero, 0, 1, 6))
+    far = 1 - _bounded_exp(_polynomial(size.at_most(4) - 1, _fit(_log_erfc, 0, 3, 8)))  # erf(4) rounds to 1.
+    return (size < 1).select(near, far.call("copysign", x))
+
+
+def _bounded_exp(x: Val) -> Val:
+    """For x within ±80."""
+    m, rounded = _exp_parts(x)
+    return m * _power_of_two(rounded)
+
+
+def maximum(a: Val, b: Val) -> Val:
+    """NaN if either is."""
+    return b.equals(b).select(a.at_least(b), b) if a.dtype == "float32" else a.at_least(b)
+
+
+def minimum(a: Val, b: Val) -> Val:
+    return b.equals(b).select(a.at_most(b), b) if a.dtype == "float32" else a.at_most(b)
+
+
+def nearest(x: Val) -> Val:
+    """Ties go to even. LLVM's own rounding would call the C library on a CPU without the instruction."""
+    size = x.call("fabs")
+    return (size < 2.0**23).select((size + 2.0**23 - 2.0**23).call("copysign", x), x)
+
+
+def floor(x: Val) -> Val:
+    rounded = nearest(x)
+    return (rounded > x).select(rounded - 1, rounded).call("copysign", x)

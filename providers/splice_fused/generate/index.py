@@ -1,0 +1,64 @@
+"""Kernels that deal in indices and sizes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splice_fused.generate.code import Code, KernelRoutine, Status, share
+from splice_fused.generate.typed import Pointer, Val
+
+
+class GatherArguments(NamedTuple):
+    data: Pointer  # As [outer][size][inner], with the last axis dense.
+    outer_stride: Val
+    stride: Val
+    size: Val
+    inner: Val
+    indices: Pointer
+    count: Val
+    target: Pointer
+    rows: Val
+    blocks: Val
+
+
+@dataclass(frozen=True)
+class Gather(KernelRoutine):
+    dtype: str
+    index_dtype: str
+
+    def emit(self, k: Code) -> None:
+        a = k.arguments(GatherArguments)
+        with k.positions(*share(a.rows, a.blocks, k.task), [a.count]) as (row, (outer, position)):
+            index = a.indices.view(self.index_dtype)[position].cast("int64")
+            index = (index < 0).select(index + a.size, index)
+            k.return_if((index < 0) | (index >= a.size), Status.BAD_INDEX)
+            source = a.data.view(self.dtype) + outer * a.outer_stride + index * a.stride
+            target = a.target.view(self.dtype) + row * a.inner
+            k.either(
+                a.inner.equals(1),
+                lambda: target.store(source.load()),
+                lambda: k.vectors(0, a.inner, lambda i, mask: (target + i).store((source + i).load(k.lanes, mask), mask)),
+            )
+
+
+@dataclass(frozen=True)
+class Count(KernelRoutine):
+    """Arguments: target, count, start, step."""
+
+    dtype: str
+
+    def emit(self, k: Code) -> None:
+        target, count, start, step = k.take().pointer(self.dtype), k.take(), k.take(), k.take()
+        with k.loop(0, count) as i:
+            target[i] = (start + i * step).cast(self.dtype)
+
+
+@dataclass(frozen=True)
+class Sizes(KernelRoutine):
+    """Arguments: target, count, and that many values."""
+
+    def emit(self, k: Code) -> None:
+        target, count = k.take().pointer("int64"), k.take()
+        with k.loop(0, count) as i:
+            target[i] = k.parameters[0].pointer("int64")[i + 2]

@@ -1,0 +1,83 @@
+"""From a routine to its address in this process."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from functools import cache as memoize
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from splice_fused.generate import cache
+from splice_fused.generate.code import Code, Routine
+from splice_fused.generate.target import Target
+
+_lock = threading.Lock()
+_addresses: dict[tuple[str, Target], int] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def address_of(routine: Routine, target: Target) -> int:
+    """Code is shared by all sessions and never unloaded: there is little of it, since sizes are not part of it."""
+    identity = repr(routine), target
+    with _lock:
+        if identity not in _addresses:
+            key = hashlib.sha256(repr((_generator_version(), identity)).encode()).hexdigest()[:40]
+            name = f"{type(routine).__name__}_{key}"
+            code = cache.read(name)
+            if code is None:
+                code = object_code(routine, target, name)
+                cache.write(name, code)
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _addresses[identity] = engine.get_function_address(name)
+        return _addresses[identity]
+
+
+def object_code(routine: Routine, target: Target, name: str) -> bytes:
+    k = Code(name, routine.parameters, target)
+    routine.emit(k)
+    machine = _machine(target)
+    context = llvm.create_context()
+    with llvm.parse_assembly(k.finish(), context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # The kernels are already vectorised and unrolled. These passes only put variables in registers and tidy up.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+        return machine.emit_object(module)
+
+
+@memoize
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=2, jit=True)
+
+
+@memoize
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.close = lambda: None  # A worker may still be running its code while Python exits.
+    return engine
+
+
+@memoize
+def _generator_version() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py*")) if path.is_file())
+    return f"{hashlib.sha256(sources).hexdigest()} {llvmlite.__version__} {llvm.llvm_version_info}"

@@ -1,0 +1,135 @@
+"""Kernels that go row by row: maps, and what needs a statistic of each row (reductions, softmax, norms).
+
+Rows are counted over any number of leading axes. Their arguments start with RowArguments, then the extents of
+all those axes but the first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splice_fused.generate import functions
+from splice_fused.generate.code import Code, KernelRoutine, share, unravel
+from splice_fused.generate.combine import SUM, TERMS_PER_BLOCK, Combiner, combiner
+from splice_fused.generate.epilogue import Epilogue, Sink
+from splice_fused.generate.typed import Pointer, Val
+
+_CHUNK = 64  # Columns are shared out in multiples of this, so that no two threads write one cache line.
+
+
+class RowArguments(NamedTuple):
+    rows: Val
+    columns: Val
+    row_blocks: Val
+    column_blocks: Val
+
+
+@contextmanager
+def _each_row(k: Code, a: RowArguments, extents: list[Val], block: Val) -> Iterator[list[Val]]:
+    with k.positions(*share(a.rows, a.row_blocks, block), extents) as (_, indices):
+        yield indices
+
+
+@dataclass(frozen=True)
+class Map(KernelRoutine):
+    epilogue: Epilogue
+
+    def emit(self, k: Code) -> None:
+        a, extents = k.arguments(RowArguments), [k.take() for _ in range(self.epilogue.rank - 1)]
+        sink = self.epilogue.bind(k)
+        row_block, column_block = unravel(k.task, [a.column_blocks])
+        first, end = share(a.columns.ceil_div(_CHUNK), a.column_blocks, column_block)
+        with _each_row(k, a, extents, row_block) as indices:
+            k.vectors(first * _CHUNK, (end * _CHUNK).at_most(a.columns), sink.at(*indices).store)
+
+
+@dataclass(frozen=True)
+class _Row:
+    k: Code
+    data: Pointer
+    length: Val
+    sink: Sink
+
+    def fold(self, how: Combiner, term: Callable[[Val, Val], Val] = lambda x, _: x) -> Val:
+        """Combine `term(vector, column)` over the row. The result stands in every lane."""
+        k, block = self.k, TERMS_PER_BLOCK * self.k.lanes
+        total = k.var(k.floats(how.neutral))
+        with k.loop(0, self.length, block) as start:
+            part = k.var(k.floats(how.neutral))
+
+            def add(column: Val, mask: Val | None) -> None:
+                value = term((self.data + column).load(k.lanes, mask), column)
+                part.set(how.combine(part.get, value if mask is None else mask.select(value, how.neutral)))
+
+            k.vectors(start, (start + block).at_most(self.length), add)
+            total.set(how.combine(total.get, part.get))
+        return total.get.across(how.combine)
+
+    def mean(self, term: Callable[[Val, Val], Val] = lambda x, _: x) -> Val:
+        return self.fold(SUM, term) / self.length.cast("float32")
+
+    def write(self, result: Callable[[Val, Val], Val]) -> None:
+        def store(column: Val, mask: Val | None) -> None:
+            self.sink.store(column, mask, result((self.data + column).load(self.k.lanes, mask), column))
+
+        self.k.vectors(0, self.length, store)
+
+
+_PEAK = Combiner(-math.inf, Val.at_least)  # It may miss a NaN, which the sum of the exponentials then carries.
+
+
+def _softmax(row: _Row) -> None:
+    k, peak = row.k, row.fold(_PEAK)
+
+    def power(x: Val, column: Val) -> Val:
+        (k.scratch + column).store(value := functions.exp_nonpositive((x - peak).at_most(0)))
+        return value
+
+    scale = 1 / row.fold(SUM, power)
+    row.write(lambda _, column: (k.scratch + column).load(k.lanes) * scale)
+
+
+def _log_softmax(row: _Row) -> None:
+    """The peak's own 1 is kept out of the sum, so that a log-probability near 0 keeps its digits."""
+    peak = row.fold(_PEAK)
+    peaks = row.fold(SUM, lambda x, _: (x - peak).equals(0).cast("float32"))
+    rest = row.fold(SUM, lambda x, _: (x - peak >= 0).select(x.like(0), functions.exp_nonpositive(x - peak)))
+    shift = functions.log1p(rest + (peaks - 1))
+    row.write(lambda x, _: x - peak - shift)
+
+
+def _normalize(row: _Row, epsilon: Val, centre: bool) -> None:
+    mean = row.mean() if centre else row.k.floats(0)
+    scale = 1 / (row.mean(lambda x, _: (x - mean) * (x - mean)) + epsilon).call("sqrt")
+    row.write(lambda x, _: (x - mean) * scale)
+
+
+@dataclass(frozen=True)
+class Rows(KernelRoutine):
+    """After the extents come the input's address, its stride for each leading axis, and the bits of epsilon."""
+
+    kind: str
+    epilogue: Epilogue
+
+    def emit(self, k: Code) -> None:
+        a, extents = k.arguments(RowArguments), [k.take() for _ in range(self.epilogue.rank - 1)]
+        data, strides = k.take().pointer(), [k.take() for _ in range(self.epilogue.rank)]
+        epsilon = k.take().cast("int32").bits("float32")
+        sink = self.epilogue.bind(k)
+        with _each_row(k, a, extents, k.task) as indices:
+            for index, stride in zip(indices, strides, strict=True):
+                data += index * stride
+            row = _Row(k, data, a.columns, sink.at(*indices))
+            if self.kind == "softmax":
+                _softmax(row)
+            elif self.kind == "log_softmax":
+                _log_softmax(row)
+            elif self.kind in ("layer", "rms"):
+                _normalize(row, epsilon, centre=self.kind == "layer")
+            else:
+                result = row.mean() if self.kind == "mean" else row.fold(combiner(self.kind))
+                row.sink.store(k.int(0), k.first_lanes(k.int(1)), result)

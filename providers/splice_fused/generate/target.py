@@ -1,0 +1,67 @@
+"""The CPU that code is generated for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from splice.errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    lanes: int
+    """Floats in a vector register."""
+    registers: int
+
+    @property
+    def tile_vectors(self) -> int:
+        """The width of the widest register tile."""
+        return self.registers // 8
+
+    def tile_rows(self, vectors: int) -> int:
+        """As many as leave registers for one row of weights and a broadcast; 8 row pointers is all that x86 holds."""
+        return min(8, (self.registers - vectors - 1) // vectors)
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+TARGETS = {
+    "avx512": Target(_X86, "x86-64-v4", "+avx512f,+avx512vl,+avx512bw,+avx512dq", lanes=16, registers=32),
+    "avx2": Target(_X86, "x86-64-v3", "+avx2,+fma", lanes=8, registers=16),
+    "neon": Target(_ARM, "generic", "+neon", lanes=4, registers=32),
+    "sse2": Target(_X86, "x86-64", "+sse2", lanes=4, registers=16),
+}
+
+
+@cache
+def host_target(name: str | None = None) -> Target:
+    """This CPU with all its features, or limited to those of a named target."""
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system.
+        features = ""
+    present = set(features.split(",")) | ({"+neon"} if triple.startswith(("aarch64", "arm64")) else set())
+    usable = {key: target for key, target in TARGETS.items() if present >= set(target.features.split(","))}
+    if name is None:
+        widest = next(iter(usable.values()), TARGETS["sse2"])  # LLVM splits vectors that a CPU does not have.
+        return replace(widest, triple=triple, cpu=llvm.get_host_cpu_name(), features=features)
+    if name not in usable:
+        raise InvalidArgument(f"This CPU cannot run the target {name!r}. Use one of {list(usable)}.")
+    return replace(usable[name], triple=triple)
+
+
+@cache
+def l2_bytes() -> int:
+    """One core's second-level cache. It tunes block sizes and never changes a result."""
+    try:
+        size = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        size = 512 << 10
+    return min(max(size, 256 << 10), 2 << 20)

@@ -1,0 +1,273 @@
+"""Values and pointers over `llvmlite.ir`, with Python's operators, so that a kernel reads like its algorithm."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+
+POINTER = ir.PointerType()
+_I32 = ir.IntType(32)
+
+Operand: TypeAlias = "Val | float"
+
+
+def llvm_type(dtype: str, lanes: int = 0) -> Any:
+    element = ir.FloatType() if dtype == "float32" else ir.IntType(1 if dtype == "bool" else np.dtype(dtype).itemsize * 8)
+    return ir.VectorType(element, lanes) if lanes else element
+
+
+def intrinsic(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), args)
+
+
+def _suffix(dtype: str, lanes: int) -> str:
+    return (f"v{lanes}" if lanes else "") + ("f32" if dtype == "float32" else str(llvm_type(dtype)))
+
+
+def literal(builder: Any, value: float, dtype: str = "int64", lanes: int = 0) -> Val:
+    element = ir.Constant(llvm_type(dtype), float(np.float32(value)) if dtype == "float32" else int(value))
+    return Val(builder, ir.Constant(llvm_type(dtype, lanes), [element] * lanes) if lanes else element, dtype, lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class Val:
+    """A scalar (no lanes) or a vector. A Python number or a scalar beside a vector is spread over its lanes."""
+
+    builder: Any
+    raw: Any
+    dtype: str
+    lanes: int = 0
+
+    def like(self, other: Operand) -> Val:
+        if isinstance(other, Val):
+            return other.spread(self.lanes) if self.lanes else other
+        return literal(self.builder, other, self.dtype, self.lanes)
+
+    def spread(self, lanes: int) -> Val:
+        if self.lanes or not lanes:
+            return self
+        blank = ir.Constant(llvm_type(self.dtype, lanes), ir.Undefined)
+        first = self.builder.insert_element(blank, self.raw, _I32(0))
+        raw = self.builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_I32, lanes), None))
+        return Val(self.builder, raw, self.dtype, lanes)
+
+    def _with(self, raw: Any, dtype: str | None = None) -> Val:
+        return Val(self.builder, raw, dtype or self.dtype, self.lanes)
+
+    def _binary(self, other: Operand, floating: str, signed: str, unsigned: str = "") -> Val:
+        right = self.like(other)
+        name = floating if self.dtype == "float32" else unsigned if unsigned and self.dtype == "uint8" else signed
+        return right._with(getattr(self.builder, name)(right.like(self).raw, right.raw))
+
+    def _compare(self, relation: str, other: Operand) -> Val:
+        right, builder = self.like(other), self.builder
+        compare = {"float32": builder.fcmp_ordered, "uint8": builder.icmp_unsigned}.get(self.dtype, builder.icmp_signed)
+        return right._with(compare(relation, right.like(self).raw, right.raw), "bool")
+
+    def __add__(self, other: Operand) -> Val:
+        return self._binary(other, "fadd", "add")
+
+    def __sub__(self, other: Operand) -> Val:
+        return self._binary(other, "fsub", "sub")
+
+    def __mul__(self, other: Operand) -> Val:
+        return self._binary(other, "fmul", "mul")
+
+    def __truediv__(self, other: Operand) -> Val:
+        """Integers round towards zero."""
+        return self._binary(other, "fdiv", "sdiv", "udiv")
+
+    def __floordiv__(self, other: Operand) -> Val:
+        """Only for sizes, which are never negative."""
+        return self._binary(other, "", "udiv")
+
+    def __mod__(self, other: Operand) -> Val:
+        return self._binary(other, "", "urem")
+
+    def __and__(self, other: Operand) -> Val:
+        return self._binary(other, "", "and_")
+
+    def __or__(self, other: Operand) -> Val:
+        return self._binary(other, "", "or_")
+
+    def __xor__(self, other: Operand) -> Val:
+        return self._binary(other, "", "xor")
+
+    def __lshift__(self, other: Operand) -> Val:
+        return self._binary(other, "", "shl")
+
+    def __rshift__(self, other: Operand) -> Val:
+        return self._binary(other, "", "ashr")
+
+    def __rsub__(self, other: float) -> Val:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Val:
+        return self.like(other) / self
+
+    def __neg__(self) -> Val:
+        return self._with(self.builder.fneg(self.raw)) if self.dtype == "float32" else 0 - self
+
+    def __invert__(self) -> Val:
+        return self ^ (1 if self.dtype == "bool" else -1)
+
+    def __lt__(self, other: Operand) -> Val:
+        return self._compare("<", other)
+
+    def __le__(self, other: Operand) -> Val:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Operand) -> Val:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Operand) -> Val:
+        return self._compare(">=", other)
+
+    def equals(self, other: Operand) -> Val:
+        return self._compare("==", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Val has no value while code is generated. Use `when` or `select`.")
+
+    def select(self, yes: Val, no: Operand) -> Val:
+        yes = yes.spread(self.lanes or (no.lanes if isinstance(no, Val) else 0))
+        return yes._with(self.builder.select(self.raw, yes.raw, yes.like(no).raw))
+
+    def at_least(self, floor: Operand) -> Val:
+        """One instruction. A NaN in `self` stays; one in `floor` is ignored."""
+        return (self < floor).select(self.like(floor), self)
+
+    def at_most(self, ceiling: Operand) -> Val:
+        return (self > ceiling).select(self.like(ceiling), self)
+
+    def ceil_div(self, divisor: Operand) -> Val:
+        return (self + divisor - 1) // divisor
+
+    def call(self, name: str, *others: Operand) -> Val:
+        """An LLVM intrinsic whose arguments and result share one type."""
+        args = [self.raw, *(self.like(other).raw for other in others)]
+        return self._with(intrinsic(self.builder, f"llvm.{name}.{_suffix(self.dtype, self.lanes)}", self.raw.type, *args))
+
+    def fma(self, factor: Operand, addend: Operand) -> Val:
+        return self.call("fmuladd", factor, addend)
+
+    def bits(self, dtype: str) -> Val:
+        return self._with(self.builder.bitcast(self.raw, llvm_type(dtype, self.lanes)), dtype)
+
+    def cast(self, dtype: str) -> Val:
+        builder, wanted, unsigned = self.builder, llvm_type(dtype, self.lanes), self.dtype in ("uint8", "bool")
+        if dtype == self.dtype:
+            return self
+        if dtype == "bool":
+            return ~self.equals(0)
+        if dtype == "float32":
+            return self._with((builder.uitofp if unsigned else builder.sitofp)(self.raw, wanted), dtype)
+        if self.dtype == "float32":  # A plain fptosi would be undefined out of range.
+            wide = "int64" if dtype == "int64" else "int32"
+            name = f"llvm.fptosi.sat.{_suffix(wide, self.lanes)}.{_suffix(self.dtype, self.lanes)}"
+            return self._with(intrinsic(builder, name, llvm_type(wide, self.lanes), self.raw), wide).cast(dtype)
+        growth = llvm_type(dtype).width - llvm_type(self.dtype).width
+        resize = builder.trunc if growth < 0 else builder.zext if unsigned else builder.sext
+        return self._with(resize(self.raw, wanted) if growth else self.raw, dtype)
+
+    def across(self, combine: Any) -> Val:
+        """Combine the lanes pairwise, leaving the result in all of them."""
+        total, distance = self, self.lanes // 2
+        while distance:
+            swap = ir.Constant(ir.VectorType(_I32, self.lanes), [lane ^ distance for lane in range(self.lanes)])
+            total = combine(total, total._with(self.builder.shuffle_vector(total.raw, total.raw, swap)))
+            distance //= 2
+        return total
+
+    def any(self) -> Val:
+        raw = intrinsic(self.builder, f"llvm.vector.reduce.or.v{self.lanes}i1", llvm_type("bool"), self.raw)
+        return Val(self.builder, raw, "bool")
+
+    def pointer(self, dtype: str = "float32") -> Pointer:
+        return Pointer(self.builder, self.builder.inttoptr(self.raw, POINTER), dtype)
+
+
+def iota(builder: Any, lanes: int, dtype: str = "int64") -> Val:
+    return Val(builder, ir.Constant(llvm_type(dtype, lanes), list(range(lanes))), dtype, lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """Counts in elements. Nothing is assumed about alignment beyond the element's own; a bool is stored as a byte."""
+
+    builder: Any
+    raw: Any
+    dtype: str = "float32"
+
+    @property
+    def _stored(self) -> str:
+        return "uint8" if self.dtype == "bool" else self.dtype
+
+    @property
+    def _size(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def __add__(self, offset: Val | int) -> Pointer:
+        index = offset if isinstance(offset, Val) else literal(self.builder, offset)
+        raw = self.builder.gep(self.raw, [index.raw], source_etype=llvm_type(self._stored))
+        return Pointer(self.builder, raw, self.dtype)
+
+    def __getitem__(self, index: Val | int) -> Val:
+        return (self + index).load()
+
+    def __setitem__(self, index: Val | int, value: Operand) -> None:
+        (self + index).store(value if isinstance(value, Val) else literal(self.builder, value, self.dtype))
+
+    def view(self, dtype: str) -> Pointer:
+        return Pointer(self.builder, self.raw, dtype)
+
+    def address(self) -> Val:
+        return Val(self.builder, self.builder.ptrtoint(self.raw, llvm_type("int64")), "int64")
+
+    def load(self, lanes: int = 0, mask: Val | None = None, stride: Val | None = None) -> Val:
+        """Lanes that `mask` leaves out are not touched, and read as zero."""
+        builder, kind = self.builder, llvm_type(self._stored, lanes)
+        if mask is None and stride is None:
+            raw = builder.load(self.raw, typ=kind, align=self._size)
+        else:
+            name, where, on = self._lanes("load", "gather", lanes, mask, stride)
+            raw = intrinsic(builder, name, kind, where, _I32(self._size), on, ir.Constant(kind, None))
+        return Val(builder, raw, self._stored, lanes).cast(self.dtype)
+
+    def store(self, value: Val, mask: Val | None = None, stride: Val | None = None) -> None:
+        assert value.dtype == self.dtype
+        raw = value.cast(self._stored).raw
+        if mask is None and stride is None:
+            self.builder.store(raw, self.raw, align=self._size)
+        else:
+            name, where, on = self._lanes("store", "scatter", value.lanes, mask, stride)
+            intrinsic(self.builder, name, ir.VoidType(), raw, where, _I32(self._size), on)
+
+    def _lanes(self, dense: str, strided: str, lanes: int, mask: Val | None, stride: Val | None) -> tuple[str, Any, Any]:
+        on = (literal(self.builder, 1, "bool", lanes) if mask is None else mask).raw
+        if stride is None:
+            return f"llvm.masked.{dense}.{_suffix(self._stored, lanes)}.p0", self.raw, on
+        addresses = iota(self.builder, lanes) * (stride * self._size) + self.address()
+        where = self.builder.inttoptr(addresses.raw, ir.VectorType(POINTER, lanes))
+        return f"llvm.masked.{strided}.{_suffix(self._stored, lanes)}.v{lanes}p0", where, on
+
+    def prefetch(self, level: int = 2) -> None:
+        """Into the first- or second-level cache. Never faults."""
+        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, _I32(0), _I32(4 - level), _I32(1))
+
+    def atomic_load(self) -> Val:
+        raw = self.builder.load_atomic(self.raw, "seq_cst", self._size, typ=llvm_type(self.dtype))
+        return Val(self.builder, raw, self.dtype)
+
+    def atomic(self, operation: str, value: Val) -> Val:
+        """Returns the value before."""
+        return Val(self.builder, self.builder.atomic_rmw(operation, self.raw, value.raw, "seq_cst"), self.dtype)
+
+    def compare_and_swap(self, expected: Val, new: Val) -> Val:
+        """Returns whether it swapped."""
+        pair = self.builder.cmpxchg(self.raw, expected.raw, new.raw, "seq_cst", "seq_cst")
+        return Val(self.builder, self.builder.extract_value(pair, 1), "bool")

@@ -1,0 +1,119 @@
+"""The native side of the thread pool: every thread walks the same table of steps.
+
+A step is [kernel, n, slot, addend, ...] with n pairs. Each pair stands for values[slot] + addend: the first is
+the number of tasks, the rest are the kernel's arguments. So the table never changes, and a run supplies only
+its values.
+
+Tasks are numbered through the whole run. Each thread has a share of each step's tasks and a cursor into it, takes
+its own share first, which keeps its data in its own cache, and then helps with the others'. A step is over when
+DONE has reached its last task. No step waits for a particular thread, so one that wakes late just catches up.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from splice_fused.generate.code import Code, Var
+from splice_fused.generate.typed import Pointer, Val
+
+MOST_ARGUMENTS = 1024
+LINE = 16  # Words. Two cache lines, since CPUs fetch them in pairs.
+
+# Indices into the shared state.
+OPEN = 0  # The number of the run that workers may join, or 0; negative tells them to stop.
+THREADS, YIELD, RUNS, TABLE, TABLE_END, VALUES, SCRATCH, SCRATCH_STRIDE = range(LINE, LINE + 8)
+INSIDE, DONE, FAILURE, CURSORS = range(2 * LINE, 6 * LINE, LINE)
+
+_SPINS_PER_YIELD = 64
+_IDLE_SPINS = 256 * _SPINS_PER_YIELD  # About a millisecond: longer than Python takes between two runs.
+
+
+def _relax(k: Code, state: Pointer, spins: Var) -> None:
+    """With more threads than cores, the one that is being waited for needs this core."""
+    k.pause()
+    spins.add(1)
+    with k.when((spins.get & (_SPINS_PER_YIELD - 1)).equals(0) & ~state[YIELD].equals(0)):
+        k.call(state[YIELD])
+
+
+def _walk(k: Code, state: Pointer, me: Val) -> None:
+    threads, values, end = state[THREADS], state[VALUES].pointer("int64"), state[TABLE_END]
+    scratch = state[SCRATCH] + me * state[SCRATCH_STRIDE]
+    resolved, position, first = k.stack(MOST_ARGUMENTS + 1, "int64"), k.var(state[TABLE]), k.var(0)
+    with k.while_(lambda: position.get < end):
+        step = position.get.pointer("int64")
+        with k.loop(0, step[1]) as i:
+            resolved[i] = values[step[i * 2 + 2]] + step[i * 2 + 3]
+        tasks, finished = resolved[0], k.var(0)
+        # A lone task stays with the caller, so that a chain of small steps stays in one cache.
+        with k.loop(0, ((tasks > 1) | me.equals(0)).select(threads, 0)) as turn:
+            owner = (me + turn) % threads
+            low, high = (first.get + (tasks * bound).ceil_div(threads) for bound in (owner, owner + 1))
+            cursor, seen = state + CURSORS + owner * LINE, k.var(0)
+
+            def more() -> Val:
+                seen.set(cursor.atomic_load())
+                return seen.get.at_least(low) < high
+
+            with k.while_(more):
+                task = seen.get.at_least(low)
+                with k.when(cursor.compare_and_swap(seen.get, task + 1)):
+                    with k.when((state + FAILURE).atomic_load().equals(0)):
+                        status = k.call(step[0], resolved + 1, task - first.get, scratch)
+                        with k.when(status > 0):
+                            (state + FAILURE).compare_and_swap(k.int(0), (position.get - state[TABLE]) | status)
+                    finished.add(1)
+        with k.when(finished.get > 0):
+            (state + DONE).atomic("add", finished.get)
+        first.add(tasks)
+        spins = k.var(0)
+        with k.while_(lambda: (state + DONE).atomic_load() < first.get):
+            _relax(k, state, spins)
+        position.add(step[1] * 16 + 16)
+
+
+@dataclass(frozen=True)
+class Lead:
+    """(state, table, table end, values, scratch, scratch stride): one run, by the calling thread.
+
+    Returns 0, or the failed step's offset in the table, in bytes, plus its Status.
+    """
+
+    parameters: ClassVar[int] = 6
+
+    def emit(self, k: Code) -> None:
+        state = k.parameters[0].pointer("int64")
+        for index, value in enumerate(k.parameters[1:], TABLE):
+            state[index] = value
+        state[DONE], state[FAILURE], state[RUNS] = 0, 0, state[RUNS] + 1
+        with k.loop(0, state[THREADS]) as thread:
+            state[thread * LINE + CURSORS] = 0
+        (state + OPEN).atomic("xchg", state[RUNS])
+        _walk(k, state, k.int(0))
+        (state + OPEN).atomic("xchg", k.int(0))
+        spins = k.var(0)
+        with k.while_(lambda: (state + INSIDE).atomic_load() > 0):  # The table and values are the caller's to free.
+            _relax(k, state, spins)
+        k.return_if(state[FAILURE] > 0, state[FAILURE])
+
+
+@dataclass(frozen=True)
+class Serve:
+    """(state, thread): join runs until none has come for a while."""
+
+    parameters: ClassVar[int] = 2
+
+    def emit(self, k: Code) -> None:
+        state, joined, spins = k.parameters[0].pointer("int64"), k.var(0), k.var(0)
+        with k.while_(lambda: spins.get < _IDLE_SPINS):
+            run = (state + OPEN).atomic_load()
+            k.return_if(run < 0, 0)
+            with k.when(run > joined.get):
+                (state + INSIDE).atomic("add", k.int(1))
+                with k.when((state + OPEN).atomic_load().equals(run)):  # Else the run closed in between.
+                    _walk(k, state, k.parameters[1])
+                (state + INSIDE).atomic("sub", k.int(1))
+                joined.set(run)
+                spins.set(0)
+            _relax(k, state, spins)

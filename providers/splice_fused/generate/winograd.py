@@ -1,0 +1,172 @@
+"""3x3 convolution by Winograd's F(2,3) and F(4,3): 2.25 and 4 times fewer multiplications.
+
+A task transforms a block of input tiles, multiplies at each of the tile's points, and transforms back, all within
+its own scratch. The transforms mix a tile's pixels, so an infinity or NaN would spread to outputs that it does not
+belong to. The kernel therefore reports any result that is not finite, and the run is repeated without Winograd.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splice_fused.generate.code import Code, KernelRoutine, Status, share, unravel
+from splice_fused.generate.epilogue import Epilogue, Sink
+from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
+from splice_fused.generate.typed import Pointer, Val, iota
+
+# F(4,3) evaluates at 0, ±A, ±B and infinity. These lose about a third as much precision as the usual ±1 and ±2,
+# and their powers are exact in float32.
+_A, _B = 0.625, 1.5
+
+
+def weight_transform(size: int) -> NDArray[Any]:
+    """The matrix G that takes three weights to the `size` + 2 points."""
+    points = np.array([0, 1, -1] if size == 2 else [0, _A, -_A, _B, -_B])
+    scales = [np.prod(np.delete(point - points, i)) for i, point in enumerate(points)]
+    return np.array([*([1, x, x * x] / scale for x, scale in zip(points, scales, strict=True)), [0, 0, 1]])
+
+
+def _transform_input(d: Sequence[Val]) -> list[Val]:
+    if len(d) == 4:
+        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
+    a2, b2 = _A * _A, _B * _B
+    result = [d[0].fma(a2 * b2, d[2].fma(-a2 - b2, d[4]))]
+    for point, other in ((_A, b2), (_B, a2)):
+        even, odd = d[2].fma(-other, d[4]), d[1].fma(-other, d[3])
+        result += [odd.fma(point, even), odd.fma(-point, even)]
+    return [*result, d[1].fma(a2 * b2, d[3].fma(-a2 - b2, d[5]))]
+
+
+def _transform_output(m: Sequence[Val]) -> list[Val]:
+    even, odd = m[1] + m[2], m[1] - m[2]
+    if len(m) == 4:
+        return [m[0] + even, odd + m[3]]
+    far_even, far_odd = m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + even + far_even,
+        odd.fma(_A, far_odd * _B),
+        even.fma(_A**2, far_even * _B**2),
+        odd.fma(_A**3, far_odd.fma(_B**3, m[5])),
+    ]
+
+
+def _both_ways(
+    transform: Callable[[Sequence[Val]], list[Val]],
+    span: int,
+    load: Callable[[int, int], Val],
+    store: Callable[[int, int, Val], None],
+) -> None:
+    columns = [transform([load(y, x) for y in range(span)]) for x in range(span)]
+    for y, row in enumerate(zip(*columns, strict=True)):
+        for x, value in enumerate(transform(row)):
+            store(y, x, value)
+
+
+class WinogradArguments(NamedTuple):
+    tile: Val
+    image: Pointer
+    image_stride: Val
+    y_stride: Val
+    x_stride: Val
+    height: Val
+    width: Val
+    channels: Val
+    top: Val
+    left: Val
+    zeros: Pointer
+    weights: Pointer  # As [panel][point][channel][panel width].
+    out_height: Val
+    out_width: Val
+    columns: Val
+    tiles: Val
+    tile_blocks: Val
+    column_blocks: Val
+    # Scratch holds the transformed input as [point][tile][channel], then one panel's [point][tile][panel width].
+    input_row: Val
+    input_point: Val
+    sums_point: Val
+
+
+@dataclass(frozen=True)
+class Winograd(KernelRoutine):
+    size: int
+    vectors: int
+    ragged: bool
+    """Whether the channels end in a partial vector."""
+    epilogue: Epilogue
+
+    def emit(self, k: Code) -> None:
+        a, sink = k.arguments(WinogradArguments), self.epilogue.bind(k)
+        width, points = self.vectors * k.lanes, (self.size + 2) ** 2
+        column_block, tile_block = unravel(k.task, [a.tile_blocks])
+        first, end = share(a.tiles, a.tile_blocks, tile_block)
+        first_panel, end_panel = share(a.columns.ceil_div(width), a.column_blocks, column_block)
+        inputs, sums = k.scratch, k.scratch + a.input_point * points
+
+        self._each_tile(k, a, first, end, lambda i, *at: self._spread(k, a, inputs + i * a.input_row, *at))
+        groups, table = RowTiles.of(end - first, k.target.tile_rows(self.vectors)), k.stack(TABLE_WIDTH, "int64")
+        pace, matrix = k.int(width * 4).ceil_div(groups.count), a.channels * width
+        with k.loop(first_panel, end_panel) as panel:
+            with k.loop(0, points) as point, k.loop(0, groups.count) as group:
+                row, weights = groups.start(group), a.weights + (panel * points + point) * matrix
+                source = inputs + point * a.input_point + row * a.input_row
+                table.store(iota(k.builder, TABLE_WIDTH) * (a.input_row * 4) + source.address())
+                ahead = (weights + matrix).address() + group * a.channels * pace
+                target = sums + point * a.sums_point + row * width
+                k.call(a.tile, groups.start(group + 1) - row, table, 1, a.channels, weights, target, 0, ahead, pace)
+            self._each_tile(k, a, first, end, lambda i, *at: self._collect(k, a, sums + i * width, sink, panel, *at))
+
+    def _each_tile(self, k: Code, a: WinogradArguments, first: Val, end: Val, body: Callable[..., None]) -> None:
+        """Call `body` with each tile's index in the block, its image and its first output pixel."""
+        down, across = a.out_height.ceil_div(self.size), a.out_width.ceil_div(self.size)
+        with k.positions(first, end, [down, across]) as (tile, (n, y, x)):
+            body(tile - first, n, y * self.size, x * self.size)
+
+    def _spread(self, k: Code, a: WinogradArguments, target: Pointer, n: Val, y: Val, x: Val) -> None:
+        span = self.size + 2
+        pixels, xs = k.stack(span * TABLE_WIDTH, "int64"), iota(k.builder, TABLE_WIDTH) + (x - a.left)
+        addresses = xs * (a.x_stride * 4) + (a.image + n * a.image_stride).address()
+        for i in range(span):
+            line = y - a.top + i
+            inside = (xs >= 0) & (xs < ((line >= 0) & (line < a.height)).select(a.width, 0))
+            (pixels + i * TABLE_WIDTH).store(inside.select(addresses + line * a.y_stride * 4, a.zeros.address()))
+        with k.loop(0, a.channels, k.lanes) as channel:
+            mask = k.first_lanes(a.channels - channel) if self.ragged else None
+            _both_ways(
+                _transform_input,
+                span,
+                lambda i, j: (pixels[i * TABLE_WIDTH + j].pointer() + channel).load(k.lanes, mask),
+                lambda i, j, value: (target + channel + a.input_point * (i * span + j)).store(value),
+            )
+
+    def _collect(
+        self, k: Code, a: WinogradArguments, sums: Pointer, sink: Sink, panel: Val, n: Val, y: Val, x: Val
+    ) -> None:
+        size, width = self.size, self.vectors * k.lanes
+        results, probe = k.stack(size * size * width), k.var(k.floats(0))
+        with k.loop(0, width, k.lanes) as offset:
+            values: list[Val] = []
+
+            def keep(i: int, j: int, value: Val) -> None:
+                (results + offset + (i * size + j) * width).store(value)
+                values.append(value)
+
+            _both_ways(
+                _transform_output,
+                size + 2,
+                lambda i, j: (sums + offset + a.sums_point * (i * (size + 2) + j)).load(k.lanes),
+                keep,
+            )
+            while len(values) > 1:
+                values = [*values[2:], values[0] + values[1]]
+            probe.add(values[0] - values[0])  # NaN if any of them is not finite.
+        k.return_if((~probe.get.equals(0)).any(), Status.NOT_FINITE)
+        stop = (panel * width + width).at_most(a.columns)
+        with k.loop(0, (a.out_height - y).at_most(size)) as i, k.loop(0, (a.out_width - x).at_most(size)) as j:
+            pixel = (n * a.out_height + y + i) * a.out_width + x + j
+            sink.at(pixel).store_range(panel * width, stop, results + (i * size + j) * width, self.vectors)

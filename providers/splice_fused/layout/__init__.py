@@ -1,0 +1,49 @@
+"""Give each tensor a place in memory, and turn each primitive into steps.
+
+Images are stored channels-last and weights in panels as wide as the register tile. Reshape, Transpose, Slice and
+Expand only change strides, and a Concat's inputs are written straight into their part of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from splice_fused import primitives as p
+from splice_fused.layout import convs, movement, products, rows, windows
+from splice_fused.layout.schedule import Machine, Schedule
+from splice_fused.layout.stage import Stage, emit_copy
+from splice_fused.layout.views import dense
+from splice_fused.sizes import product
+
+_EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
+    p.Map: rows.emit_map,
+    p.Normalize: rows.emit_normalize,
+    p.Reduce: rows.emit_reduce,
+    p.Product: products.emit_product,
+    p.Conv: convs.emit_conv,
+    p.Pool: windows.emit_pool,
+    p.Gather: movement.emit_gather,
+    p.Concat: movement.emit_concat,
+    p.Sizes: movement.emit_sizes,
+    p.Count: movement.emit_count,
+    p.Reshape: movement.emit_reshape,
+    p.Transpose: movement.emit_transpose,
+    p.Expand: movement.emit_expand,
+    p.Slice: movement.emit_slice,
+}
+
+
+def lay_out(flow: p.Flow, machine: Machine) -> Schedule:
+    stage = Stage(flow, machine)
+    for primitive in flow.primitives:
+        stage.node = primitive.node
+        if product(primitive.output.shape) == 0:  # So no kernel ever meets an empty output.
+            stage.bind(primitive.output, stage.fresh(primitive.output.shape, primitive.output.dtype))
+        else:
+            _EMITTERS[type(primitive)](stage, primitive)
+        stage.finish(primitive)
+    for tensor, buffer in zip(flow.outputs, stage.schedule.outputs, strict=True):
+        if product(tensor.shape) != 0:
+            emit_copy(stage, stage.view(tensor), dense(buffer, tensor.shape, tensor.dtype))
+    return stage.schedule

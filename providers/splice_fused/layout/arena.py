@@ -1,0 +1,39 @@
+"""Share memory between buffers whose lifetimes do not overlap."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from splice_fused.layout.schedule import Schedule
+from splice_fused.layout.views import Buffer, View
+from splice_fused.sizes import Size, hint, larger, same
+
+
+@dataclass(eq=False)
+class Slot:
+    size: Size
+    buffers: list[Buffer]
+
+
+def plan_slots(schedule: Schedule, *, share: bool) -> list[Slot]:
+    """A slot is as large as its largest buffer, whatever the shapes, so one plan serves them all."""
+    lives: dict[Buffer, list[int]] = defaultdict(list)
+    for i, step in enumerate(schedule.steps):
+        for argument in step.arguments:
+            if isinstance(argument, View) and not argument.buffer.external:
+                lives[argument.buffer].append(i)
+    slots: list[Slot] = []
+    busy_until: dict[Slot, int] = {}
+    for buffer, steps in lives.items():
+        need = hint(buffer.size)
+        free = [slot for slot in slots if share and busy_until[slot] < steps[0]]
+        # The slot that must grow least; among those the one used last, which is likeliest to be in the cache.
+        slot = min(free, key=lambda slot: (max(need - hint(slot.size), 0), -busy_until[slot]), default=None)
+        if slot is None:
+            slots.append(slot := Slot(buffer.size, []))
+        if not any(same(buffer.size, other.size) for other in slot.buffers[-8:]):
+            slot.size = larger(slot.size, buffer.size)
+        slot.buffers.append(buffer)
+        busy_until[slot] = steps[-1]
+    return slots

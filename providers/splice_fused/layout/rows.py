@@ -1,0 +1,80 @@
+"""Maps, reductions and normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from splice_fused import primitives as p
+from splice_fused.generate import rows
+from splice_fused.layout.stage import Arrange, Stage, describe, emit_formula, merged, named, with_dense_rows
+from splice_fused.layout.views import View
+from splice_fused.layout.windows import reduce_columns
+from splice_fused.sizes import Size, product, round_up, same, smaller
+
+
+def emit_map(stage: Stage, op: p.Map) -> None:
+    """The output is laid out like the operand that spans most of it, so a chain of maps changes no layout."""
+    operands = stage.operands(op)
+    model = max(operands, key=_span, default=None)
+    output = stage.place(op, model.order() if model else range(len(op.output.shape)))
+    emit_formula(stage, op.epilogue.formula(), [output, *operands])
+
+
+def _span(view: View) -> tuple[int, bool]:
+    return sum(not same(stride, 0) for stride in view.strides), not view.buffer.external
+
+
+def emit_normalize(stage: Stage, op: p.Normalize) -> None:
+    source = stage.view(op.inputs[0])
+    order, arrange = _axes_last(source, op.axes)
+    operands = [stage.arranged(view, arrange, order) for view in stage.operands(op)]
+    source = stage.arranged(source, lambda view: with_dense_rows(arrange(view)), order)
+    output = stage.place(op, order, lambda view: with_dense_rows(arrange(view)))
+    scratch = round_up(source.shape[-1], stage.target.lanes) * 4 if op.kind == "softmax" else 0
+    _emit_rows(stage, op, op.kind, [source, output, *operands], op.epsilon, scratch)
+
+
+def emit_reduce(stage: Stage, op: p.Reduce) -> None:
+    source = stage.view(op.inputs[0])
+    empty = product(source.shape) == 0
+    if not empty and reduce_columns(stage, op, source):
+        return
+    order, arrange = _axes_last(source, op.axes)
+    operands = [stage.arranged(view, arrange, order) for view in stage.operands(op)]
+    if empty:  # The rows have no terms, and nothing is read.
+        rows_shape = (*(source.shape[axis] for axis in order if axis not in op.axes), 0)
+        source = View(source.buffer, source.dtype, rows_shape, (0,) * len(rows_shape))
+    else:
+        source = stage.arranged(source, lambda view: with_dense_rows(arrange(view)), order)
+    _emit_rows(stage, op, op.kind, [source, stage.place(op, order, arrange), *operands])
+
+
+def _axes_last(source: View, axes: Sequence[int]) -> tuple[list[int], Arrange]:
+    """An order with `axes` innermost, and the arrangement that makes them one axis."""
+    order = sorted(source.order(), key=lambda axis: axis in axes)
+    split = len(order) - len(axes)
+
+    def arrange(view: View) -> View | None:
+        view = view.transpose(order)
+        columns = View(view.buffer, view.dtype, view.shape[split:], view.strides[split:])
+        flat = columns.reshape([product(columns.shape)])
+        return flat and View(
+            view.buffer, view.dtype, view.shape[:split] + flat.shape, view.strides[:split] + flat.strides, view.offset
+        )
+
+    return order, arrange
+
+
+def _emit_rows(
+    stage: Stage, op: p.Computation, kind: str, views: Sequence[View], epsilon: float = 0, scratch: Size = 0
+) -> None:
+    source, *rest = merged(views, keep=1)
+    *outer, columns = source.shape
+    epilogue, arguments = describe(op.epilogue.formula(), rest)
+    count = product(outer)
+    blocks = smaller(count, stage.parts(count * columns * 3))
+    sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=blocks, column_blocks=1)
+    bits = int(np.float32(epsilon).view(np.int32))
+    stage.step(rows.Rows(kind, epilogue), blocks, [*sizes, *outer[1:], source, *source.strides[:-1], bits, *arguments], scratch)

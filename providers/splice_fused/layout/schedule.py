@@ -1,0 +1,41 @@
+"""What the layout stage is given and what it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from splice_fused.generate.code import Routine
+from splice_fused.generate.target import Target
+from splice_fused.layout.views import Buffer, View
+from splice_fused.layout.weights import Weights
+from splice_fused.sizes import Size
+
+Argument: TypeAlias = "Size | View | Routine"
+"""A view or a routine stands for its address."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    threads: int
+    winograd: bool
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Step:
+    routine: Routine
+    tasks: Size
+    arguments: Sequence[Argument]
+    scratch: Size
+    """Bytes for each thread."""
+    node: str
+
+
+@dataclass
+class Schedule:
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    steps: list[Step] = field(default_factory=list)

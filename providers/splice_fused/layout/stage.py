@@ -1,0 +1,201 @@
+"""The state of laying out one flow: where each tensor lies, and the steps so far."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splice import Unsupported
+from splice_fused import primitives as p
+from splice_fused.expr import Formula, Line
+from splice_fused.generate import rows
+from splice_fused.generate.code import Routine
+from splice_fused.generate.epilogue import Access, Epilogue
+from splice_fused.generate.walk import MOST_ARGUMENTS
+from splice_fused.layout.schedule import Argument, Machine, Schedule, Step
+from splice_fused.layout.views import Buffer, View, dense, merge_axes
+from splice_fused.sizes import Shape, Size, ceil_div, hint, product, same, same_shape, smaller
+
+TASKS_PER_THREAD = 4  # Enough for a thread that is ahead to relieve one that is behind.
+ELEMENTS_PER_TASK = 8192  # A few microseconds: less is not worth handing to another thread.
+
+Arrange = Callable[[View], View | None]
+"""Turns a view shaped like a primitive's output into the axes that its kernel counts, if that takes no copy."""
+
+
+class Stage:
+    def __init__(self, flow: p.Flow, machine: Machine) -> None:
+        self.machine, self.target = machine, machine.target
+        self.node = ""
+        self.schedule = Schedule([_external(t) for t in flow.inputs], [_external(t) for t in flow.outputs])
+        self._users = flow.users()
+        self._views = {t: dense(b, t.shape, t.dtype) for t, b in zip(flow.inputs, self.schedule.inputs, strict=True)}
+        self._homes = {t: dense(b, t.shape, t.dtype) for t, b in zip(flow.outputs, self.schedule.outputs, strict=True)}
+        self._outputs = set(flow.outputs)
+        self._readers_left: Counter[Buffer] = Counter()
+
+    def view(self, tensor: p.Tensor) -> View:
+        if tensor not in self._views:
+            assert tensor.constant is not None
+            self._views[tensor] = dense(self.machine.weights.plain(tensor.constant), tensor.shape, tensor.dtype)
+        return self._views[tensor]
+
+    def constant(self, view: View) -> NDArray[Any] | None:
+        """The view as an array, if it is the same in every run."""
+        array, sizes = view.buffer.array, (view.offset, *view.shape, *view.strides)
+        if array is None or not all(isinstance(size, int) for size in sizes):
+            return None
+        strides = [hint(stride) * view.itemsize for stride in view.strides]
+        return np.ndarray(tuple(map(hint, view.shape)), array.dtype, array, hint(view.offset) * view.itemsize, strides)
+
+    def bind(self, tensor: p.Tensor, view: View) -> None:
+        self._views[tensor] = view
+        self._readers_left[view.buffer] += len(self._users[tensor]) + (tensor in self._outputs)
+
+    def finish(self, primitive: p.Primitive) -> None:
+        self._readers_left.subtract(self._views[t].buffer for t in primitive.reads() if t in self._views)
+
+    def fresh(self, shape: Shape, dtype: str = "float32", order: Sequence[int] | None = None) -> View:
+        return dense(Buffer(product(shape) * np.dtype(dtype).itemsize), shape, dtype, order)
+
+    def copy(self, view: View, order: Sequence[int] | None = None) -> View:
+        target = self.fresh(view.shape, view.dtype, order)
+        if product(view.shape) != 0:
+            emit_copy(self, view, target)
+        return target
+
+    def arranged(self, view: View, arrange: Arrange, order: Sequence[int] | None = None) -> View:
+        """Copying if need be. `arrange` must accept a dense view in `order`."""
+        result = arrange(view) or arrange(self.copy(view, order))
+        assert result is not None
+        return result
+
+    def sole_user(self, tensor: p.Tensor) -> p.Primitive | None:
+        users = self._users[tensor]
+        return users[0] if len(users) == 1 and tensor not in self._outputs else None
+
+    def home(self, tensor: p.Tensor, order: Sequence[int], depth: int = 0) -> View | None:
+        """Where the tensor must end up anyway: in an output, or in its part of a Concat."""
+        if tensor in self._homes or depth > 16:
+            return self._homes.get(tensor)
+        for user in self._users[tensor]:
+            if isinstance(user, p.Reshape) and user.output in self._outputs and len(self._users[tensor]) == 1:
+                return self._homes[user.output].reshape(tensor.shape)
+            if isinstance(user, p.Concat) and user.inputs.count(tensor) == 1:
+                whole = self.home(user.output, order, depth + 1) or self.fresh(user.output.shape, tensor.dtype, order)
+                self._homes[user.output] = whole
+                self._readers_left[whole.buffer] += 1  # Never overwritten in place: its parts come at any time.
+                return concat_parts(user, whole)[user.inputs.index(tensor)]
+        return None
+
+    def place(self, primitive: p.Primitive, order: Sequence[int], arrange: Arrange = lambda view: view) -> View:
+        """Choose the memory of the primitive's output, and return it arranged."""
+        tensor = primitive.output
+        fresh = self.fresh(tensor.shape, tensor.dtype, order)
+        for view in filter(None, (self.home(tensor, order), self._spent_operand(primitive, order), fresh)):
+            if (result := arrange(view)) is not None:
+                self.bind(tensor, view)
+                return result
+        raise AssertionError("a dense view suits every kernel")
+
+    def _spent_operand(self, primitive: p.Primitive, order: Sequence[int]) -> View | None:
+        """An operand of the epilogue that nothing reads later. Overwriting it saves fetching the output's lines."""
+        output = primitive.output
+        for tensor in primitive.epilogue.loads() if isinstance(primitive, p.Computation) else ():
+            view = self.view(tensor)
+            if view.buffer.external or self._readers_left[view.buffer] != 1 or tensor.dtype != output.dtype:
+                continue
+            if same_shape(view.shape, output.shape) and view.is_same(dense(view.buffer, view.shape, view.dtype, order)):
+                return view
+        return None
+
+    def operands(self, primitive: p.Computation) -> list[View]:
+        return [self.view(tensor).expand(primitive.output.shape) for tensor in primitive.epilogue.loads()]
+
+    def epilogue(
+        self, primitive: p.Computation, order: Sequence[int], arrange: Arrange
+    ) -> tuple[Epilogue, list[Argument]]:
+        """Place the output, with dense rows, and describe it and the operands in the kernel's axes."""
+        operands = [self.arranged(view, arrange, order) for view in self.operands(primitive)]
+        output = self.place(primitive, order, lambda view: with_dense_rows(arrange(view)))
+        return describe(primitive.epilogue.formula(), [output, *operands])
+
+    def parts(self, work: Size, grain: int = ELEMENTS_PER_TASK) -> Size:
+        """How many tasks to split `work` into."""
+        threads = self.machine.threads
+        return 1 if threads == 1 else smaller(work // grain + 1, threads * TASKS_PER_THREAD)
+
+    def step(self, routine: Routine, tasks: Size, arguments: Sequence[Argument], scratch: Size = 0) -> None:
+        if len(arguments) > MOST_ARGUMENTS:
+            raise Unsupported(f"{self.node} needs more than {MOST_ARGUMENTS} arguments")
+        self.schedule.steps.append(Step(routine, tasks, arguments, scratch, self.node))
+
+
+def _external(tensor: p.Tensor) -> Buffer:
+    return Buffer(product(tensor.shape) * np.dtype(tensor.dtype).itemsize, external=True)
+
+
+def with_dense_rows(view: View | None) -> View | None:
+    return view if view and view.has_dense_rows() else None
+
+
+def named(names: Any, **values: Argument) -> list[Argument]:
+    """Arguments in the order of the NamedTuple that the kernel reads them with."""
+    return list(names(**values))
+
+
+def concat_parts(concat: p.Concat, whole: View) -> list[View]:
+    parts: list[View] = []
+    start: Size = 0
+    for tensor in concat.inputs:
+        part = whole.slice(concat.axis, start, tensor.shape[concat.axis])
+        parts.append(View(part.buffer, part.dtype, tensor.shape, part.strides, part.offset))
+        start += tensor.shape[concat.axis]
+    return parts
+
+
+def describe(formula: Formula, views: Sequence[View]) -> tuple[Epilogue, list[Argument]]:
+    """An epilogue and its arguments. `views` are the output and the operands, of one shape that ends in columns."""
+    accesses = [
+        Access(view.dtype, "none" if i and same(view.strides[-1], 0) else "unit" if view.has_dense_rows() else "any")
+        for i, view in enumerate(views)
+    ]
+    arguments = [argument for view in views for argument in (view, *view.strides)]
+    return Epilogue(formula, tuple(accesses), len(views[0].shape) - 1), arguments
+
+
+def merged(views: Sequence[View], keep: int = 0) -> list[View]:
+    """Views of one shape with as few axes as possible, but at least two. The last `keep` axes stay as they are."""
+    split = len(views[0].shape) - keep
+    sizes, strides = merge_axes(views[0].shape[:split], [view.strides[:split] for view in views])
+    lead = max(2 - keep - len(sizes), 0)
+    return [
+        View(v.buffer, v.dtype, (*[1] * lead, *sizes, *v.shape[split:]), (*[0] * lead, *new, *v.strides[split:]), v.offset)
+        for v, new in zip(views, strides, strict=True)
+    ]
+
+
+def emit_formula(stage: Stage, formula: Formula, views: Sequence[View]) -> None:
+    """Evaluate it for every element of `views[0]`, going through that view in memory order."""
+    order = views[0].order()
+    views = merged([view.transpose(order) for view in views])
+    *outer, columns = views[0].shape
+    if isinstance(columns, int) and columns * 4 <= stage.target.lanes and not same(outer[-1], 1):
+        swap = [*range(len(outer) - 1), len(outer), len(outer) - 1]  # Strided vectors beat nearly empty ones.
+        views = [view.transpose(swap) for view in views]
+        *outer, columns = views[0].shape
+    epilogue, arguments = describe(formula, views)
+    count, parts = product(outer), stage.parts(product(views[0].shape))
+    row_blocks = smaller(count, parts)
+    column_blocks = ceil_div(parts, row_blocks)
+    sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=row_blocks, column_blocks=column_blocks)
+    stage.step(rows.Map(epilogue), row_blocks * column_blocks, [*sizes, *outer[1:], *arguments])
+
+
+def emit_copy(stage: Stage, source: View, target: View) -> None:
+    if not source.is_same(target):
+        emit_formula(stage, (Line("load", source.dtype, (), 0),), [target, source])

@@ -1,0 +1,90 @@
+"""What the pooling kernel runs: pooling, depthwise convolution, and reductions across rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from splice import WindowAxis
+from splice_fused import primitives as p
+from splice_fused.generate import pool
+from splice_fused.generate.combine import TERMS_PER_BLOCK
+from splice_fused.generate.epilogue import Epilogue
+from splice_fused.layout.schedule import Argument
+from splice_fused.layout.stage import Stage, named, with_dense_rows
+from splice_fused.layout.views import View
+from splice_fused.sizes import ceil_div, hint, product, same, smaller
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def channels_last(stage: Stage, image: p.Tensor) -> View:
+    """An NCHW tensor as [n, y, x, channel]."""
+    return stage.arranged(stage.view(image), lambda view: with_dense_rows(view.transpose(CHANNELS_LAST)), CHANNELS_LAST)
+
+
+def as_pixels(view: View) -> View | None:
+    """An NCHW view as [pixel, channel]."""
+    n, channels, height, width = view.shape
+    return view.transpose(CHANNELS_LAST).reshape((n * height * width, channels))
+
+
+def emit_pool(stage: Stage, op: p.Pool) -> None:
+    image = channels_last(stage, op.inputs[0])
+    emit_window(stage, op.kind, image, op.axes, stage.epilogue(op, CHANNELS_LAST, as_pixels))
+
+
+def reduce_columns(stage: Stage, op: p.Reduce, source: View) -> bool:
+    """Reduce without a copy if the axes lie together in memory, outside a run of others. Else return False."""
+    order = sorted(source.order(), key=lambda axis: not same(source.shape[axis], 1))
+    places = [i for i, axis in enumerate(order) if axis in op.axes and not same(source.shape[axis], 1)]
+    if not places or places[-1] - places[0] >= len(places) or places[-1] == len(order) - 1:
+        return False
+    source = source.transpose(order)
+    bounds = (0, places[0]), (places[0], places[-1] + 1), (places[-1] + 1, None)
+    outer, terms, inner = (product(source.shape[start:stop]) for start, stop in bounds)
+    image = with_dense_rows(source.reshape((outer, 1, terms, inner)))
+    if image is None:
+        return False
+    axes = [WindowAxis(1, 1, 1, 0, 0, 1), WindowAxis(terms, 1, 1, 0, 0, 1)]  # type: ignore[arg-type]
+    epilogue = stage.epilogue(op, order, lambda view: view.transpose(order).reshape((outer, inner)))
+    emit_window(stage, op.kind, image, axes, epilogue)
+    return True
+
+
+def emit_window(
+    stage: Stage,
+    kind: str,
+    image: View,
+    axes: Sequence[WindowAxis],
+    epilogue: tuple[Epilogue, list[Argument]],
+    weights: Argument = 0,
+) -> None:
+    down, across = axes
+    pixels, channels = image.shape[0] * down.output * across.output, image.shape[3]
+    parts = stage.parts(pixels * channels * down.kernel * across.kernel // 2)
+    pixel_blocks = smaller(pixels, parts)
+    channel_blocks = ceil_div(parts, pixel_blocks)
+    arguments = named(
+        pool.PoolArguments,
+        image=image,
+        image_stride=image.strides[0],
+        weights=weights,
+        channels=channels,
+        pixels=pixels,
+        pixel_blocks=pixel_blocks,
+        channel_blocks=channel_blocks,
+    )
+    for axis, size, stride in zip(axes, image.shape[1:3], image.strides[1:3], strict=True):
+        arguments += named(
+            pool.AxisArguments,
+            stride=stride,
+            size=size,
+            output=axis.output,
+            kernel=axis.kernel,
+            step=axis.stride,
+            before=axis.before,
+            after=axis.after,
+        )
+    long = not same(across.kernel, hint(across.kernel)) or across.kernel > TERMS_PER_BLOCK
+    routine = pool.Pool(kind, (down.dilation, across.dilation), long, epilogue[0])
+    stage.step(routine, pixel_blocks * channel_blocks, arguments + epilogue[1])

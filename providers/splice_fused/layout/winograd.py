@@ -1,0 +1,103 @@
+"""When Winograd convolution pays, and how its work is cut into blocks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splice_fused import primitives as p
+from splice_fused.generate import winograd
+from splice_fused.generate.target import l2_bytes
+from splice_fused.generate.tile import Tile
+from splice_fused.layout.products import MULTIPLIES_PER_TASK, panel_vectors
+from splice_fused.layout.stage import Stage, named
+from splice_fused.layout.views import dense
+from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last
+from splice_fused.sizes import ceil_div, hint, larger, round_up, smaller
+
+_ASSUMED_SIDE = 28  # Of an image whose size is open. The choice must not depend on the shapes that come first.
+_CYCLES_PER_WEIGHT = 1.0  # Reading a float from main memory, at 10 GB/s and 2.5 GHz.
+_CYCLES_PER_POINT = 5.0  # Transforming one vector of one point, in or out, with its passage through the cache.
+
+
+def winograd_size(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> int:
+    """The cheapest of F(4,3), F(2,3) and direct (0) for one image, with weights that are not in any cache."""
+    plain = all(axis.kernel == 3 and axis.stride == axis.dilation == 1 for axis in op.axes)
+    filters, channels = weights.shape[:2]
+    if not stage.machine.winograd or not plain or op.groups != 1 or channels < 8:
+        return 0
+    height, width = (axis.output if isinstance(axis.output, int) else _ASSUMED_SIDE for axis in op.axes)
+    lanes = stage.target.lanes
+
+    def cycles(size: int) -> float:
+        points, tiles = ((size + 2) ** 2, -(-height // size) * -(-width // size)) if size else (9, height * width)
+        multiply, fetch = tiles * channels * filters / (2 * lanes), channels * filters * _CYCLES_PER_WEIGHT
+        transform = tiles * (channels + filters) / lanes * _CYCLES_PER_POINT if size else 0
+        return points * (max(multiply, fetch) + 0.25 * min(multiply, fetch) + transform)  # They overlap, but not fully.
+
+    return min((0, 2, 4), key=cycles)
+
+
+def emit_winograd(stage: Stage, op: p.Conv, weights: NDArray[Any], size: int) -> None:
+    filters, channels = weights.shape[:2]
+    (down, across), lanes, threads = op.axes, stage.target.lanes, stage.machine.threads
+    vectors = panel_vectors(stage.target, filters)
+    width, points, tile_rows = vectors * lanes, (size + 2) ** 2, stage.target.tile_rows(vectors)
+    panels = -(-filters // width)
+
+    def fill(target: NDArray[Any]) -> None:
+        transform = np.kron(*[winograd.weight_transform(size)] * 2)
+        for i, panel in enumerate(target):
+            part = weights[i * width : (i + 1) * width].transpose(2, 3, 1, 0)
+            panel[..., : part.shape[-1]] = (transform @ part.reshape(9, -1)).reshape(points, channels, -1)
+
+    shape = (panels, points, channels, width)
+    packed = dense(stage.machine.weights.packed(weights, "winograd", shape, fill), shape, "float32")
+
+    # A block's transformed tiles share the L2 cache with the weights if those fit, or else with their stream.
+    input_row, weight_bytes = hint(round_up(channels, lanes)), hint(packed.buffer.size)
+    resident = weight_bytes < l2_bytes() * 5 // 8
+    room = l2_bytes() * 7 // 8 - weight_bytes if resident else l2_bytes() * 7 // 8
+    fitting = room // (points * (input_row + width) * 4) // tile_rows * tile_rows
+    most = min(max(fitting, tile_rows * (2 if resident else 4)), 8 * tile_rows)
+    tiles = op.output.shape[0] * ceil_div(down.output, size) * ceil_div(across.output, size)
+    helpers = smaller(stage.parts(tiles * points * channels * filters, MULTIPLIES_PER_TASK), threads)
+    tile_blocks = ceil_div(tiles, most)
+    # With few tiles, threads split the weights and each transforms all the input; with many, they split the tiles.
+    column_blocks = smaller(ceil_div(helpers, tile_blocks), panels)
+    sharing = ceil_div(helpers, column_blocks)
+    tile_blocks = smaller(ceil_div(tile_blocks, sharing) * sharing, larger(tile_blocks, ceil_div(tiles, 3)))
+    block = ceil_div(tiles, tile_blocks)
+    # An odd number of cache lines apart, the points of one tile fall into different sets of the cache.
+    input_point, sums_point = round_up(block * input_row, 32) + 16, round_up(block * width, 32) + 16
+
+    image = channels_last(stage, op.inputs[0])
+    arguments = named(
+        winograd.WinogradArguments,
+        tile=Tile(vectors),
+        image=image,
+        image_stride=image.strides[0],
+        y_stride=image.strides[1],
+        x_stride=image.strides[2],
+        height=image.shape[1],
+        width=image.shape[2],
+        channels=channels,
+        top=down.before,
+        left=across.before,
+        zeros=dense(stage.machine.weights.zeros(channels), (channels,), "float32"),
+        weights=packed,
+        out_height=down.output,
+        out_width=across.output,
+        columns=filters,
+        tiles=tiles,
+        tile_blocks=tile_blocks,
+        column_blocks=column_blocks,
+        input_row=input_row,
+        input_point=input_point,
+        sums_point=sums_point,
+    )
+    epilogue, operands = stage.epilogue(op, CHANNELS_LAST, as_pixels)
+    routine = winograd.Winograd(size, vectors, channels % lanes != 0, epilogue)
+    stage.step(routine, tile_blocks * column_blocks, arguments + operands, (input_point + sums_point) * points * 4)

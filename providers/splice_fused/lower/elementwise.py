@@ -1,0 +1,134 @@
+"""Elementwise operators, each as an expression."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Collection
+from functools import reduce
+from typing import Any
+
+import onnx_ir as ir
+
+import splice
+from splice_fused.expr import Expr
+from splice_fused.lower.builder import Builder, number, require_broadcast
+from splice_fused.lower.rules import ANY, FLOAT, NUMBERS, rule
+from splice_fused.primitives import Tensor
+
+Formula = Callable[..., Expr]
+
+
+def formula(op_type: str, dtypes: Collection[str] = FLOAT, **options: Any) -> Callable[[Formula], Formula]:
+    """Register a function from expressions to an expression."""
+
+    def register(function: Formula) -> Formula:
+        def lower(b: Builder, *inputs: Tensor, **attributes: Any) -> Tensor:
+            return b.map(function(*(tensor.load() for tensor in inputs), **attributes))
+
+        lower.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        rule(op_type, dtypes, **options)(lower)
+        return function
+
+    return register
+
+
+def _direct(op: str, dtype: str | None = None) -> Formula:
+    return lambda x, *others: x.apply(op, *others, dtype=dtype)
+
+
+def _variadic(op_type: str, op: str, dtypes: Collection[str]) -> None:
+    @rule(op_type, dtypes, symbolic=True)
+    def lower(b: Builder, *inputs: Tensor) -> Tensor:
+        return reduce(lambda x, y: b.map(x.load().apply(op, y.load())), inputs)
+
+
+for _name in ("Ceil", "Erf", "Exp", "Floor", "Log", "Round", "Sigmoid", "Softplus", "Sqrt", "Tanh"):
+    formula(_name)(_direct(_name.lower()))
+for _name in ("Add", "Sub", "Mul", "Div", "Neg"):
+    formula(_name, NUMBERS, symbolic=True)(_direct(_name.lower()))
+for _name in ("And", "Or", "Xor"):
+    formula(_name, ["bool"])(_direct(_name.lower()))
+formula("Abs", NUMBERS)(_direct("abs"))
+formula("Not", ["bool"], symbolic=True)(_direct("not"))
+formula("Equal", ANY, symbolic=True)(_direct("equal", "bool"))
+formula("Less", NUMBERS, symbolic=True)(_direct("less", "bool"))
+formula("LessOrEqual", NUMBERS, symbolic=True)(_direct("less_equal", "bool"))
+formula("Greater", NUMBERS, symbolic=True)(lambda x, y: y < x)
+formula("GreaterOrEqual", NUMBERS, symbolic=True)(lambda x, y: y.apply("less_equal", x, dtype="bool"))
+formula("Where", ["bool"], symbolic=True)(lambda test, x, y: test.where(x, y))
+formula("IsNaN")(lambda x: x.apply("equal", x, dtype="bool").apply("not"))
+formula("Reciprocal")(lambda x: x.like(1) / x)
+formula("Relu", NUMBERS)(lambda x: x.apply("max", 0))
+_variadic("Max", "max", NUMBERS)
+_variadic("Min", "min", NUMBERS)
+_variadic("Sum", "add", FLOAT)
+
+
+@formula("LeakyRelu")
+def leaky_relu(x: Expr, *, alpha: float) -> Expr:
+    return (x < 0).where(x * number(alpha), x)
+
+
+@rule("PRelu", since=7)
+def prelu(b: Builder, x: Tensor, slope: Tensor) -> Tensor:
+    require_broadcast(slope, x.shape)
+    return b.map((x.load() < 0).where(x.load() * slope.load(), x.load()), x.shape)
+
+
+@formula("HardSigmoid")
+def hard_sigmoid(x: Expr, *, alpha: float, beta: float) -> Expr:
+    return (x * number(alpha) + number(beta)).apply("max", 0).apply("min", 1)
+
+
+@formula("HardSwish")
+def hard_swish(x: Expr) -> Expr:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+@formula("Gelu")
+def gelu(x: Expr, *, approximate: str) -> Expr:
+    if approximate == "tanh":
+        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1)
+    return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
+
+
+@rule("Clip", NUMBERS)
+def clip(b: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    y = x.load()
+    for op, bound in (("max", low), ("min", high)):
+        if bound is not None:
+            require_broadcast(bound, (1,) * len(bound.shape))
+            y = y.apply(op, b.reshape(bound, ()).load())
+    return b.map(y)
+
+
+_POWERS: dict[float, Formula] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+    -1: lambda x: x.like(1) / x,
+    0.5: lambda x: x.apply("sqrt"),
+}
+
+
+def _small_power(node: ir.Node, ctx: splice.Context) -> str | None:
+    exponent = ctx.constant(node.inputs[1]) if node.inputs[1] else None
+    if exponent is None or exponent.size != 1 or exponent.item() not in _POWERS:
+        return f"Pow has kernels only for a constant exponent among {list(_POWERS)}"
+    return None
+
+
+@rule("Pow", check=_small_power)
+def power(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
+    assert exponent.constant is not None
+    shape = (1,) * (len(exponent.shape) - len(x.shape)) + x.shape
+    return b.map(_POWERS[exponent.constant.item()](x.load()), shape)
+
+
+@rule("Cast", ANY, since=6, symbolic=True)
+def cast(b: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """`saturate` and `round_mode` concern only float8, which is never claimed."""
+    dtype = ir.DataType(to).numpy().name
+    return x if dtype == x.dtype else b.map(x.load().apply("cast", dtype=dtype))

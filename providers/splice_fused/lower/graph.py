@@ -1,0 +1,99 @@
+"""Lower a whole partition for one set of input shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+import splice
+from splice.errors import InvalidArgument
+from splice_fused.lower.builder import Builder, constant
+from splice_fused.lower.rules import RULES, Rule
+from splice_fused.lower.values import Values
+from splice_fused.primitives import Flow, Tensor
+from splice_fused.sizes import Size, Trace
+
+
+@dataclass(frozen=True)
+class Input:
+    position: int
+    """Among the partition's inputs."""
+    value: ir.Value
+    dtype: str
+    dims: Sequence[int | str | None] | None
+    """As inferred: a hint about which sizes vary and which are alike, and no promise."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    node: str
+    rule: Rule
+    version: int
+    inputs: Sequence[ir.Value | None]
+    attributes: Mapping[str, Any]
+    outputs: Sequence[ir.Value]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that lowering needs of a partition, gathered while the Context is at hand."""
+
+    inputs: Sequence[Input]
+    constants: Mapping[ir.Value, Tensor]
+    calls: Sequence[_Call]
+    outputs: Sequence[ir.Value]
+
+
+def recipe(partition: splice.Partition, ctx: splice.Context) -> Recipe:
+    calls, constants = [], {}
+    for node in partition.nodes:
+        rule, attributes = RULES[node.op_type], dict(ctx.attributes(node))
+        if rule.keywords is not None:
+            attributes.setdefault("num_outputs", len(node.outputs))
+            attributes = {name: value for name, value in attributes.items() if name in rule.keywords}
+        label = f"node {node.name!r} ({node.op_type})"
+        calls.append(_Call(label, rule, ctx.since_version(node), ctx.inputs(node), attributes, node.outputs))
+        for value in filter(None, ctx.inputs(node)):
+            if value not in constants and ctx.constant(value) is not None:
+                constants[value] = constant(ctx.bake(value))
+    inputs = []
+    for position, value in enumerate(partition.inputs):
+        if value not in constants:
+            assert value.dtype
+            dims = None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
+            inputs.append(Input(position, value, value.dtype.numpy().name, dims))
+    return Recipe(inputs, constants, calls, partition.outputs)
+
+
+def lower(
+    recipe: Recipe, trace: Trace, shapes: Sequence[tuple[int, ...]], feeds: Sequence[NDArray[Any] | None]
+) -> Flow:
+    """The sizes in the result are written in terms of `feeds`, which lists the arrays of the recipe's inputs."""
+    named: dict[tuple[str, int], Size] = {}
+    inputs = []
+    for i, (port, shape) in enumerate(zip(recipe.inputs, shapes, strict=True)):
+        dims = port.dims if port.dims is not None and len(port.dims) == len(shape) else [None] * len(shape)
+        sizes: list[Size] = []
+        for axis, (dim, extent) in enumerate(zip(dims, shape, strict=True)):
+            size = trace.atom(f"feeds[{i}].shape[{axis}]", (), extent)
+            alike = named.setdefault((dim, extent), size) if isinstance(dim, str) else dim
+            sizes.append(alike if alike is not None and size == alike else size)
+        inputs.append(Tensor(tuple(sizes), port.dtype))
+
+    b = Builder(Values(trace, {tensor: (i, feeds[i]) for i, tensor in enumerate(inputs)}))
+    tensors = {**recipe.constants, **{port.value: tensor for port, tensor in zip(recipe.inputs, inputs, strict=True)}}
+    for call in recipe.calls:
+        b.node, b.version = call.node, call.version
+        try:
+            made = call.rule.function(b, *(value and tensors[value] for value in call.inputs), **call.attributes)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"Cannot run {call.node}: {str(error).rstrip('.')}. Check the input shapes.") from None
+        for value, tensor in zip(call.outputs, made if isinstance(made, list) else [made], strict=False):
+            tensors[value] = tensor
+    flow = Flow(inputs, [tensors[value] for value in recipe.outputs], b.primitives)
+    flow.drop_dead()
+    return flow

@@ -1,0 +1,200 @@
+"""The glue: operators that compute sizes or rearrange elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+import splice
+from splice_fused import primitives as p
+from splice_fused.lower.builder import Builder, axis_of, broadcast, constant, require
+from splice_fused.lower.rules import ANY, rule
+from splice_fused.primitives import Tensor
+from splice_fused.sizes import Size, ceil_div, fixed, larger, product, same, smaller
+
+_FAR = 2**31 - 1  # Exporters write "to the end" as this or more.
+
+
+@rule("Identity", ANY, symbolic=True, light=True)
+def identity(b: Builder, x: Tensor) -> Tensor:
+    return x
+
+
+def _not_training(node: ir.Node, ctx: splice.Context) -> str | None:
+    mode = [ctx.constant(value) for value in ctx.inputs(node)[2:] if value]
+    return "no kernel for Dropout in training mode" if any(flag is None or flag.any() for flag in mode) else None
+
+
+@rule("Dropout", since=7, light=True, check=_not_training)
+def dropout(b: Builder, x: Tensor, *settings: Tensor | None, seed: int = 0) -> Tensor:
+    return x
+
+
+@rule("Shape", ANY, light=True)
+def shape(b: Builder, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    dims = x.shape[start:end]
+    return b.add(p.Sizes([], Tensor((len(dims),), "int64"), dims))
+
+
+@rule("Size", ANY, light=True)
+def size(b: Builder, x: Tensor) -> Tensor:
+    return b.add(p.Sizes([], Tensor((), "int64"), [product(x.shape)]))
+
+
+@rule("Reshape", ANY, sizes=[1], symbolic=True, light=True)
+def reshape(b: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    dims = b.sizes(shape)
+    problem = f"a tensor of shape {list(x.shape)} cannot be reshaped to {dims}"
+    for i, dim in enumerate(dims):
+        if not allowzero and dim == 0:
+            require(i < len(x.shape), problem)
+            dims[i] = x.shape[i]
+    if unknown := [i for i, dim in enumerate(dims) if dim < 0]:
+        rest = product(dim for i, dim in enumerate(dims) if i != unknown[0])
+        require(len(unknown) == 1 and dims[unknown[0]] == -1 and rest != 0, problem)
+        dims[unknown[0]] = product(x.shape) // rest
+    require(product(dims) == product(x.shape), problem)
+    return b.reshape(x, dims)
+
+
+@rule("Flatten", ANY, symbolic=True, light=True)
+def flatten(b: Builder, x: Tensor, *, axis: int) -> Tensor:
+    axis = axis if axis == len(x.shape) else axis_of(axis, len(x.shape))
+    return b.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@rule("Squeeze", ANY, sizes=[1], symbolic=True, light=True)
+def squeeze(b: Builder, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    chosen = {axis_of(axis, len(x.shape)) for axis in b.ints(axes)} if axes else set()
+    require(all(x.shape[axis] == 1 for axis in chosen), f"axes {sorted(chosen)} of {list(x.shape)} are not all 1")
+    return b.reshape(x, [dim for i, dim in enumerate(x.shape) if (i not in chosen if chosen else dim != 1)])
+
+
+@rule("Unsqueeze", ANY, sizes=[1], symbolic=True, light=True)
+def unsqueeze(b: Builder, x: Tensor, axes: Tensor) -> Tensor:
+    given = b.ints(axes)
+    rank, dims = len(x.shape) + len(given), iter(x.shape)
+    chosen = {axis_of(axis, rank) for axis in given}
+    require(len(chosen) == len(given), f"the axes {given} repeat")
+    return b.reshape(x, [1 if i in chosen else next(dims) for i in range(rank)])
+
+
+@rule("Transpose", ANY, symbolic=True, light=True)
+def transpose(b: Builder, x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    rank = len(x.shape)
+    order = list(range(rank))[::-1] if perm is None else [axis_of(axis, rank) for axis in perm]
+    require(sorted(order) == list(range(rank)), f"{perm} is no permutation of {rank} axes")
+    return b.transpose(x, order)
+
+
+def _shape_in(b: Builder, tensor: Tensor) -> list[Size]:
+    dims = b.sizes(tensor)
+    require(all(dim >= 0 for dim in dims), f"the shape {dims} has a negative size")
+    return dims
+
+
+@rule("Expand", ANY, sizes=[1], symbolic=True, light=True)
+def expand(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
+    return b.expand(x, broadcast(x.shape, _shape_in(b, shape)))
+
+
+@rule("ConstantOfShape", ["int64"], sizes=[0], symbolic=True, light=True)
+def constant_of_shape(b: Builder, shape: Tensor, *, value: NDArray[Any] | None = None) -> Tensor:
+    require(value is None or value.size == 1, "its value must be one element")
+    element = np.zeros((), np.float32) if value is None else value.reshape(())
+    return b.expand(constant(element), tuple(_shape_in(b, shape)))
+
+
+@rule("Range", ["int64", "int32"], sizes=[0, 1, 2], light=True)
+def range_(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    values = [b.sizes(each) for each in (start, limit, delta)]
+    require(all(len(each) == 1 for each in values), "its inputs must be single numbers")
+    (first,), (end,), (step,) = values
+    require(step != 0, "its step is 0")
+    return b.add(p.Count([], Tensor((larger(-((first - end) // step), 0),), start.dtype), first, step))
+
+
+@rule("Concat", ANY, symbolic=True, light=True)
+def concat(b: Builder, *inputs: Tensor, axis: int = 1) -> Tensor:
+    first = inputs[0].shape
+    axis = axis_of(axis, len(first))
+    before, after = first[:axis], first[axis + 1 :]
+    require(
+        all(len(x.shape) == len(first) and (x.shape[:axis], x.shape[axis + 1 :]) == (before, after) for x in inputs),
+        f"the shapes {[list(x.shape) for x in inputs]} differ outside axis {axis}",
+    )
+    length: Size = 0
+    for x in inputs:
+        length += x.shape[axis]
+    return b.add(p.Concat(inputs, Tensor((*before, length, *after), inputs[0].dtype), axis))
+
+
+def _slice(b: Builder, x: Tensor, ranges: dict[int, tuple[Size, int, Size]]) -> Tensor:
+    """`ranges` has a start, a step and a count for some of the axes."""
+    every = [ranges.get(axis, (0, 1, dim)) for axis, dim in enumerate(x.shape)]
+    output = Tensor(tuple(count for _, _, count in every), x.dtype)
+    return b.add(p.Slice([x], output, [start for start, _, _ in every], [step for _, step, _ in every]))
+
+
+@rule("Slice", ANY, sizes=[1, 2, 3, 4], symbolic=True, light=True)
+def slice_(
+    b: Builder, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor:
+    firsts, lasts = b.sizes(starts), b.sizes(ends)
+    chosen = [axis_of(axis, len(x.shape)) for axis in (b.ints(axes) if axes else range(len(firsts)))]
+    strides = b.ints(steps) if steps else [1] * len(firsts)
+    require(len(firsts) == len(lasts) == len(chosen) == len(set(chosen)) == len(strides), "its lists do not match")
+    require(all(strides), "a step is 0")
+    ranges: dict[int, tuple[Size, int, Size]] = {}
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        dim, back = x.shape[axis], int(step < 0)
+        start, end = _clamped(start, dim, 0, dim - back), _clamped(end, dim, -back, dim - back)
+        span = start - end if back else end - start
+        count = ceil_div(span, abs(step)) if span > 0 else 0
+        ranges[axis] = start, 1 if abs(step) >= _FAR and count <= 1 else step, count
+    return _slice(b, x, ranges)
+
+
+def _clamped(index: Size, dim: Size, low: Size, high: Size) -> Size:
+    """Comparisons keep the result a plain polynomial. Only a constant against an open size is left to run time,
+    since that answer changes within the ordinary range of sizes."""
+    if isinstance(index, int) and not isinstance(dim, int) and 1 < abs(index) < _FAR:
+        return smaller(larger(index + dim if index < 0 else index, low), high)
+    index = index + dim if index < 0 else index
+    index = low if index < low else index
+    return high if index > high else index
+
+
+@rule("Split", ANY, since=2, sizes=[1], outputs=None, symbolic=True, light=True)
+def split(b: Builder, x: Tensor, split: Tensor | None = None, *, axis: int, num_outputs: int) -> list[Tensor]:
+    axis = axis_of(axis, len(x.shape))
+    length, counts = x.shape[axis], b.sizes(split) if split else []
+    if not counts:
+        require(num_outputs > 0, "num_outputs must be positive")
+        chunk = ceil_div(length, num_outputs)
+        even = same(chunk * num_outputs, length)
+        counts = [chunk if even else larger(smaller(chunk, length - i * chunk), 0) for i in range(num_outputs)]
+    parts, start = [], 0 * length
+    for count in counts:
+        parts.append(_slice(b, x, {axis: (start, 1, count)}))
+        start += count
+    require(
+        len(counts) == num_outputs and start == length and all(count >= 0 for count in counts),
+        f"the sizes {counts} do not split {length} into {num_outputs} parts",
+    )
+    return parts
+
+
+@rule("Gather", ANY, symbolic=True)
+def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    axis = axis_of(axis, len(x.shape))
+    require(indices.dtype in ("int64", "int32"), f"its indices must be int64 or int32, but are {indices.dtype}")
+    shape, dim = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.shape[axis]
+    if indices.constant is not None and indices.constant.size == 1:
+        index = fixed(indices.constant.item())
+        require(-dim <= index < dim, f"index {index} is outside an axis of size {dim}")
+        return b.reshape(_slice(b, x, {axis: (index + dim if index < 0 else index, 1, 1)}), shape)
+    return b.add(p.Gather([x, indices], Tensor(shape, x.dtype), axis))

@@ -1,0 +1,54 @@
+"""Memory straight from the operating system, which gets it back when the last array over it is gone."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+HUGE_PAGE = 2 << 20
+ALIGNMENT = 64
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """Zeroed and aligned. Large blocks ask for huge pages: streaming weights otherwise misses the TLB every 4 KiB."""
+    alignment = HUGE_PAGE if size >= HUGE_PAGE // 2 else mmap.PAGESIZE
+    padded = -(-max(size, 1) // alignment) * alignment
+    pages = _map(padded + alignment - mmap.PAGESIZE)
+    if alignment == HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(pages, np.uint8)
+    return array[-address(array) % alignment :][:size]
+
+
+def allocate_guarded(size: int) -> NDArray[np.uint8]:
+    """Filled with NaN, and ending where an unreadable page begins; another lies before its first page."""
+    page = mmap.PAGESIZE
+    array = np.frombuffer(_map(-(-size // page) * page + 2 * page), np.uint8)
+    array[:] = 0xFF
+    for offset in (0, len(array) - page):
+        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address(array) + offset), ctypes.c_size_t(page), 0):
+            raise MemoryError("The system refused another guard page.")
+    return array[len(array) - page - size : len(array) - page]
+
+
+def guarded_copy(array: NDArray[Any]) -> NDArray[Any]:
+    copy = allocate_guarded(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def address(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # Private: a forked child must not share it.
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"Cannot allocate {size} bytes.") from error

@@ -1,0 +1,41 @@
+"""The provider: claim nodes, and send each partition through lower, fuse, layout, generate and run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from onnx_ir import Node
+
+import splice
+from splice import GraphOptimizationLevel as Level
+from splice_fused import lower
+from splice_fused.generate.target import host_target
+from splice_fused.layout.schedule import Machine
+from splice_fused.layout.weights import Weights
+from splice_fused.run.kernel import FusedKernel
+from splice_fused.run.pool import Pool
+from splice_fused.run.runtime import Runtime
+
+
+class FusedProvider:
+    def __init__(self, target: str | None, guard_pages: bool) -> None:
+        self._target, self._guarded = host_target(target), guard_pages
+        self._started: tuple[Machine, Runtime] | None = None
+
+    def claim(self, free: Sequence[Node], ctx: splice.Context) -> Iterable[splice.Claim | splice.Decline]:
+        return lower.claim(free, ctx)
+
+    def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
+        if self._started is None:
+            winograd = ctx.optimization_level >= Level.ORT_ENABLE_ALL
+            self._started = (
+                Machine(self._target, ctx.threads, winograd, Weights(self._guarded)),
+                Runtime(Pool(ctx.threads, ctx.bind_threads, self._target), ctx.arena, self._guarded),
+            )
+        fusing = ctx.optimization_level >= Level.ORT_ENABLE_EXTENDED
+        return FusedKernel(lower.recipe(partition, ctx), *self._started, fusing)
+
+    def close(self) -> None:
+        started, self._started = self._started, None
+        if started:
+            started[1].close()

@@ -1,0 +1,1 @@
+"""Bind a schedule to addresses, and run it on the thread pool."""

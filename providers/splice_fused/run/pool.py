@@ -1,0 +1,121 @@
+"""The thread pool. Workers run native code without the GIL, spin briefly between runs, and then sleep."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from splice_fused import pages
+from splice_fused.generate import walk
+from splice_fused.generate.jit import address_of
+from splice_fused.generate.target import Target
+
+_next_core = itertools.count()  # Shared, so that two sessions do not pin their workers to the same cores first.
+
+
+def _function(routine: walk.Lead | walk.Serve, target: Target) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * routine.parameters)(address_of(routine, target))
+
+
+def _yield_address() -> int:
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class State:
+    """What the threads of one run share."""
+
+    def __init__(self, threads: int) -> None:
+        self.words = pages.allocate(8 * (walk.CURSORS + threads * walk.LINE)).view(np.int64)
+        self.words[walk.THREADS], self.words[walk.YIELD] = threads, _yield_address() if threads > 1 else 0
+        self.address = pages.address(self.words)
+
+
+@dataclass
+class _Worker:
+    alarm: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
+    asleep: bool = False
+
+
+class _Crew:
+    def __init__(self, threads: int, bind: bool, target: Target) -> None:
+        self.pid, self.state = os.getpid(), State(threads)
+        self.busy = threading.Lock()
+        self._serve = _function(walk.Serve(), target)
+        self._workers = [_Worker() for _ in range(threads - 1)]
+        cores = sorted(os.sched_getaffinity(0)) if bind and hasattr(os, "sched_getaffinity") else []
+        cores = cores[1:] or cores  # One is left for the caller.
+        self._threads = []
+        for number, worker in enumerate(self._workers, 1):
+            thread = threading.Thread(target=self._work, args=(number, worker), name=f"splice-{number}", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # The system has no more threads. The others take over this one's tasks.
+                break
+            self._threads.append(thread)
+            if cores and thread.native_id:
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(thread.native_id, {cores[next(_next_core) % len(cores)]})
+
+    def _work(self, number: int, worker: _Worker) -> None:
+        while self.state.words[walk.OPEN] >= 0:
+            self._serve(self.state.address, number)
+            worker.asleep = True
+            if not self.busy.locked():  # Else a run began while this thread was on its way here, and rang no alarm.
+                worker.alarm.get()
+            worker.asleep = False
+
+    def wake(self) -> None:
+        for worker in self._workers:
+            if worker.asleep:
+                worker.asleep = False
+                worker.alarm.put(None)
+
+    def stop(self) -> None:
+        if self.pid == os.getpid():
+            with self.busy:
+                self.state.words[walk.OPEN] = -1
+            for worker in self._workers:
+                worker.alarm.put(None)
+            for thread in self._threads:
+                if thread is not threading.current_thread():  # The garbage collector may close a session anywhere.
+                    thread.join()
+
+
+class Pool:
+    """One run at a time has the workers. Another that comes meanwhile runs on its own thread, to the same result."""
+
+    def __init__(self, threads: int, bind: bool, target: Target) -> None:
+        self._threads, self._bind, self._target = threads, bind, target
+        self._lead = _function(walk.Lead(), target)
+        self._crew = _Crew(threads, bind, target) if threads > 1 else None
+        self._restarts: dict[int, object] = {}
+
+    def run(self, alone: State, parallel: bool, *job: int) -> int:
+        """`job` is the arguments of `walk.Lead` after the state."""
+        crew = self._crew if parallel else None
+        if crew and crew.pid != os.getpid():  # Threads do not survive a fork. The child's first run starts new ones.
+            crew = None
+            if self._restarts.setdefault(os.getpid(), alone) is alone:
+                crew = self._crew = _Crew(self._threads, self._bind, self._target)
+        if crew is None or not crew.busy.acquire(blocking=False):
+            return self._lead(alone.address, *job)
+        try:
+            crew.wake()
+            return self._lead(crew.state.address, *job)
+        finally:
+            crew.busy.release()
+
+    def close(self) -> None:
+        crew, self._crew = self._crew, None
+        if crew:
+            crew.stop()

@@ -1,0 +1,222 @@
+"""Sizes that are known only at run time.
+
+A partition is lowered with one real set of input shapes at hand. Each open size is a `Sym`: a polynomial that
+also carries its value for those shapes. Comparing a Sym answers from that value and records a guard, so lowering
+reads like code for fixed shapes, and its result holds for all shapes that pass the same guards.
+
+Compare with `==` or `<` where the answer decides what is right. Use `same` where it only decides what is fast:
+it adds no guard, so a coincidence such as batch == heads does not make the result less general.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+Terms = dict[tuple[int, ...], int]
+"""The coefficient of each product of atoms; the empty product is the constant."""
+Size: TypeAlias = "int | Sym"
+Shape: TypeAlias = "tuple[Size, ...]"
+
+
+class Trace:
+    """The atoms and guards of one lowering."""
+
+    def __init__(self) -> None:
+        self.guards: dict[tuple[str, str], tuple[Sym, bool]] = {}
+        self._atoms: list[tuple[str, Sequence[Size]]] = []
+        self._known: dict[tuple[str, ...], Sym] = {}
+
+    def atom(self, template: str, operands: Sequence[Size], value: int) -> Sym:
+        """A value that is no polynomial: `template` is Python, with a `{}` for each operand."""
+        key = (template, *map(_source, operands))
+        if key not in self._known:
+            self._known[key] = Sym(self, {(len(self._atoms),): 1}, value)
+            self._atoms.append((template, operands))
+        return self._known[key]
+
+    def function(self, parameters: str, results: Sequence[Size], *, guarded: bool) -> Callable[..., Any]:
+        """Compile `results` to Python, as a tuple. If `guarded`, the function gives None where a guard fails.
+
+        The source holds only numbers and templates from this package, and nothing of the model's text.
+        """
+        lines, defined = [f"def evaluate({parameters}):"], set[int]()
+
+        def define(size: Size) -> str:
+            for index in sorted({i for product in _terms(size) for i in product}):
+                if index not in defined:
+                    template, operands = self._atoms[index]
+                    lines.append(f" a{index} = " + template.format(*[f"({define(each)})" for each in operands]))
+                    defined.add(index)
+            return _source(size)
+
+        for (relation, _), (size, holds) in self.guards.items() if guarded else ():
+            lines.append(f" if {'not ' * holds}{define(size)} {relation} 0: return None")
+        lines.append(f" return ({''.join([define(size) + ', ' for size in results])})")
+        namespace: dict[str, Any] = {}
+        exec("\n".join(lines), namespace)
+        return namespace.pop("evaluate")
+
+
+class Sym:
+    __slots__ = ("terms", "trace", "value")
+
+    def __init__(self, trace: Trace, terms: Terms, value: int) -> None:
+        self.trace, self.terms, self.value = trace, terms, value
+
+    def __add__(self, other: Size) -> Size:
+        terms = dict(self.terms)
+        for product, factor in _terms(other).items():
+            terms[product] = terms.get(product, 0) + factor
+        return self._new(terms, self.value + hint(other))
+
+    def __mul__(self, other: Size) -> Size:
+        terms: Terms = {}
+        for left, a in self.terms.items():
+            for right, b in _terms(other).items():
+                product = tuple(sorted(left + right))
+                terms[product] = terms.get(product, 0) + a * b
+        if len(terms) > 16 or any(len(product) > 16 for product in terms):  # Repeated squaring must not blow up.
+            return self.trace.atom("{} * {}", (self, other), self.value * hint(other))
+        return self._new(terms, self.value * hint(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return self._divide(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return self._divide(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+    def __eq__(self, other: object) -> bool:
+        return _holds(self - other, "==") if isinstance(other, int | Sym) else NotImplemented
+
+    def __lt__(self, other: Size) -> bool:
+        return _holds(self - other, "<")
+
+    def __gt__(self, other: Size) -> bool:
+        return _holds(other - self, "<")
+
+    def __le__(self, other: Size) -> bool:
+        return not self > other
+
+    def __ge__(self, other: Size) -> bool:
+        return not self < other
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __repr__(self) -> str:
+        return str(self.value)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def _new(self, terms: Terms, value: int) -> Size:
+        terms = {product: factor for product, factor in terms.items() if factor}
+        return Sym(self.trace, terms, value) if any(terms) else value
+
+    def _divide(self, a: Size, b: Size) -> Size:
+        if b == 0:
+            raise ZeroDivisionError
+        value = hint(a) // hint(b)
+        if len(_terms(b)) == 1:
+            ((divisor, by),) = _terms(b).items()
+            terms = dict(_terms(a))
+            constant = 0 if divisor else terms.pop((), 0)
+            if all(factor % by == 0 and Counter(divisor) <= Counter(product) for product, factor in terms.items()):
+                quotient = {tuple((Counter(p) - Counter(divisor)).elements()): f // by for p, f in terms.items()}
+                return self._new({**quotient, (): constant // by} if not divisor else quotient, value)
+        return 1 if same(a, b) else self.trace.atom("{} // {}", (a, b), value)
+
+
+def hint(size: Size) -> int:
+    """The value for the shapes at hand, without a guard."""
+    return size.value if isinstance(size, Sym) else size
+
+
+def fixed(size: Size) -> int:
+    """The value for the shapes at hand, with a guard that it stays so."""
+    _holds(size - hint(size), "==")
+    return hint(size)
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether the two are known to be equal for all shapes."""
+    if hint(a) != hint(b):
+        return False
+    difference = a - b
+    return not isinstance(difference, Sym) or any(
+        ("==", _source(each)) in difference.trace.guards for each in (difference, -difference)
+    )
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return _either("min({}, {})", a, b, min(hint(a), hint(b)))
+
+
+def larger(a: Size, b: Size) -> Size:
+    return _either("max({}, {})", a, b, max(hint(a), hint(b)))
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    return (a + b - 1) // b
+
+
+def round_up(a: Size, multiple: int) -> Size:
+    return ceil_div(a, multiple) * multiple
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return math.prod(sizes)  # type: ignore[arg-type]
+
+
+def split_constant(size: Size) -> tuple[str, Size, int]:
+    """A key for the part of `size` that varies, that part, and the constant rest."""
+    constant = _terms(size).get((), 0)
+    return _source(size - constant), size - constant, constant
+
+
+def _either(template: str, a: Size, b: Size, value: int) -> Size:
+    difference = a - b
+    if isinstance(difference, Sym):
+        return difference.trace.atom(template, (a, b), value)
+    return a if hint(a) == value else b
+
+
+def _holds(difference: Size, relation: str) -> bool:
+    answer = hint(difference) == 0 if relation == "==" else hint(difference) < 0
+    if isinstance(difference, Sym):
+        difference.trace.guards.setdefault((relation, _source(difference)), (difference, answer))
+    return answer
+
+
+def _terms(size: Size) -> Terms:
+    return size.terms if isinstance(size, Sym) else {(): size}
+
+
+def _source(size: Size) -> str:
+    return " + ".join(
+        "*".join([str(factor)] * (factor != 1 or not atoms) + [f"a{index}" for index in atoms])
+        for atoms, factor in sorted(_terms(size).items())
+    )
