@@ -31,6 +31,7 @@ class Access:
 
     dtype: str
     step: Literal["none", "unit", "any"]
+    per_row: bool
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,13 @@ class Sink:
                 self.store(column, k.first_lanes(stop - column), (results + (column - start)).load(k.lanes))
 
         k.either((stop - start).equals(vectors * k.lanes), whole, partial)
+
+    def prefetch(self, start: Val, columns: int) -> None:
+        """Ask for a row's part of the output and of the operands that differ from row to row."""
+        for base, access in zip(self.bases, self.epilogue.tensors, strict=True):
+            if access.step == "unit" and access.per_row:
+                for offset in range(0, columns, 16):
+                    (base + start + offset).prefetch()
 
     def _place(self, tensor: int, column: Val) -> tuple[Pointer, Val | None]:
         (stride,) = self.strides[tensor]

@@ -146,6 +146,8 @@ class Gemm(KernelRoutine):
                         chunk = weights + panel * panel_size + done * width
                         sums = k.scratch + a.sums_offset + (panel - first_panel) * a.block_stride + partial
                         ahead = (chunk + onward).address() + (tile - first_tile) * taps * run * pace
+                        with k.when(last), k.loop(0, count) as i:
+                            sink.at(row + i).prefetch(panel * width, width)
                         k.call(a.tile, count, table, taps, run, chunk, sums, done, ahead, pace)
                         with k.when(last), k.loop(0, count) as i:
                             stop = (panel * width + width).at_most(a.columns)

@@ -243,6 +243,9 @@ class Pointer:
         raw = value.cast(self._stored).raw
         if mask is None and stride is None:
             self.builder.store(raw, self.raw, align=self._size)
+        elif mask is None and stride is not None:  # As fast as a scatter instruction, where there is one.
+            for lane in range(value.lanes):
+                self.builder.store(self.builder.extract_element(raw, _I32(lane)), (self + stride * lane).raw)
         else:
             name, where, on = self._lanes("store", "scatter", value.lanes, mask, stride)
             intrinsic(self.builder, name, ir.VoidType(), raw, where, _I32(self._size), on)
@@ -255,9 +258,9 @@ class Pointer:
         where = self.builder.inttoptr(addresses.raw, ir.VectorType(POINTER, lanes))
         return f"llvm.masked.{strided}.{_suffix(self._stored, lanes)}.v{lanes}p0", where, on
 
-    def prefetch(self, level: int = 2) -> None:
-        """Into the first- or second-level cache. Never faults."""
-        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, _I32(0), _I32(4 - level), _I32(1))
+    def prefetch(self) -> None:
+        """Into the second-level cache. Never faults."""
+        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, _I32(0), _I32(2), _I32(1))
 
     def atomic_load(self) -> Val:
         raw = self.builder.load_atomic(self.raw, "seq_cst", self._size, typ=llvm_type(self.dtype))

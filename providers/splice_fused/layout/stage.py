@@ -161,7 +161,7 @@ def concat_parts(concat: p.Concat, whole: View) -> list[View]:
 def describe(formula: Formula, views: Sequence[View]) -> tuple[Epilogue, list[Argument]]:
     """An epilogue and its arguments. `views` are the output and the operands, of one shape that ends in columns."""
     accesses = [
-        Access(view.dtype, "none" if i and same(view.strides[-1], 0) else "unit" if view.has_dense_rows() else "any")
+        Access(view.dtype, "none" if i and same(view.strides[-1], 0) else "unit" if view.has_dense_rows() else "any", not same(view.strides[-2], 0))
         for i, view in enumerate(views)
     ]
     arguments = [argument for view in views for argument in (view, *view.strides)]
@@ -184,7 +184,7 @@ def emit_formula(stage: Stage, formula: Formula, views: Sequence[View]) -> None:
     order = views[0].order()
     views = merged([view.transpose(order) for view in views])
     *outer, columns = views[0].shape
-    if isinstance(columns, int) and columns * 4 <= stage.target.lanes and not same(outer[-1], 1):
+    if isinstance(columns, int) and columns * 2 <= stage.target.lanes and not same(outer[-1], 1):
         swap = [*range(len(outer) - 1), len(outer), len(outer) - 1]  # Strided vectors beat nearly empty ones.
         views = [view.transpose(swap) for view in views]
         *outer, columns = views[0].shape

@@ -61,7 +61,7 @@ def emit_winograd(stage: Stage, op: p.Conv, weights: NDArray[Any], size: int) ->
     resident = weight_bytes < l2_bytes() * 5 // 8
     room = l2_bytes() * 7 // 8 - weight_bytes if resident else l2_bytes() * 7 // 8
     fitting = room // (points * (input_row + width) * 4) // tile_rows * tile_rows
-    most = min(max(fitting, tile_rows * (2 if resident else 4)), 8 * tile_rows)
+    most = min(max(fitting, tile_rows * (3 if resident else 4)), 8 * tile_rows)
     tiles = op.output.shape[0] * ceil_div(down.output, size) * ceil_div(across.output, size)
     helpers = smaller(stage.parts(tiles * points * channels * filters, MULTIPLIES_PER_TASK), threads)
     tile_blocks = ceil_div(tiles, most)

@@ -1,0 +1,143 @@
+"""Numbers as text: rows, or nested brackets, under any lines of title. What is ambiguous is refused."""
+
+from __future__ import annotations
+
+import codecs
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import accumulate
+from operator import mul
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from splice.errors import InvalidArgument
+from splice.signature import Port
+from splice.wording import shape_text
+
+_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|nan|inf|infinity)|true|false", re.IGNORECASE | re.ASCII)
+_TOKEN = re.compile(r"""[\[\](){}]|[^\s,;|"'\[\](){}]+""")
+_COMMA_IN_NUMBER = re.compile(r"[^\s;|\"]*\d,\d[^\s;|\"]*")
+_OTHER_SEPARATOR = re.compile(r"""\d"?(\s*[;|]\s*|\s+)"?[+-]?\d|"[+-]?[\d.]+,\d[\d,.]*"\s*,""")
+_EMPTY_CELL = re.compile(r"(^|[,;|])\s*[,;|]|(^|\t) *\t(?=.*\t)")
+_OPENING, _CLOSING = "[({", "])}"
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    title: str
+    numbers: list[str]
+    shape: tuple[int, ...]
+
+    def for_input(self, port: Port) -> NDArray[Any]:
+        if port.dtype is None or port.dtype.kind in "Oc":
+            raise InvalidArgument(f"Input {port.name!r} is a {port.type}, which text cannot hold. Use a .npy or .pb file.")
+        return self._values(port.name, port.dtype).reshape(self._shape_for(port))
+
+    def _values(self, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+        numbers = [{"true": "1", "false": "0"}.get(number.lower(), number) for number in self.numbers]
+        if "float" in dtype.name:
+            wide = np.array(numbers, np.float64)
+            with np.errstate(over="ignore"):
+                values = wide.astype(dtype)
+            misfits = np.flatnonzero(np.isfinite(wide) & ~np.isfinite(values)).tolist()
+        else:  # Integers never pass through floats.
+            low, high = (0, 1) if dtype.kind == "b" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
+            exact = list(map(Decimal, numbers))
+            misfits = [i for i, x in enumerate(exact) if not (x.is_finite() and low <= x <= high and x == int(x))]
+            values = np.array([] if misfits else list(map(int, exact)), dtype)
+        if misfits:
+            raise InvalidArgument(f"{self.path} holds {numbers[misfits[0]]}, which does not fit the {dtype} input {name!r}.")
+        return values
+
+    def _shape_for(self, port: Port) -> tuple[int, ...]:
+        """Axes may be split or joined, but never so that a row of the text is cut apart."""
+        if port.shape is None:
+            return self.shape
+        wanted, count = port.shape, len(self.numbers)
+        open_axes = [axis for axis, dim in enumerate(wanted) if not isinstance(dim, int)]
+        given = (1,) * (len(wanted) - len(self.shape)) + self.shape
+        if len(given) == len(wanted) and all(i in open_axes or dim == given[i] for i, dim in enumerate(wanted)):
+            return given
+        fixed = math.prod(dim for dim in wanted if isinstance(dim, int))
+        if len(open_axes) < 2 and fixed:
+            shape = tuple(dim if isinstance(dim, int) else count // fixed for dim in wanted)
+            if math.prod(shape) == count and set(accumulate(self.shape[::-1], mul)) <= {1, *accumulate(shape[::-1], mul)}:
+                return shape
+        raise InvalidArgument(
+            f"{self.path} holds {count} numbers as {shape_text(self.shape)}, and input {port.name!r} takes "
+            f"{shape_text(wanted)}. Write that shape with nested brackets, with a point for decimals, or use a .npy file."
+        )
+
+
+def read_table(path: Path, data: bytes) -> Table:
+    titles, rows = [], []
+    for number, line in enumerate(_decode(path, data).replace("\N{MINUS SIGN}", "-").splitlines(), 1):
+        line = line.strip(" ") if line.strip(" \t,;|\"'\x1a") else ""
+        if not line or line.startswith("#"):
+            continue
+        tokens = _TOKEN.findall(line)
+        words = [token for token in tokens if token not in _OPENING + _CLOSING and not _NUMBER.fullmatch(token)]
+        if not rows and words and words[0] == tokens[0] and words[0][0] not in "0123456789+-." and _mostly(words, tokens):
+            titles.append(line.strip())
+            continue
+        where = f"{path}, line {number}"
+        if words:
+            raise InvalidArgument(f"{where}: {words[0][:40]!r} is not a number. Only lines before the numbers may hold text.")
+        if (found := _COMMA_IN_NUMBER.search(line)) and _OTHER_SEPARATOR.search(line):
+            raise InvalidArgument(
+                f"{where}: the comma in {found[0][:40]!r} may be a decimal or a thousands mark. "
+                f"Write decimals with a point, and thousands without a mark."
+            )
+        if _EMPTY_CELL.search(line.rstrip(" \t,;|")):
+            raise InvalidArgument(f"{where} has an empty cell. Write a number there, or nan.")
+        rows.append((where, tokens))
+    numbers = [token for _, tokens in rows for token in tokens if token not in _OPENING + _CLOSING]
+    if not numbers:
+        raise InvalidArgument(f"{path} holds no numbers. Give a .npy, .npz or .pb file, or numbers as text.")
+    bracketed = len(numbers) < sum(len(tokens) for _, tokens in rows)
+    shape = _nesting(rows if bracketed else [(where, ["[", *tokens, "]"]) for where, tokens in rows])
+    return Table(path, titles[-1] if titles else "", numbers, shape)
+
+
+def _mostly(words: list[str], tokens: list[str]) -> bool:
+    """A title may hold a year or a count. A row of numbers that starts with a stray word is no title."""
+    return len(words) >= sum(_NUMBER.fullmatch(token) is not None for token in tokens) and words[0].upper() not in ("NA", "N/A", "NULL", "NONE")
+
+
+def _decode(path: Path, data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    if b"\0" in data:
+        raise InvalidArgument(f"{path} is not text. Give a .npy, .npz or .pb file, or numbers as UTF-8 text.")
+    return data.decode("utf-8-sig", "replace")
+
+
+def _nesting(rows: list[tuple[str, list[str]]]) -> tuple[int, ...]:
+    """The shape that the brackets spell. Several outermost lists count as one more axis."""
+    counts, sizes, depth = [0], dict[int, int](), None
+    for where, tokens in rows:
+        for token in tokens:
+            if token in _CLOSING:
+                if len(counts) == 1:
+                    raise InvalidArgument(f"{where} closes a bracket that was not opened.")
+                if (count := counts.pop()) != sizes.setdefault(len(counts), count):
+                    raise InvalidArgument(
+                        f"{where} ends a row of {count}, and those before it have {sizes[len(counts)]}. "
+                        f"Make all rows equally long."
+                    )
+                continue
+            counts[-1] += 1
+            if token in _OPENING:
+                counts.append(0)
+            elif (depth := depth or len(counts)) != len(counts):
+                raise InvalidArgument(f"{where}: {token} is nested differently from the numbers before it.")
+    if len(counts) > 1 or len(sizes) + 1 != depth:
+        raise InvalidArgument(f"{rows[-1][0]}: the brackets do not match. The file may be cut short.")
+    return (*counts[: counts[0] > 1], *(sizes[level] for level in sorted(sizes)))
