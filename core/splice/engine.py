@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from splice.contract import Provider
 from splice.errors import InvalidArgument
 from splice.explanation import Explanation
@@ -63,15 +65,15 @@ class Engine:
 
         prepared = self._prepare(self._output_names, frozenset())
         self._conflicts = prepared.conflicts
-        if before and (new := [text for name, text in self._conflicts.items() if name not in before._conflicts]):
-            raise InvalidArgument(f"Cannot run {new[0]}.")
         self.outputs = [
             inferred_port(declared_port(info), value, bool(shapes))
             for info, value in zip(graph.output, prepared.graph.outputs, strict=True)
         ]
+        self._plan = self._build(prepared)
+        if before and self._conflicts - before._conflicts:
+            self._rehearse()
         for warning in prepared.warnings:
             self._warn(warning)
-        self._plan = self._build(prepared)
         parts.log(logging.DEBUG, self.explain())
 
     def resized(self, shapes: Mapping[str, Sequence[Any]]) -> Engine:
@@ -82,7 +84,7 @@ class Engine:
         ports = {name: resized_port(self.inputs[name], shape) for name, shape in shapes.items()}
         try:
             return Engine(self.parts, {**self._resized, **ports}, self)
-        except InvalidArgument as error:
+        except (InvalidArgument, MemoryError) as error:
             asked = ", ".join(f"{name!r} as {shape_text(shape)}" for name, shape in shapes.items())
             raise InvalidArgument(f"The model cannot take {asked}, so the session is unchanged. {error}") from None
 
@@ -103,9 +105,19 @@ class Engine:
         given: set[int] = set()
         return [owned(results[group[0]] if len(group) == 1 else [results[n] for n in group], given) for group in groups]
 
+    def _rehearse(self) -> None:
+        """Inference objects to the new shapes. It can be wrong, so a run on zeros decides."""
+        feeds = {
+            name: np.zeros([dim if isinstance(dim, int) else 1 for dim in port.shape or ()], port.dtype)
+            for name, port in self.inputs.items()
+        }
+        self.run(None, feeds)
+
     def _look_up(self, names: Sequence[str]) -> list[list[str]]:
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-            raise InvalidArgument(f"output_names must be a list of names, or None for all outputs, but is {names!r:.80}.")
+            raise InvalidArgument(
+                f"output_names must be a list of names, or None for all outputs, but is {names!r:.80}."
+            )
         for name in names:
             if name not in self._meanings:
                 raise InvalidArgument(
@@ -131,7 +143,9 @@ class Engine:
 
     def _build(self, prepared: Prepared) -> Plan:
         start = time.perf_counter()
-        plan = Planner(self.parts.partitioner, prepared.context, self._warn).plan(prepared.graph, self.parts.members, {})
+        plan = Planner(self.parts.partitioner, prepared.context, self._warn).plan(
+            prepared.graph, self.parts.members, {}
+        )
         nodes, seconds = len(prepared.graph.nodes), time.perf_counter() - start
         self.parts.log(logging.INFO, f"Compiled {nodes} nodes into {len(plan.steps)} steps in {seconds:.2f} s.")
         return plan

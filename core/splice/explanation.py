@@ -15,7 +15,7 @@ class Explanation:
     """Which node runs where and why. Print it, or take `to_dict()`."""
 
     def __init__(self, plan: Plan, warnings: Sequence[str]) -> None:
-        self._steps = [
+        self._steps: list[dict[str, Any]] = [
             _partition(step)
             if isinstance(step, Compute)
             else {"tensor": step.tensor, "source": step.source.name, "target": step.target.name}

@@ -104,7 +104,9 @@ def check_feeds(feeds: Mapping[str, Any], required: Mapping[str, Port], optional
 
 
 def no_such_input(name: object, inputs: Mapping[str, Port]) -> InvalidArgument:
-    return InvalidArgument(f"The model has no input {name!r}.{suggestion(name, inputs)} Its inputs are {listed(inputs)}.")
+    return InvalidArgument(
+        f"The model has no input {name!r}.{suggestion(name, inputs)} Its inputs are {listed(inputs)}."
+    )
 
 
 def _tensor(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
@@ -120,7 +122,9 @@ def _tensor(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
         array = array.astype(dtype)
     if port.shape is not None and array.shape != port.shape:
         same_rank = array.ndim == len(port.shape)
-        if not same_rank or any(type(want) is int and want != got for want, got in zip(port.shape, array.shape, strict=True)):
+        if not same_rank or any(
+            type(want) is int and want != got for want, got in zip(port.shape, array.shape, strict=True)
+        ):
             raise InvalidArgument(
                 f"Input {port.name!r} must have shape {shape_text(port.shape)}, but got {shape_text(array.shape)}. "
                 + ("Feed that shape, or change it with session.resize." if same_rank else "Reshape the array.")

@@ -1,7 +1,7 @@
 """Pieces that error messages share."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from onnx_ir import Node
 
@@ -17,7 +17,7 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(name), list(known), 1))
 
 
-def shape_text(shape: Sequence[object]) -> str:
+def shape_text(shape: Iterable[object]) -> str:
     return "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
 
 

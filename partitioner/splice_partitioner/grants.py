@@ -85,7 +85,10 @@ class Grants:
             # Share out the ranks of these vertices again, with the claim between the two sides (Pearce and Kelly).
             ranks = sorted(vertex.rank for vertex in above | below | members)
             first, last = (sorted(side, key=lambda vertex: vertex.rank) for side in (above, below))
-            for vertex, rank in [*zip([*first, merged], ranks, strict=False), *zip(last[::-1], ranks[::-1], strict=False)]:
+            for vertex, rank in [
+                *zip([*first, merged], ranks, strict=False),
+                *zip(last[::-1], ranks[::-1], strict=False),
+            ]:
                 vertex.rank = rank
         self._vertex.update(dict.fromkeys(claim.nodes, merged))
         return True

@@ -28,6 +28,8 @@ class Trace:
         self.guards: dict[tuple[str, str], tuple[Sym, bool]] = {}
         self._atoms: list[tuple[str, Sequence[Size]]] = []
         self._known: dict[tuple[str, ...], Sym] = {}
+        self._syms: list[Sym] = []
+        self._solved: dict[int, Size] = {}
 
     def atom(self, template: str, operands: Sequence[Size], value: int) -> Sym:
         """A value that is no polynomial: `template` is Python, with a `{}` for each operand."""
@@ -35,7 +37,29 @@ class Trace:
         if key not in self._known:
             self._known[key] = Sym(self, {(len(self._atoms),): 1}, value)
             self._atoms.append((template, operands))
+            self._syms.append(self._known[key])
         return self._known[key]
+
+    def guard(self, size: Sym, relation: str, holds: bool) -> None:
+        """Record that `size <relation> 0` must keep its answer. An equation is solved for an atom where it can be."""
+        if (key := (relation, _source(size))) in self.guards:
+            return
+        self.guards[key] = size, holds
+        if relation == "==" and holds:
+            terms = _terms(rest := self.simplified(size))
+            for atoms, factor in sorted(terms.items(), reverse=True):
+                if len(atoms) == abs(factor) == 1 and sum(atoms[0] in others for others in terms) == 1:
+                    self._solved[atoms[0]] = self._syms[atoms[0]] - rest * factor
+                    break
+
+    def simplified(self, size: Size) -> Size:
+        """With the solved equations substituted."""
+        if not any(index in self._solved for atoms in _terms(size) for index in atoms):
+            return size
+        total: Size = 0
+        for atoms, factor in _terms(size).items():
+            total += factor * product(self.simplified(self._solved.get(i, self._syms[i])) for i in atoms)
+        return total
 
     def function(self, parameters: str, results: Sequence[Size], *, guarded: bool) -> Callable[..., Any]:
         """Compile `results` to Python, as a tuple. If `guarded`, the function gives None where a guard fails.
@@ -78,7 +102,7 @@ class Sym:
             for right, b in _terms(other).items():
                 product = tuple(sorted(left + right))
                 terms[product] = terms.get(product, 0) + a * b
-        if len(terms) > 16 or any(len(product) > 16 for product in terms):  # Repeated squaring must not blow up.
+        if len(terms) > 128 or any(len(product) > 16 for product in terms):  # Repeated squaring must not blow up.
             return self.trace.atom("{} * {}", (self, other), self.value * hint(other))
         return self._new(terms, self.value * hint(other))
 
@@ -162,9 +186,7 @@ def same(a: Size, b: Size) -> bool:
     if hint(a) != hint(b):
         return False
     difference = a - b
-    return not isinstance(difference, Sym) or any(
-        ("==", _source(each)) in difference.trace.guards for each in (difference, -difference)
-    )
+    return not isinstance(difference, Sym) or _terms(difference.trace.simplified(difference)) == {(): 0}
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
@@ -188,7 +210,7 @@ def round_up(a: Size, multiple: int) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def split_constant(size: Size) -> tuple[str, Size, int]:
@@ -207,7 +229,7 @@ def _either(template: str, a: Size, b: Size, value: int) -> Size:
 def _holds(difference: Size, relation: str) -> bool:
     answer = hint(difference) == 0 if relation == "==" else hint(difference) < 0
     if isinstance(difference, Sym):
-        difference.trace.guards.setdefault((relation, _source(difference)), (difference, answer))
+        difference.trace.guard(difference, relation, answer)
     return answer
 
 

@@ -55,7 +55,9 @@ def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
         dtype = inputs[0].dtype
         if dtype not in _HALVES:
             return function(*inputs, **attributes)
-        result = function(*(x if x is None or x.dtype not in _HALVES else x.astype(np.float32) for x in inputs), **attributes)
+        result = function(
+            *(x if x is None or x.dtype not in _HALVES else x.astype(np.float32) for x in inputs), **attributes
+        )
         first, *rest = result if isinstance(result, tuple) else (result,)
         return first.astype(dtype), *(x.astype(dtype) if x.dtype == np.float32 else x for x in rest)
 

@@ -85,7 +85,16 @@ def _read_numpy(path: Path, data: bytes) -> Mapping[str, Content]:
         arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         if arrays and all(isinstance(array, np.ndarray) for array in arrays.values()):
             return arrays
-    except (ValueError, OSError, EOFError, MemoryError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error):
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        MemoryError,
+        SyntaxError,
+        tokenize.TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ):
         pass
     raise InvalidArgument(
         f"{path} is not a whole .npy or .npz file of plain arrays (pickled objects are never loaded). "

@@ -25,6 +25,7 @@ _TOKEN = re.compile(r"""[\[\](){}]|[^\s,;|"'\[\](){}]+""")
 _COMMA_IN_NUMBER = re.compile(r"[^\s;|\"]*\d,\d[^\s;|\"]*")
 _OTHER_SEPARATOR = re.compile(r"""\d"?(\s*[;|]\s*|\s+)"?[+-]?\d|"[+-]?[\d.]+,\d[\d,.]*"\s*,""")
 _EMPTY_CELL = re.compile(r"(^|[,;|])\s*[,;|]|(^|\t) *\t(?=.*\t)")
+_SPOILT_NUMBER = re.compile(r"[\d+.]|-\d|#\S*[!?]$|(#?n/?a|null|none)$", re.IGNORECASE)
 _OPENING, _CLOSING = "[({", "])}"
 
 
@@ -37,7 +38,9 @@ class Table:
 
     def for_input(self, port: Port) -> NDArray[Any]:
         if port.dtype is None or port.dtype.kind in "Oc":
-            raise InvalidArgument(f"Input {port.name!r} is a {port.type}, which text cannot hold. Use a .npy or .pb file.")
+            raise InvalidArgument(
+                f"Input {port.name!r} is a {port.type}, which text cannot hold. Use a .npy or .pb file."
+            )
         return self._values(port.name, port.dtype).reshape(self._shape_for(port))
 
     def _values(self, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -53,7 +56,9 @@ class Table:
             misfits = [i for i, x in enumerate(exact) if not (x.is_finite() and low <= x <= high and x == int(x))]
             values = np.array([] if misfits else list(map(int, exact)), dtype)
         if misfits:
-            raise InvalidArgument(f"{self.path} holds {numbers[misfits[0]]}, which does not fit the {dtype} input {name!r}.")
+            raise InvalidArgument(
+                f"{self.path} holds {numbers[misfits[0]]}, which does not fit the {dtype} input {name!r}."
+            )
         return values
 
     def _shape_for(self, port: Port) -> tuple[int, ...]:
@@ -68,28 +73,34 @@ class Table:
         fixed = math.prod(dim for dim in wanted if isinstance(dim, int))
         if len(open_axes) < 2 and fixed:
             shape = tuple(dim if isinstance(dim, int) else count // fixed for dim in wanted)
-            if math.prod(shape) == count and set(accumulate(self.shape[::-1], mul)) <= {1, *accumulate(shape[::-1], mul)}:
+            if math.prod(shape) == count and set(accumulate(self.shape[::-1], mul)) <= {
+                1,
+                *accumulate(shape[::-1], mul),
+            }:
                 return shape
         raise InvalidArgument(
             f"{self.path} holds {count} numbers as {shape_text(self.shape)}, and input {port.name!r} takes "
-            f"{shape_text(wanted)}. Write that shape with nested brackets, with a point for decimals, or use a .npy file."
+            f"{shape_text(wanted)}. Write that shape in brackets, with points for decimals, or use a .npy file."
         )
 
 
 def read_table(path: Path, data: bytes) -> Table:
-    titles, rows = [], []
+    titles: list[str] = []
+    rows: list[tuple[str, list[str]]] = []
     for number, line in enumerate(_decode(path, data).replace("\N{MINUS SIGN}", "-").splitlines(), 1):
         line = line.strip(" ") if line.strip(" \t,;|\"'\x1a") else ""
-        if not line or line.startswith("#"):
+        if not line or line.startswith(("# ", "```")):
             continue
         tokens = _TOKEN.findall(line)
         words = [token for token in tokens if token not in _OPENING + _CLOSING and not _NUMBER.fullmatch(token)]
-        if not rows and words and words[0] == tokens[0] and words[0][0] not in "0123456789+-." and _mostly(words, tokens):
+        if not rows and _is_title(line, tokens, words):
             titles.append(line.strip())
             continue
         where = f"{path}, line {number}"
         if words:
-            raise InvalidArgument(f"{where}: {words[0][:40]!r} is not a number. Only lines before the numbers may hold text.")
+            raise InvalidArgument(
+                f"{where}: {words[0][:40]!r} is not a number. Only lines before the numbers may hold text."
+            )
         if (found := _COMMA_IN_NUMBER.search(line)) and _OTHER_SEPARATOR.search(line):
             raise InvalidArgument(
                 f"{where}: the comma in {found[0][:40]!r} may be a decimal or a thousands mark. "
@@ -106,9 +117,12 @@ def read_table(path: Path, data: bytes) -> Table:
     return Table(path, titles[-1] if titles else "", numbers, shape)
 
 
-def _mostly(words: list[str], tokens: list[str]) -> bool:
-    """A title may hold a year or a count. A row of numbers that starts with a stray word is no title."""
-    return len(words) >= sum(_NUMBER.fullmatch(token) is not None for token in tokens) and words[0].upper() not in ("NA", "N/A", "NULL", "NONE")
+def _is_title(line: str, tokens: list[str], words: list[str]) -> bool:
+    """A title may hold a year or a count among its words. A row of numbers with one spoilt cell is no title."""
+    if not words or words[0] != tokens[0] or _SPOILT_NUMBER.match(words[0]):
+        return False
+    numbers = sum(_NUMBER.fullmatch(token) is not None for token in tokens)
+    return not numbers or (numbers < len(words) and not re.search(r"[,;|\t]\s*[+-]?\d*\.\d", line))
 
 
 def _decode(path: Path, data: bytes) -> str:

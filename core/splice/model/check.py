@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -52,7 +53,8 @@ def _judge(
         return f"has {len(inputs)} inputs, which opset {opset} does not allow"
     if not schema.min_output <= outputs <= schema.max_output:
         return f"has {outputs} outputs, which opset {opset} does not allow"
-    declared, given = schema.attributes, dict(attributes)
+    declared: dict[str, Any] = dict(schema.attributes)
+    given = dict(attributes)
     for name, attribute in declared.items():
         if attribute.required and name not in given:
             return f"lacks its attribute {name!r}"

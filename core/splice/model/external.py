@@ -38,7 +38,9 @@ def read_external(tensor: onnx.TensorProto, model: Path | None) -> NDArray[np.ui
             f"Splice reads external data only from that folder: save the model with its data beside it."
         )
     if not path.is_file():
-        raise NoSuchFile(f"The model's external data {model.parent / location} does not exist. Put it beside the model.")
+        raise NoSuchFile(
+            f"The model's external data {model.parent / location} does not exist. Put it beside the model."
+        )
     if path.stat().st_size < offset + size:
         raise InvalidModel(f"{model.parent / location} is cut short: it lacks tensor {tensor.name!r}. Copy it again.")
     try:

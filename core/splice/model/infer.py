@@ -5,7 +5,9 @@ Inferred shapes are advice. Providers check the sizes that really arrive, and no
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from itertools import zip_longest
 
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
@@ -30,19 +32,56 @@ class Inference:
             for value in node.outputs:
                 value.shape = None
             return " ".join(str(getattr(error, "message", error)).split())
-        return _conv_mismatch(node) if (node.domain, node.op_type) == ("", "Conv") else None
+        shapes = [value.shape for value in node.inputs if value and value.shape is not None]
+        if node.domain or len(shapes) < len(node.inputs):
+            return None
+        _forget_guesses(node, shapes)
+        check, result = _CHECKS.get(node.op_type), node.outputs[0].shape
+        return check and check(node, [*shapes, ir.Shape([None]) if result is None else result])
 
 
-def _conv_mismatch(node: ir.Node) -> str | None:
-    """The library's rule for Conv checks neither channels nor that the window fits."""
-    image, weights, result = (value.shape if value else None for value in (*node.inputs[:2], node.outputs[0]))
-    if image is None or weights is None or result is None or min(len(image), len(weights)) < 2:
-        return None
-    channels, per_group = image[1], weights[1]
-    if isinstance(channels, int) and isinstance(per_group, int):
-        expected = per_group * node.attributes.get_int("group", 1)
-        if channels != expected:
-            return f"its input has {channels} channels, and its weights take {expected}"
-    if any(isinstance(dim, int) and dim <= 0 for dim in result[2:]):
-        return f"its window does not fit an input of shape {image}"
+def _forget_guesses(node: ir.Node, inputs: list[ir.Shape]) -> None:
+    """The library takes a Slice's end to lie within an open axis, and ignores the older Split's attribute."""
+    for value in node.outputs if node.op_type in ("Slice", "Split") else ():
+        if "split" in node.attributes or value.shape is None or len(value.shape) != len(inputs[0]):
+            value.shape = ir.Shape([None] * len(inputs[0]))
+        else:
+            pairs = zip(value.shape, inputs[0], strict=True)
+            value.shape = ir.Shape([new if isinstance(old, int) or new in (old, 1) else None for new, old in pairs])
+
+
+def _conv(node: ir.Node, shapes: list[ir.Shape]) -> str | None:
+    image, weights, *_, result = shapes
+    if min(len(image), len(weights)) > 1 and isinstance(image[1], int) and isinstance(weights[1], int):
+        expected = weights[1] * node.attributes.get_int("group", 1)
+        if image[1] != expected:
+            return f"its input has {image[1]} channels, and its weights take {expected}"
+    return _window(node, [image, result])
+
+
+def _window(_: ir.Node, shapes: list[ir.Shape]) -> str | None:
+    image, result = shapes
+    too_small = any(isinstance(dim, int) and dim <= 0 for dim in result[2:])
+    return f"its window does not fit an input of shape {image}" if too_small else None
+
+
+def _reshape(_: ir.Node, shapes: list[ir.Shape]) -> str | None:
+    before, after = shapes[0], shapes[-1]
+    differs = before.is_static() and after.is_static() and math.prod(before.numpy()) != math.prod(after.numpy())
+    return f"a tensor of shape {before} cannot be reshaped to {after}" if differs else None
+
+
+def _broadcast(node: ir.Node, shapes: list[ir.Shape]) -> str | None:
+    for dims in zip_longest(*(shape[::-1] for shape in shapes[:-1])):
+        if len({dim for dim in dims if isinstance(dim, int)} - {1}) > 1 and "broadcast" not in node.attributes:
+            return f"the shapes {' and '.join(map(str, shapes[:-1]))} do not broadcast"
     return None
+
+
+# What the library's rules let pass. Each gets the shapes of the inputs and of the first output.
+_CHECKS: dict[str, Callable[[ir.Node, list[ir.Shape]], str | None]] = {
+    "Conv": _conv,
+    "Reshape": _reshape,
+    **dict.fromkeys(["MaxPool", "AveragePool"], _window),
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where"], _broadcast),
+}

@@ -29,8 +29,8 @@ class Prepared:
     graph: Subgraph
     context: GraphContext
     warnings: Sequence[str]
-    conflicts: Mapping[str, str]
-    """By node name, what shape inference found wrong."""
+    conflicts: set[str]
+    """The names of the nodes at which shape inference found something wrong."""
 
 
 def node_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
@@ -70,7 +70,7 @@ def prepare(
     nodes = needed_nodes(graph, wanted)
     if nodes != list(filter(set(nodes).__contains__, graph)):
         warnings.append("The nodes are not in topological order; they were sorted.")
-    inference, conflicts = Inference(ctx.opsets), {}
+    inference, conflicts = Inference(ctx.opsets), set[str]()
     for node in nodes:
         if node.domain not in ctx.opsets:
             raise InvalidModel(f"The model does not import the domain of {node_text(node)}. Add it to opset_import.")
@@ -79,7 +79,7 @@ def prepare(
             value.type = value.shape = None
         check_node(node, ctx.opsets[node.domain])
         if conflict := inference.infer(node):
-            conflicts[str(node.name)] = f"{node_text(node)}: {conflict}"
+            conflicts.add(str(node.name))
             warnings.append(f"Shape inference failed at {node_text(node)}: {conflict}")
         for value, (kind, shape) in zip(node.outputs, declared, strict=True):
             warnings += _reconcile(value, kind, shape, find_schema(node.domain, node.op_type, ctx.opsets[node.domain]))
@@ -154,11 +154,17 @@ def _reconcile(
         value.shape = shape if schema is None else None
     elif shape is not None and (
         len(shape) != len(value.shape)
-        or any(isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in zip(shape, value.shape, strict=True))
+        or any(
+            isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in zip(shape, value.shape, strict=True)
+        )
     ):
-        warnings.append(f"{value.name!r} is declared as {shape_text(shape)}, but inference finds {shape_text(value.shape)}.")
+        warnings.append(
+            f"{value.name!r} is declared as {shape_text(shape)}, but inference finds {shape_text(value.shape)}."
+        )
         same_rank = len(shape) == len(value.shape)
-        value.shape = ir.Shape([a if a == b else None for a, b in zip(shape, value.shape, strict=True)]) if same_rank else None
+        value.shape = (
+            ir.Shape([a if a == b else None for a, b in zip(shape, value.shape, strict=True)]) if same_rank else None
+        )
     return warnings
 
 

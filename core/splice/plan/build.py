@@ -115,7 +115,9 @@ class _Fallback:
         with self.lock:
             if self.plan is None:
                 declines = {(node, partition.provider): str(refusal) for node in partition.nodes}
-                self.plan = self.planner.plan(subgraph(partition.nodes, partition.outputs), compiled.successors, declines)
+                self.plan = self.planner.plan(
+                    subgraph(partition.nodes, partition.outputs), compiled.successors, declines
+                )
                 self.planner.warn(
                     f"Provider {partition.provider!r} handed {listed((node.name for node in partition.nodes), 4)} "
                     f"to the next provider at run time: {refusal}"

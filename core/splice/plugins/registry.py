@@ -49,7 +49,9 @@ class Registry:
         if not self._discovered:
             self._discovered = True
             for point in metadata.entry_points(group="splice"):
-                self._add(point.name, f"{point.dist.name} {point.dist.version}" if point.dist else point.value, point.load)
+                self._add(
+                    point.name, f"{point.dist.name} {point.dist.version}" if point.dist else point.value, point.load
+                )
         return self._listings
 
     def find(self, name: str) -> ProviderSpec:

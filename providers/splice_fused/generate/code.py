@@ -93,7 +93,8 @@ class Code:
 
     def arguments(self, names: type[Arguments]) -> Arguments:
         """The next arguments, as a NamedTuple of Val and Pointer (to floats) fields."""
-        return names(*(self.take().pointer() if t is Pointer else self.take() for t in get_type_hints(names).values()))
+        fields: Any = (self.take().pointer() if t is Pointer else self.take() for t in get_type_hints(names).values())
+        return names(*fields)
 
     def int(self, value: Operand) -> Val:
         return value if isinstance(value, Val) else literal(self.builder, value)

@@ -184,4 +184,6 @@ class Pack(KernelRoutine):
             mask = k.first_lanes(a.columns - column)
             with k.loop(0, a.depth) as i:
                 where = source + i * a.depth_stride + column * a.column_stride
-                (target + i * width + offset).store(where.load(k.lanes, mask, a.column_stride if self.strided else None))
+                (target + i * width + offset).store(
+                    where.load(k.lanes, mask, a.column_stride if self.strided else None)
+                )

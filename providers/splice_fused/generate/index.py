@@ -16,7 +16,7 @@ class GatherArguments(NamedTuple):
     size: Val
     inner: Val
     indices: Pointer
-    count: Val
+    positions: Val
     target: Pointer
     rows: Val
     blocks: Val
@@ -29,7 +29,7 @@ class Gather(KernelRoutine):
 
     def emit(self, k: Code) -> None:
         a = k.arguments(GatherArguments)
-        with k.positions(*share(a.rows, a.blocks, k.task), [a.count]) as (row, (outer, position)):
+        with k.positions(*share(a.rows, a.blocks, k.task), [a.positions]) as (row, (outer, position)):
             index = a.indices.view(self.index_dtype)[position].cast("int64")
             index = (index < 0).select(index + a.size, index)
             k.return_if((index < 0) | (index >= a.size), Status.BAD_INDEX)
@@ -38,7 +38,9 @@ class Gather(KernelRoutine):
             k.either(
                 a.inner.equals(1),
                 lambda: target.store(source.load()),
-                lambda: k.vectors(0, a.inner, lambda i, mask: (target + i).store((source + i).load(k.lanes, mask), mask)),
+                lambda: k.vectors(
+                    0, a.inner, lambda i, mask: (target + i).store((source + i).load(k.lanes, mask), mask)
+                ),
             )
 
 

@@ -15,7 +15,9 @@ Operand: TypeAlias = "Val | float"
 
 
 def llvm_type(dtype: str, lanes: int = 0) -> Any:
-    element = ir.FloatType() if dtype == "float32" else ir.IntType(1 if dtype == "bool" else np.dtype(dtype).itemsize * 8)
+    element = (
+        ir.FloatType() if dtype == "float32" else ir.IntType(1 if dtype == "bool" else np.dtype(dtype).itemsize * 8)
+    )
     return ir.VectorType(element, lanes) if lanes else element
 
 
@@ -150,7 +152,9 @@ class Val:
     def call(self, name: str, *others: Operand) -> Val:
         """An LLVM intrinsic whose arguments and result share one type."""
         args = [self.raw, *(self.like(other).raw for other in others)]
-        return self._with(intrinsic(self.builder, f"llvm.{name}.{_suffix(self.dtype, self.lanes)}", self.raw.type, *args))
+        return self._with(
+            intrinsic(self.builder, f"llvm.{name}.{_suffix(self.dtype, self.lanes)}", self.raw.type, *args)
+        )
 
     def fma(self, factor: Operand, addend: Operand) -> Val:
         return self.call("fmuladd", factor, addend)
@@ -250,7 +254,9 @@ class Pointer:
             name, where, on = self._lanes("store", "scatter", value.lanes, mask, stride)
             intrinsic(self.builder, name, ir.VoidType(), raw, where, _I32(self._size), on)
 
-    def _lanes(self, dense: str, strided: str, lanes: int, mask: Val | None, stride: Val | None) -> tuple[str, Any, Any]:
+    def _lanes(
+        self, dense: str, strided: str, lanes: int, mask: Val | None, stride: Val | None
+    ) -> tuple[str, Any, Any]:
         on = (literal(self.builder, 1, "bool", lanes) if mask is None else mask).raw
         if stride is None:
             return f"llvm.masked.{dense}.{_suffix(self._stored, lanes)}.p0", self.raw, on

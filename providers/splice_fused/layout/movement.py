@@ -57,7 +57,7 @@ def emit_gather(stage: Stage, op: p.Gather) -> None:
         size=size,
         inner=inner,
         indices=stage.arranged(indices, _flat),
-        count=count,
+        positions=count,
         target=_place_flat(stage, op),
         rows=outer * count,
         blocks=blocks,

@@ -87,12 +87,16 @@ def emit_product(stage: Stage, op: p.Product) -> None:
     *batch, rows, columns = op.output.shape
     depth, order = left.shape[-1], list(range(len(op.output.shape)))
     left = left.expand((*batch, rows, depth))
+    outer: Size
+    inner: Size
     if all(same(size, 1) for size in right.shape[:-2]):  # One right factor: all the batches are just more rows.
         outer, inner, rows = 1, 1, product(batch) * rows
         right = stage.arranged(right, lambda view: view.reshape((1, 1, depth, columns)))
     else:
         outer, inner = product(batch[:-1]), batch[-1]
-        right = stage.arranged(right.expand((*batch, depth, columns)), lambda v: v.reshape((outer, inner, depth, columns)))
+        right = stage.arranged(
+            right.expand((*batch, depth, columns)), lambda v: v.reshape((outer, inner, depth, columns))
+        )
         user = stage.sole_user(op.output)
         if isinstance(user, p.Transpose) and len(order) <= 4 and user.order[-1] == order[-1]:
             order = list(user.order)  # Write the heads of an attention side by side, as their reader wants them.

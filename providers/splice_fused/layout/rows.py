@@ -77,4 +77,6 @@ def _emit_rows(
     blocks = smaller(count, stage.parts(count * columns * 3))
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=blocks, column_blocks=1)
     bits = int(np.float32(epsilon).view(np.int32))
-    stage.step(rows.Rows(kind, epilogue), blocks, [*sizes, *outer[1:], source, *source.strides[:-1], bits, *arguments], scratch)
+    stage.step(
+        rows.Rows(kind, epilogue), blocks, [*sizes, *outer[1:], source, *source.strides[:-1], bits, *arguments], scratch
+    )

@@ -71,7 +71,8 @@ class Stage:
     def arranged(self, view: View, arrange: Arrange, order: Sequence[int] | None = None) -> View:
         """Copying if need be. `arrange` must accept a dense view in `order`."""
         result = arrange(view) or arrange(self.copy(view, order))
-        assert result is not None
+        if result is None:
+            raise Unsupported(f"the sizes at {self.node} are too intricate to lay out")
         return result
 
     def sole_user(self, tensor: p.Tensor) -> p.Primitive | None:
@@ -100,7 +101,7 @@ class Stage:
             if (result := arrange(view)) is not None:
                 self.bind(tensor, view)
                 return result
-        raise AssertionError("a dense view suits every kernel")
+        raise Unsupported(f"the sizes at {self.node} are too intricate to lay out")
 
     def _spent_operand(self, primitive: p.Primitive, order: Sequence[int]) -> View | None:
         """An operand of the epilogue that nothing reads later. Overwriting it saves fetching the output's lines."""
@@ -161,10 +162,14 @@ def concat_parts(concat: p.Concat, whole: View) -> list[View]:
 def describe(formula: Formula, views: Sequence[View]) -> tuple[Epilogue, list[Argument]]:
     """An epilogue and its arguments. `views` are the output and the operands, of one shape that ends in columns."""
     accesses = [
-        Access(view.dtype, "none" if i and same(view.strides[-1], 0) else "unit" if view.has_dense_rows() else "any", not same(view.strides[-2], 0))
+        Access(
+            view.dtype,
+            "none" if i and same(view.strides[-1], 0) else "unit" if view.has_dense_rows() else "any",
+            not same(view.strides[-2], 0),
+        )
         for i, view in enumerate(views)
     ]
-    arguments = [argument for view in views for argument in (view, *view.strides)]
+    arguments: list[Argument] = [argument for view in views for argument in (view, *view.strides)]
     return Epilogue(formula, tuple(accesses), len(views[0].shape) - 1), arguments
 
 
@@ -174,7 +179,13 @@ def merged(views: Sequence[View], keep: int = 0) -> list[View]:
     sizes, strides = merge_axes(views[0].shape[:split], [view.strides[:split] for view in views])
     lead = max(2 - keep - len(sizes), 0)
     return [
-        View(v.buffer, v.dtype, (*[1] * lead, *sizes, *v.shape[split:]), (*[0] * lead, *new, *v.strides[split:]), v.offset)
+        View(
+            v.buffer,
+            v.dtype,
+            (*[1] * lead, *sizes, *v.shape[split:]),
+            (*[0] * lead, *new, *v.strides[split:]),
+            v.offset,
+        )
         for v, new in zip(views, strides, strict=True)
     ]
 

@@ -50,7 +50,9 @@ class View:
         order = list(range(len(self.shape)))
         moving = [axis for axis in order if not same(self.shape[axis], 1) and not same(self.strides[axis], 0)]
         # An open size may be 1 now and larger later. It then ties with the axis outside it, and loses to it.
-        inside = {a: any(same(self.strides[a] * self.shape[a], self.strides[b]) for b in moving if b != a) for a in moving}
+        inside = {
+            a: any(same(self.strides[a] * self.shape[a], self.strides[b]) for b in moving if b != a) for a in moving
+        }
         ranked = sorted(moving, key=lambda a: (-abs(hint(self.strides[a])), inside[a] and hint(self.shape[a]) == 1))
         for position, axis in zip(moving, ranked, strict=True):
             order[position] = axis
@@ -69,7 +71,9 @@ class View:
     def slice(self, axis: int, start: Size, count: Size, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + start * self.strides[axis])
+        return replace(
+            self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + start * self.strides[axis]
+        )
 
     def reshape(self, shape: Sequence[Size]) -> View | None:
         """None if it would take a copy. The number of elements must be the same."""

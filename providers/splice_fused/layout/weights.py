@@ -29,7 +29,7 @@ class Weights:
         self._total = 0
 
     def plain(self, array: NDArray[Any]) -> Buffer:
-        array = pages.guarded_copy(array) if self._guarded else np.require(array, requirements="CA")
+        array = pages.guarded_copy(array) if self._guarded else np.require(array, requirements=["C", "A"])
         return Buffer(array.nbytes, array, external=True)
 
     def packed(

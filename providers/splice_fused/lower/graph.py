@@ -91,7 +91,9 @@ def lower(
         try:
             made = call.rule.function(b, *(value and tensors[value] for value in call.inputs), **call.attributes)
         except InvalidArgument as error:
-            raise InvalidArgument(f"Cannot run {call.node}: {str(error).rstrip('.')}. Check the input shapes.") from None
+            raise InvalidArgument(
+                f"Cannot run {call.node}: {str(error).rstrip('.')}. Check the input shapes."
+            ) from None
         for value, tensor in zip(call.outputs, made if isinstance(made, list) else [made], strict=False):
             tensors[value] = tensor
     flow = Flow(inputs, [tensors[value] for value in recipe.outputs], b.primitives)

@@ -63,7 +63,9 @@ def _one_or_two_axes(node: ir.Node, ctx: splice.Context) -> str | None:
     return None if rank in (1, 2) else f"no kernel for {node.op_type} over {rank} spatial axes"
 
 
-def _window(b: Builder, x: Tensor, kernel: Sequence[int], attributes: dict[str, Any]) -> tuple[Tensor, list[WindowAxis]]:
+def _window(
+    b: Builder, x: Tensor, kernel: Sequence[int], attributes: dict[str, Any]
+) -> tuple[Tensor, list[WindowAxis]]:
     """The input as NCHW, and the window on its H and W."""
     require(len(x.shape) == len(kernel) + 2, f"an input of shape {list(x.shape)} does not suit a {list(kernel)} window")
     axes = window_axes(x.shape[2:], kernel, attributes)
@@ -91,7 +93,7 @@ def conv(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group:
     image, axes = _window(b, x, kernel, window)
     require(
         group > 0 and filters % group == 0 and x.shape[1] == depth * group,
-        f"its input has {x.shape[1]} channels, and its weights {list(w.shape)} in {group} group(s) take {depth * group}",
+        f"its input has {x.shape[1]} channels, and weights {list(w.shape)} in {group} group(s) take {depth * group}",
     )
     shape = (x.shape[0], filters, axes[0].output, axes[1].output)
     y = b.add(p.Conv([image, w], Tensor(shape, "float32"), axes, group))
@@ -121,7 +123,9 @@ def _reduce(b: Builder, x: Tensor, axes: Sequence[int], kind: Any) -> Tensor:
 
 def _reduction(op_type: str, kind: str) -> None:
     @rule(op_type, sizes=[1])
-    def lower(b: Builder, x: Tensor, axes: Tensor | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+    def lower(
+        b: Builder, x: Tensor, axes: Tensor | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Tensor:
         chosen = sorted({axis_of(axis, len(x.shape)) for axis in b.ints(axes)}) if axes else []
         chosen = chosen if chosen or noop_with_empty_axes else list(range(len(x.shape)))
         y = _reduce(b, x, chosen, kind)

@@ -27,7 +27,7 @@ def _function(routine: walk.Lead | walk.Serve, target: Target) -> Callable[..., 
 
 
 def _yield_address() -> int:
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -79,7 +79,9 @@ class Runtime:
         status = Status(failure % 8)
         if status == Status.NOT_FINITE:
             return None
-        raise InvalidArgument(f"Cannot run {program.nodes[failure - status]}: {_PROBLEMS[status]}. Check the feeds' values.")
+        raise InvalidArgument(
+            f"Cannot run {program.nodes[failure - status]}: {_PROBLEMS[status]}. Check the feeds' values."
+        )
 
     def close(self) -> None:
         self._pool.close()

@@ -112,6 +112,6 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
 @op("Cast", since=6)
 def cast(x: Array, *, to: int) -> Array:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(to)
-    if any(each.kind not in "biuf" and each.name != "bfloat16" or "float8" in each.name for each in (x.dtype, dtype)):
+    if any((each.kind not in "biuf" and each.name != "bfloat16") or "float8" in each.name for each in (x.dtype, dtype)):
         raise Unsupported(f"a cast from {x.dtype} to {dtype} is not implemented")
     return x.astype(dtype, copy=False)

@@ -15,7 +15,7 @@ def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, step
     for axis, start, end, step in zip(chosen, starts.flat, ends.flat, strides, strict=True):
         # Going backwards from before the first element, ONNX starts at that element where Python takes none.
         key[axis_of(axis, x.ndim)] = slice(max(int(start), -x.shape[axis]), int(end), int(step))
-    return x[(*key, ...)]
+    return x[tuple(key)]
 
 
 @op("Gather")

@@ -18,7 +18,15 @@ def matmul(a: Array, b: Array) -> Array:
 
 @op("Gemm", widen=True, blas=True)
 def gemm(
-    a: Array, b: Array, c: Array | None = None, *, alpha: float, beta: float, transA: int, transB: int, broadcast: int = 0
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+    broadcast: int = 0,
 ) -> Array:
     if a.ndim != 2 or b.ndim != 2:
         raise ValueError("both factors must be matrices")

@@ -32,7 +32,8 @@ def layer_normalization(
 ) -> tuple[Array, Array, Array]:
     wide = x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
     y, mean, inverse = standardize(wide, tuple(range(axis_of(axis, x.ndim), x.ndim)), epsilon)
-    y = y * scale if bias is None else y * scale + bias
+    y = y * np.broadcast_to(scale, x.shape)
+    y = y if bias is None else y + np.broadcast_to(bias, x.shape)
     return y.astype(x.dtype, copy=False), mean.astype(np.float32), inverse.astype(np.float32)
 
 

@@ -11,6 +11,10 @@ from splice import WindowAxis
 from splice_numpy.table import Array
 
 
+def trailing(x: Array, slices: Sequence[slice]) -> Array:
+    return x[(slice(None),) * (x.ndim - len(slices)) + tuple(slices)]
+
+
 def padded(x: Array, axes: Sequence[WindowAxis], fill: float) -> Array:
     """x with enough around its trailing axes for every tap of every window."""
     lead, sizes = x.shape[: -len(axes)], x.shape[-len(axes) :]
@@ -21,7 +25,7 @@ def padded(x: Array, axes: Sequence[WindowAxis], fill: float) -> Array:
     if spans == sizes:
         return x
     result = np.full(lead + spans, fill, x.dtype)
-    result[(..., *(slice(axis.before, axis.before + size) for axis, size in zip(axes, sizes, strict=True)))] = x
+    trailing(result, [slice(axis.before, axis.before + size) for axis, size in zip(axes, sizes, strict=True)])[...] = x
     return result
 
 
@@ -29,4 +33,4 @@ def taps(x: Array, axes: Sequence[WindowAxis]) -> Iterator[Array]:
     """For each position in the kernel, a view of what it reads from the padded x for all outputs."""
     for position in itertools.product(*(range(axis.kernel) for axis in axes)):
         starts = [k * axis.dilation for k, axis in zip(position, axes, strict=True)]
-        yield x[(..., *(slice(i, i + a.output * a.stride, a.stride) for i, a in zip(starts, axes, strict=True)))]
+        yield trailing(x, [slice(i, i + a.output * a.stride, a.stride) for i, a in zip(starts, axes, strict=True)])
