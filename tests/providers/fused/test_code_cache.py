@@ -1,0 +1,83 @@
+from pathlib import Path
+
+import pytest
+
+from splice.errors import InvalidArgument
+from splice_fused.generate import cache, jit
+from splice_fused.generate.target import TARGETS
+from splice_fused.run import pool, program
+from support.models import assert_close, fused, graph, ints, normal, oracle
+
+FEEDS = {"x": normal(3, 5)}
+MODEL = graph("y = Tanh(x)", FEEDS)
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch):
+    """Runs the model as a new process would, and returns how many routines that compiled."""
+    monkeypatch.setenv("SPLICE_CACHE_DIR", str(tmp_path))
+    compile_routine = jit.object_code
+
+    def run():
+        made = []
+        monkeypatch.setattr(jit, "_addresses", {})
+        monkeypatch.setattr(jit, "object_code", lambda *args: made.append(args) or compile_routine(*args))
+        assert_close(fused(MODEL, threads=1).run(None, FEEDS), oracle(MODEL, FEEDS))
+        return len(made)
+
+    return run
+
+
+def test_the_second_start_compiles_nothing(compiles):
+    assert compiles() > 0
+    assert compiles() == 0
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", lambda data: data[:-1] + b"\xcc"])
+def test_a_damaged_entry_is_compiled_again(compiles, tmp_path, damage):
+    count = compiles()
+    for entry in (tmp_path / "code").iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    assert compiles() == count
+    assert compiles() == 0
+
+
+def test_a_folder_that_others_can_write_is_not_trusted(compiles, tmp_path):
+    count = compiles()
+    assert (tmp_path / "code").stat().st_mode & 0o077 == 0
+    (tmp_path / "code").chmod(0o777)
+    assert compiles() == count
+
+
+@pytest.mark.parametrize("folder", ["", str(Path(__file__) / "impossible")])
+def test_it_works_without_a_cache(compiles, monkeypatch, folder):
+    monkeypatch.setenv("SPLICE_CACHE_DIR", folder)
+    assert compiles() == compiles() > 0
+
+
+def test_an_entry_of_format_1_is_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPLICE_CACHE_DIR", str(tmp_path))
+    digest = bytes.fromhex("ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad")  # Of "abc".
+    (tmp_path / "code").mkdir(0o700)
+    (tmp_path / "code/a").write_bytes(b"splice-code-1\n" + digest + b"bc")
+    assert cache.read("a") == b"bc"
+
+
+def test_every_kind_of_routine_compiles_for_every_target(monkeypatch):
+    routines = {}
+    for module in (pool, program):
+        monkeypatch.setattr(module, "address_of", lambda r, t: jit.address_of(routines.setdefault(type(r), r), t))
+    body = """a = Conv(x, w)  b = MaxPool<kernel_shape = [2, 2]>(a)  c = Erf(b)  d = MatMul(c, c)  e = Softmax(d)
+              y = Gather(e, indices)  shape = Shape(x)  n = Size(x)  r = Range(n, n, n)"""
+    feeds = {"x": normal(1, 32, 20, 20)}
+    fused(graph(body, feeds, "y shape r", w=normal(32, 32, 3, 3), indices=ints(0, 0)))
+    assert len(routines) >= 10
+    for name, target in TARGETS.items():
+        for routine in routines.values():
+            machine = int.from_bytes(jit.object_code(routine, target, "routine")[18:20], "little")  # ELF's e_machine.
+            assert machine == (183 if name == "neon" else 62)
+
+
+def test_an_unknown_target_is_refused():
+    with pytest.raises(InvalidArgument, match="cannot run the target 'vax'"):
+        fused(MODEL, "vax")

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from splice_fused.layout import convs
+from support.models import Level, assert_both_match, assert_close, fused, graph, normal, oracle
+from support.targets import RUNNABLE
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(
+    ("image", "weights", "attributes"),
+    [
+        ((2, 3, 17, 15), (20, 3, 7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"),
+        ((1, 1, 9, 9), (5, 1, 3, 3), "pads = [0, 1, 2, 0]"),
+        ((1, 3, 9, 9), (5, 3, 3, 3), "dilations = [2, 3], pads = [2, 2, 2, 2]"),
+        ((3, 37, 5, 7), (70, 37, 1, 1), "group = 1"),
+        ((1, 37, 8, 7), (16, 37, 1, 1), "strides = [2, 3], pads = [1, 0, 0, 2]"),
+        ((1, 530, 4, 5), (33, 530, 2, 3), "pads = [1, 1, 0, 1]"),
+        ((1, 9, 12, 12), (8, 9, 11, 11), "pads = [5, 5, 5, 5]"),
+        ((2, 12, 8, 9), (18, 4, 3, 3), 'group = 3, auto_pad = "SAME_LOWER", strides = [2, 2]'),
+        ((2, 83, 8, 9), (83, 1, 5, 3), "group = 83, pads = [2, 1, 2, 1], dilations = [1, 2]"),
+        ((1, 5, 6, 6), (15, 1, 3, 3), "group = 5"),
+        ((2, 19, 50), (23, 19, 5), "dilations = [3], pads = [6, 6]"),
+        ((2, 19, 50), (19, 1, 4), 'group = 19, auto_pad = "SAME_UPPER"'),
+        ((0, 19, 5, 5), (23, 19, 3, 3), "group = 1"),
+    ],
+)
+def test_direct_convolution(image, weights, attributes, target):
+    body = f"c = Conv<{attributes}>(x, w, b) y = Relu(c)"
+    assert_both_match(body, {"x": normal(*image)}, w=normal(*weights), b=normal(weights[0]), target=target)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("size", [2, 4])
+def test_winograd_at_ragged_sizes_with_a_residual(size, target, monkeypatch):
+    monkeypatch.setattr(convs, "winograd_size", lambda *_: size)
+    for channels, filters, pads in [(19, 70, [1, 1, 1, 1]), (32, 70, [0, 2, 3, 0])]:
+        body = f"c = Conv<pads = {pads}>(x, w) r = Conv<pads = {pads}>(x, v) s = Add(c, r) y = Relu(s)"
+        weights = {"w": normal(filters, channels, 3, 3), "v": normal(filters, channels, 3, 3, seed=1)}
+        data = graph(body, {"x": normal(1, channels, 4, 4)}, dynamic=True, **weights)
+        opened = fused(data, target)
+        for n, height, width in [(1, 1, 1), (2, 5, 3), (3, 18, 23)]:
+            feeds = {"x": normal(n, channels, height, width)}
+            assert_close(opened.run(None, feeds), oracle(data, feeds))
+
+
+@pytest.fixture
+def winograd_runs(monkeypatch):
+    sizes, emit = [], convs.emit_winograd
+    monkeypatch.setattr(convs, "emit_winograd", lambda *args: (sizes.append(args[-1]), emit(*args)))
+    return sizes
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, 3e38])
+def test_a_special_value_reaches_only_the_outputs_whose_window_holds_it(special, winograd_runs):
+    x = normal(1, 32, 24, 24)
+    x[0, 3, 10, 10] = special
+    data = graph("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": x}, w=normal(32, 32, 3, 3) / 8)
+    (got,), (want,) = fused(data).run(None, {"x": x}), oracle(data, {"x": x})
+    assert winograd_runs
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_winograd_is_used_only_at_the_highest_level(winograd_runs):
+    data = graph("y = Conv(x, w)", {"x": normal(1, 32, 24, 24)}, w=normal(32, 32, 3, 3))
+    fused(data, graph_optimization_level=Level.ORT_ENABLE_EXTENDED)
+    assert not winograd_runs
+    fused(data)
+    assert winograd_runs == [4]
+
+
+@pytest.mark.parametrize("op", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad = 1, "])
+@pytest.mark.parametrize(
+    ("image", "attributes"),
+    [
+        ((2, 67, 9, 8), "kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]"),
+        ((1, 5, 8, 7), "kernel_shape = [3, 2], strides = [2, 2], ceil_mode = 1"),
+        ((1, 5, 9, 9), "kernel_shape = [2, 3], dilations = [2, 2], pads = [1, 2, 0, 1]"),
+        ((1, 5, 7, 8), 'kernel_shape = [2, 3], strides = [1, 2], auto_pad = "SAME_LOWER"'),
+        ((2, 3, 300), "kernel_shape = [200], strides = [7]"),
+    ],
+)
+def test_pooling(op, image, attributes):
+    assert_both_match(f"y = {op}{attributes}>(x)", {"x": normal(*image) - 3}, opset=19)

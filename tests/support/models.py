@@ -1,0 +1,83 @@
+"""Small models, sessions, and comparison with onnxruntime."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+import splice
+
+Level = splice.GraphOptimizationLevel
+
+
+def model(text, opset=18, **weights):
+    """`text` is a graph in ONNX's syntax, without its name. Keywords become initializers."""
+    imports = f'"": {opset}, "test": 1, "com.microsoft": 1, "ai.onnx.ml": 3'
+    proto = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> graph {text}")
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())
+    return proto.SerializeToString()
+
+
+def graph(body, feeds, outputs="y", opset=18, dynamic=False, **weights):
+    """A model whose inputs are declared from `feeds`, with every size open if `dynamic`."""
+    proto = onnx.ModelProto.FromString(model(f"() => () {{ {body} }}", opset, **weights))
+    for name, array in feeds.items():
+        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        shape = [None] * array.ndim if dynamic else array.shape
+        proto.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs.split())
+    return proto.SerializeToString()
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def session(data, *providers, **settings):
+    return splice.InferenceSession(data, splice.SessionOptions(**settings), providers)
+
+
+def fused(data, target=None, threads=2, **settings):
+    """On the fused provider alone, with guard pages around every buffer."""
+    provider = ("fused", {"target": target, "guard_pages": True})
+    return session(data, provider, allow_fallback=False, intra_op_num_threads=threads, **settings)
+
+
+def oracle(data, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    return onnxruntime.InferenceSession(data, options).run(None, feeds)
+
+
+def assert_close(got, want, tolerance=1e-5, least_scale=0):
+    """Floats must agree to `tolerance` of the largest expected magnitude; all else exactly."""
+    for actual, expected in zip(got, want, strict=True):
+        if expected.dtype.kind == "f":
+            scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=least_scale))
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, strict=True)
+        else:
+            np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def assert_both_match(body, feeds, outputs="y", *, target=None, **details):
+    """Fused and numpy each give onnxruntime's answer."""
+    data = graph(body, feeds, outputs, **details)
+    want = oracle(data, feeds)
+    assert_close(fused(data, target).run(None, feeds), want)
+    assert_close(session(data, "numpy").run(None, feeds), want)
+
+
+def placement(opened):
+    partitions = opened.explain().to_dict()["partitions"]
+    return [(each["provider"], [node["op_type"] for node in each["nodes"]]) for each in partitions]
+
+
+def programs(opened):
+    """Those of the session's first partition, newest first."""
+    made = opened._engine._plan.steps[0].kernel._programs
+    return made[True] + made[False]
