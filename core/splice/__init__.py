@@ -7,6 +7,7 @@ from splice import errors
 from splice.contract import (
     API_VERSION,
     HOST,
+    Body,
     Claim,
     Claimant,
     Context,
@@ -20,7 +21,7 @@ from splice.contract import (
 )
 from splice.errors import Unsupported
 from splice.explanation import Explanation
-from splice.geometry import WindowAxis, window_axes
+from splice.geometry import WindowAxis, transposed_window_axes, window_axes
 from splice.hookspecs import hookimpl
 from splice.optable import OpTable
 from splice.options import GraphOptimizationLevel, SessionOptions
@@ -32,6 +33,7 @@ __version__ = "0.1.0"
 __all__ = [
     "API_VERSION",
     "HOST",
+    "Body",
     "Claim",
     "Claimant",
     "Context",
@@ -52,5 +54,6 @@ __all__ = [
     "WindowAxis",
     "errors",
     "hookimpl",
+    "transposed_window_axes",
     "window_axes",
 ]

@@ -74,6 +74,21 @@ class Partition:
     claims: Sequence[Claim] = ()
 
 
+class Body(Protocol):
+    """A graph attribute, partitioned and compiled like any graph. It takes and gives numpy values."""
+
+    @property
+    def captures(self) -> Sequence[Value]:
+        """What it reads from outside, constants apart. They are among the inputs of the node's partition."""
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        """With their types and shapes, as far as known."""
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """From its own inputs, followed by the captures, to its outputs."""
+
+
 class Context(Protocol):
     """What the core knows about the model and the session."""
 
@@ -104,6 +119,9 @@ class Context(Protocol):
 
     def constant(self, value: Value) -> NDArray[Any] | None:
         """The value's read-only array, if it is the same in every run."""
+
+    def body(self, node: Node, attribute: str) -> Body:
+        """Inside `compile`: one of the node's graphs, ready to run on the session's providers."""
 
     def bake(self, value: Value) -> NDArray[Any]:
         """Like `constant`, inside `compile`: the kernel keeps the value, so it is neither uploaded nor passed."""

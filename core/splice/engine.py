@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from splice.contract import Provider
 from splice.errors import InvalidArgument
 from splice.explanation import Explanation
 from splice.log import Log
-from splice.model.context import Settings
 from splice.model.load import Source
-from splice.model.prepare import Prepared, node_names, prepare
-from splice.plan.build import Planner
+from splice.model.names import node_names
+from splice.model.prepare import Prepared, Preparer
+from splice.plan.compiler import Compiler
 from splice.plan.place import Partitioner
 from splice.plan.steps import Plan, owned
 from splice.plugins.lineup import Member
@@ -35,9 +34,8 @@ class Parts:
 
     source: Source
     members: Sequence[Member]
-    evaluator: Provider
+    preparer: Preparer
     partitioner: Partitioner
-    settings: Settings
     log: Log
 
 
@@ -138,14 +136,11 @@ class Engine:
     def _prepare(self, tensors: Sequence[str], overridden: frozenset[str]) -> Prepared:
         fed = self.inputs | {name: self._overridable[name] for name in overridden}
         shapes = {name: port.shape for name, port in fed.items()}
-        parts = self.parts
-        return prepare(parts.source, shapes, tensors, parts.settings, parts.evaluator, resized=bool(self._resized))
+        return self.parts.preparer.prepare(self.parts.source, shapes, tensors, resized=bool(self._resized))
 
     def _build(self, prepared: Prepared) -> Plan:
         start = time.perf_counter()
-        plan = Planner(self.parts.partitioner, prepared.context, self._warn).plan(
-            prepared.graph, self.parts.members, {}
-        )
+        plan = Compiler(self.parts.preparer, self.parts.members, self.parts.partitioner, self._warn).plan(prepared)
         nodes, seconds = len(prepared.graph.nodes), time.perf_counter() - start
         self.parts.log(logging.INFO, f"Compiled {nodes} nodes into {len(plan.steps)} steps in {seconds:.2f} s.")
         return plan

@@ -25,6 +25,10 @@ class Explanation:
             {"node": node, "provider": provider, "reason": reason} for (node, provider), reason in plan.declines.items()
         ]
         self._warnings = list(warnings)
+        self._bodies = {key: Explanation(body, ()) for key, body in plan.bodies.items()}
+        nodes = {node["name"]: node for step in self._steps for node in step.get("nodes", ())}
+        for (node, attribute), body in self._bodies.items():
+            nodes[node].setdefault("bodies", {})[attribute] = body.to_dict()
 
     def to_dict(self) -> dict[str, list[Any]]:
         """Partitions and transfers in running order, declined nodes and warnings, as plain data."""
@@ -65,6 +69,8 @@ class Explanation:
                 groups[entry["provider"], entry["reason"]].append(entry["node"])
             for (provider, reason), declined in groups.items():
                 yield _wrap(f"{provider} declined {', '.join(declined)}: {reason}")
+        for (owner, attribute), body in self._bodies.items():
+            yield f"\nIn the {attribute} of {owner}:\n" + textwrap.indent(str(body), "    ")
         if self._warnings:
             yield "\nWarnings"
             yield from map(_wrap, self._warnings)

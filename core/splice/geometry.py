@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from splice.errors import InvalidArgument
@@ -71,3 +71,33 @@ def window_axes(sizes: Sequence[Any], kernel: Sequence[int], attributes: Mapping
                 )
         axes.append(WindowAxis(taps, stride, dilation, before, after, output))
     return axes
+
+
+def transposed_window_axes(
+    sizes: Sequence[int], kernel: Sequence[int], attributes: Mapping[str, Any]
+) -> tuple[list[WindowAxis], list[int]]:
+    """For ConvTranspose: the window of the convolution that it transposes, and its own output's spatial sizes.
+
+    `after` is negative where `output_shape` or `output_padding` asks for more than the windows cover.
+    """
+    rank, auto_pad = len(sizes), attributes.get("auto_pad") or "NOTSET"
+    plain = window_axes([2**62] * rank, kernel, {**attributes, "auto_pad": "NOTSET"})
+    extras = attributes.get("output_padding") or [0] * rank
+    wanted = (attributes.get("output_shape") or [None] * rank)[-rank:]
+    if len(extras) != rank or len(wanted) != rank:
+        raise InvalidArgument(f"output_padding and output_shape must have {rank} numbers.")
+    axes, outputs = [], []
+    for size, axis, extra, output in zip(sizes, plain, extras, wanted, strict=True):
+        full = (size - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1 + extra
+        before = axis.before
+        if output is None and not auto_pad.startswith("SAME"):
+            output = full - axis.before - axis.after
+        else:
+            output = size * axis.stride if output is None else output
+            total = max(full - output, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        if output < 0:
+            raise InvalidArgument(f"The padding is larger than the output, for an input of size {size}.")
+        axes.append(replace(axis, before=before, after=full - extra - output - before, output=size))
+        outputs.append(output)
+    return axes, outputs

@@ -11,20 +11,22 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx_ir import Node, Value
 
-from splice.contract import API_VERSION, HOST, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
-from splice.errors import InvalidArgument, ProviderError, Unsupported
+from splice.contract import API_VERSION, HOST, Body, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
+from splice.errors import InvalidArgument, InvalidModel, ProviderError, SpliceError, Unsupported
 from splice.model.opsets import schema_defaults
 from splice.wording import node_text, operator_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Check = Callable[[Node, Context], str | None]
+_ANY = "**"  # Among a function's keywords if it takes any.
 
 
 @dataclass(frozen=True)
 class _Entry:
     function: Callable[..., Any]
-    keywords: frozenset[str] | None  # None: it takes any.
+    keywords: frozenset[str]
     check: Check | None
+    factory: bool
 
 
 class OpTable:
@@ -33,7 +35,8 @@ class OpTable:
     Inputs come in the newest opset's form, with None for one left out. A function returns a tensor, or a
     tuple of them for several outputs. It gets the attributes that it names, with the schema's defaults filled
     in; a node that sets another attribute to anything but its default is declined. A function that names the
-    keyword `num_outputs` is told how many outputs the node has.
+    keyword `num_outputs` is told how many outputs the node has. A graph attribute arrives as a `Body` that
+    needs no captures.
     """
 
     def __init__(self, name: str, *, device: Device = HOST) -> None:
@@ -42,19 +45,24 @@ class OpTable:
         self._entries: dict[tuple[str, str], dict[int, _Entry]] = {}
 
     def op(
-        self, op_type: str, *, domain: str = "", since: int = 1, check: Check | None = None
+        self, op_type: str, *, domain: str = "", since: int = 1, check: Check | None = None, factory: bool = False
     ) -> Callable[[Function], Function]:
         """Register a function for the operator's forms from opset `since` until the next one registered.
 
-        `check` may return a reason to decline a node.
+        `check` may return a reason to decline a node. A `factory` is called once per node, with the attributes
+        alone, and returns the function of the inputs.
         """
 
         def register(function: Function) -> Function:
             versions = self._entries.setdefault(("" if domain == "ai.onnx" else domain, op_type), {})
-            versions[since] = _Entry(function, _keywords(function), check)
+            versions[since] = _Entry(function, _keywords(function), check, factory)
             return function
 
         return register
+
+    def operators(self) -> dict[tuple[str, str], int]:
+        """The first opset that is implemented, by domain and operator."""
+        return {key: min(versions) for key, versions in self._entries.items()}
 
     def spec(self, *, reentrant: bool = True) -> ProviderSpec:
         """The spec to return from `splice_providers` or to give to `append_provider`."""
@@ -78,7 +86,11 @@ class OpTable:
             reads = [slots[value] for value in ctx.inputs(node)]
             writes = [slots.setdefault(value, len(slots)) for value in node.outputs]
             needed = max((i + 1 for i, value in enumerate(node.outputs) if value.name), default=0)
-            calls.append(_Call(node_text(node), self._bind(node, ctx), reads, writes[:needed], []))
+            function = self._bind(node, ctx)
+            if bodies := {name: ctx.body(node, name) for name, a in node.attributes.items() if a.type == a.type.GRAPH}:
+                function = partial(_with_bodies, function, len(reads), bodies, self.device)
+                reads += [slots[value] for body in bodies.values() for value in body.captures]
+            calls.append(_Call(node_text(node), function, reads, writes[:needed], []))
         outputs = [slots[value] for value in partition.outputs]
         last_use = {slot: call for call in calls for slot in (*call.reads, *call.writes)}
         for slot in last_use.keys() - {0, *outputs}:
@@ -96,7 +108,7 @@ class OpTable:
         if entry is None:
             known = (node.domain, node.op_type) in self._entries
             return f"{operator_name(node)} is not implemented" + known * f" in its opset-{ctx.since_version(node)} form"
-        if entry.keywords is not None:
+        if _ANY not in entry.keywords:
             attributes = ctx.attributes(node)
             for name in node.attributes.keys() & attributes.keys() - entry.keywords:
                 if not np.array_equal(attributes[name], _default(node, name, ctx)):
@@ -107,23 +119,51 @@ class OpTable:
         entry = self._entry(node, ctx)
         assert entry is not None
         attributes = dict(ctx.attributes(node))
-        if entry.keywords is not None:
+        if "num_outputs" in entry.keywords:
             attributes.setdefault("num_outputs", len(node.outputs))
+        if _ANY not in entry.keywords:
             attributes = {name: value for name, value in attributes.items() if name in entry.keywords}
-        return partial(entry.function, **attributes)
+        if not entry.factory:
+            return partial(entry.function, **attributes)
+        try:
+            return entry.function(**attributes)
+        except InvalidArgument as error:
+            raise InvalidModel(f"The model's {node_text(node)} is malformed: {error}") from None
 
 
-def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
+def _keywords(function: Callable[..., Any]) -> frozenset[str]:
     if isinstance(function, np.ufunc):
         return frozenset()
     parameters = inspect.signature(function).parameters.values()
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return None
-    return frozenset(parameter.name for parameter in parameters)
+    return frozenset(_ANY if each.kind is each.VAR_KEYWORD else each.name for each in parameters)
 
 
 def _default(node: Node, name: str, ctx: Context) -> Any:
     return schema_defaults(node.domain, node.op_type, ctx.since_version(node)).get(name)
+
+
+@dataclass(frozen=True)
+class _Closure:
+    """A Body whose captures are already given."""
+
+    body: Body
+    captured: Sequence[Any]
+    captures: Sequence[Value] = ()
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        return self.body.outputs
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self.body([*inputs, *self.captured])
+
+
+def _with_bodies(
+    function: Callable[..., Any], count: int, bodies: dict[str, Body], device: Device, *inputs: Any
+) -> Any:
+    captured = map(device.download, inputs[count:])
+    closures = {name: _Closure(body, [next(captured) for _ in body.captures]) for name, body in bodies.items()}
+    return function(*inputs[:count], **closures)
 
 
 @dataclass(frozen=True)
@@ -146,6 +186,8 @@ def _run(
             raise Unsupported(f"{call.node}: {error}") from error
         except InvalidArgument as error:
             raise InvalidArgument(f"Cannot run {call.node}: {error}") from None
+        except SpliceError:
+            raise
         except Exception as error:
             raise ProviderError(
                 f"Provider {provider!r} failed at {call.node}: {type(error).__name__}: {error}"

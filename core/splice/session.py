@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from splice.contract import ProviderSpec
@@ -16,7 +17,9 @@ from splice.log import Log
 from splice.memory import release_memory
 from splice.model.context import Settings
 from splice.model.load import ModelArgument, load
+from splice.model.prepare import Preparer
 from splice.options import Request, SessionOptions, check_options
+from splice.plan.compiler import wanted_whole
 from splice.plugins.lineup import Member, start, start_lineup
 from splice.plugins.registry import FALLBACK, Registry
 from splice.signature import NodeArg
@@ -51,9 +54,9 @@ class InferenceSession:
         self._lock = threading.Lock()
         self._runs: list[None] = []  # A counter that threads can change without a lock.
         try:
-            evaluator = start(registry.find(FALLBACK), {}).provider
+            preparer = Preparer(settings, start(registry.find(FALLBACK), {}).provider, partial(wanted_whole, members))
             log = Log(options.log_severity_level)
-            parts = Parts(load(path_or_bytes), members, evaluator, registry.partition, settings, log)
+            parts = Parts(load(path_or_bytes), members, preparer, registry.partition, log)
             self._engine: Engine | None = Engine(parts, {})
         except BaseException:
             self._close_providers()

@@ -15,6 +15,7 @@ from splice.errors import InvalidArgument, InvalidModel
 from splice.wording import listed, shape_text, suggestion
 
 Dims = tuple[int | str | None, ...]
+_MAP_VALUES: dict[str, type] = {"float": np.float32, "double": np.float64, "int64": np.int64}
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Port:
     """None unless it is a tensor."""
     shape: Dims | None
     """None if not even the rank is known."""
+    element: Port | None = None
+    """Of a sequence or an optional."""
 
     def node_arg(self) -> NodeArg:
         return NodeArg(self.name, list(self.shape or ()), self.type)
@@ -50,7 +53,11 @@ def declared_port(info: onnx.ValueInfoProto) -> Port:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _dim_name(dim.dim_param)
         for dim in tensor.shape.dim
     )
-    return Port(info.name, text, dtype, dims if tensor.HasField("shape") else None)
+    element = None
+    if (kind := info.type.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = declared_port(onnx.ValueInfoProto(name=info.name, type=getattr(info.type, kind).elem_type))
+        element = replace(inner, shape=None)  # A sequence's tensors often differ from the one declared shape.
+    return Port(info.name, text, dtype, dims if tensor.HasField("shape") else None, element)
 
 
 def inferred_port(declared: Port, value: ir.Value, resized: bool) -> Port:
@@ -97,7 +104,9 @@ def check_feeds(feeds: Mapping[str, Any], required: Mapping[str, Port], optional
         port = required.get(name) or optional.get(name)
         if port is None:
             raise no_such_input(name, required)
-        checked[name] = feed if port.dtype is None else _tensor(feed, port, port.dtype)
+        checked[name] = _value(feed, port)
+    if len(checked) < len(required):
+        checked = {name: None for name, port in required.items() if port.type.startswith("optional")} | checked
     if missing := [name for name in required if name not in checked]:
         raise InvalidArgument(f"The feeds lack {listed(missing)}. Feed every input: {listed(required)}.")
     return checked
@@ -107,6 +116,24 @@ def no_such_input(name: object, inputs: Mapping[str, Port]) -> InvalidArgument:
     return InvalidArgument(
         f"The model has no input {name!r}.{suggestion(name, inputs)} Its inputs are {listed(inputs)}."
     )
+
+
+def _value(feed: Any, port: Port) -> Any:
+    if port.dtype is not None:
+        return _tensor(feed, port, port.dtype)
+    if port.element and port.type.startswith("optional"):
+        return None if feed is None else _value(feed, port.element)
+    if port.element:
+        if not isinstance(feed, list | tuple):
+            raise InvalidArgument(f"Input {port.name!r} is a {port.type}. Feed a list, not {type(feed).__name__}.")
+        return [_value(item, port.element) for item in feed]
+    if port.type.startswith("map"):  # Its values get the declared type, which Python's numbers lack.
+        kind = _MAP_VALUES.get(port.type.split("(")[-1].rstrip(")"), str)
+        try:
+            return {key: kind(value) for key, value in dict(feed).items()}
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"Input {port.name!r} is a {port.type}. Feed a dict of those: {error}.") from None
+    return _tensor(feed, port, feed.dtype) if isinstance(feed, np.ndarray) else feed
 
 
 def _tensor(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
@@ -119,7 +146,7 @@ def _tensor(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
                 f"Input {port.name!r} must be {'string' if dtype.kind == 'O' else dtype.name}, but got "
                 f"{array.dtype.name}. Convert it with .astype({'str' if dtype.kind == 'O' else target})."
             )
-        array = array.astype(dtype)
+        array = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(dtype)
     if port.shape is not None and array.shape != port.shape:
         same_rank = array.ndim == len(port.shape)
         if not same_rank or any(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from splice.contract import Body
 from splice.errors import PluginError
 from splice.model.opsets import Form, form_of
 
@@ -26,6 +27,7 @@ class GraphContext(Settings):
     opsets: Mapping[str, int]
     constants: dict[ir.Value, NDArray[Any]] = field(default_factory=dict)
     forms: dict[ir.Node, Form] = field(default_factory=dict)
+    compile_body: Callable[[ir.Node, str, GraphContext], Body] | None = None
     baked: set[ir.Value] = field(default_factory=set)
 
     def for_partition(self) -> GraphContext:
@@ -43,6 +45,11 @@ class GraphContext(Settings):
 
     def constant(self, value: ir.Value) -> NDArray[Any] | None:
         return self.constants.get(value)
+
+    def body(self, node: ir.Node, attribute: str) -> Body:
+        if self.compile_body is None:
+            raise PluginError("ctx.body can be called only inside compile.")
+        return self.compile_body(node, attribute, self)
 
     def bake(self, value: ir.Value) -> NDArray[Any]:
         if value not in self.constants:

@@ -21,14 +21,15 @@ _RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalL
            "RandomUniformLike"}  # fmt: skip
 
 
-def fold(node: ir.Node, ctx: GraphContext, evaluator: Provider) -> Sequence[NDArray[Any]] | None:
+def fold(node: ir.Node, ctx: GraphContext, evaluator: Provider, checked: bool) -> Sequence[NDArray[Any]] | None:
     """The node's outputs, if they are the same in every run and not much larger than its inputs."""
     if node.domain or node.op_type in _RANDOM or any(True for _ in bodies(node)):
         return None
     inputs = reads(node)
     arrays = [ctx.constant(value) for value in inputs]
     # A feed is checked against its declared shape, so that shape is a fact where an inferred one is not.
-    if node.op_type in ("Shape", "Size") and inputs[0].is_graph_input() and (shape := _static_shape(inputs[0])):
+    measures_feed = checked and node.op_type in ("Shape", "Size") and inputs[0].is_graph_input()
+    if measures_feed and (shape := _static_shape(inputs[0])):
         arrays = [np.broadcast_to(False, shape)]
     if any(array is None for array in arrays):
         return None

@@ -41,9 +41,12 @@ class Inference:
 
 
 def _forget_guesses(node: ir.Node, inputs: list[ir.Shape]) -> None:
-    """The library takes a Slice's end to lie within an open axis, and ignores the older Split's attribute."""
+    """The library takes a Slice's end to lie within an open axis, and a Split to be even unless told by a constant."""
+    uneven = "split" in node.attributes or (
+        node.op_type == "Split" and any(v and v.const_value is None for v in node.inputs[1:])
+    )
     for value in node.outputs if node.op_type in ("Slice", "Split") else ():
-        if "split" in node.attributes or value.shape is None or len(value.shape) != len(inputs[0]):
+        if uneven or value.shape is None or len(value.shape) != len(inputs[0]):
             value.shape = ir.Shape([None] * len(inputs[0]))
         else:
             pairs = zip(value.shape, inputs[0], strict=True)

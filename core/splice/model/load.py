@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
 from splice.model.external import read_external
+from splice.model.gradient import expand_gradients
 
 ModelArgument = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -47,13 +48,11 @@ def load(model: ModelArgument) -> Source:
             f"The model must be a path or bytes, but got {type(model).__name__}. "
             f"For an onnx.ModelProto, pass model.SerializeToString()."
         )
-    graph = proto.graph
-    weights = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
-    weights |= {sparse.values.name: _dense(sparse, path) for sparse in graph.sparse_initializer}
-    del graph.initializer[:], graph.sparse_initializer[:]
-    for tensor in _attribute_tensors([*graph.node, *(node for f in proto.functions for node in f.node)]):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, path), tensor.name))
+    weights = detach_weights(proto.graph, path)
+    for root in (proto.graph, *proto.functions):
+        for graph in graphs_of(root):
+            _make_self_contained(graph, path)
+    expand_gradients(proto)
     # A parsed message never gives memory back, so only a fresh one is free of the weights' bytes.
     return Source(onnx.ModelProto.FromString(proto.SerializeToString()), weights)
 
@@ -84,13 +83,36 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
     raise InvalidModel(f"{name} is not an ONNX model, or is cut short. Export or download the model again.")
 
 
-def _attribute_tensors(nodes: list[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    while nodes:
-        for attribute in nodes.pop().attribute:
-            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-            for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from body.initializer
-                nodes.extend(body.node)
+def detach_weights(graph: onnx.GraphProto, model: Path | None) -> dict[str, NDArray[Any]]:
+    weights = {tensor.name: _array(tensor, model) for tensor in graph.initializer}
+    weights |= {sparse.values.name: _dense(sparse, model) for sparse in graph.sparse_initializer}
+    del graph.initializer[:], graph.sparse_initializer[:]
+    return weights
+
+
+def graphs_of(root: Any) -> Iterator[Any]:
+    """A graph or a function, and all the bodies within it."""
+    graphs = [root]
+    while graphs:
+        yield (graph := graphs.pop())
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _make_self_contained(graph: Any, model: Path | None) -> None:
+    """Bring the external and sparse tensors of attributes and bodies into the proto, as dense ones."""
+    tensors = list(getattr(graph, "initializer", ()))
+    while getattr(graph, "sparse_initializer", ()):
+        sparse = graph.sparse_initializer.pop()
+        graph.initializer.append(onnx.numpy_helper.from_array(_dense(sparse, model), sparse.values.name))
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
+            dense = onnx.numpy_helper.from_array(_dense(attribute.sparse_tensor, model))
+            attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
+        tensors += [attribute.t] if attribute.HasField("t") else attribute.tensors
+    for tensor in tensors:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, model), tensor.name))
 
 
 def _array(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:

@@ -20,6 +20,7 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 # Attributes that a later opset turned into inputs, by the position that they took.
 _NOW_INPUTS: dict[str, dict[str, int]] = {
     "Clip": {"min": 1, "max": 2},
+    "DFT": {"axis": 2},
     "Dropout": {"ratio": 1},
     "Pad": {"pads": 1, "paddings": 1, "value": 2},
     "Reshape": {"shape": 1},
@@ -91,6 +92,8 @@ def form_of(node: ir.Node, opset: int) -> Form:
 def _plain(attribute: ir.Attr) -> Any:
     if attribute.type == ir.AttributeType.TENSOR:
         array = attribute.value.numpy()
+        if attribute.value.dtype == ir.DataType.STRING:
+            array = np.array([text.decode() for text in attribute.value.string_data()], object).reshape(array.shape)
         array.flags.writeable = False
         return array
     if attribute.type == ir.AttributeType.TENSORS:

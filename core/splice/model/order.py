@@ -21,12 +21,14 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs and what its bodies capture, each once."""
-    found = [value for value in node.inputs if value is not None]
-    for body in bodies(node):
-        own = {*body.inputs, *body.initializers.values(), *(value for inner in body for value in inner.outputs)}
-        used = [*(value for inner in body for value in reads(inner)), *body.outputs]
-        found += [value for value in used if value not in own]
-    return list(dict.fromkeys(found))
+    captured = (value for body in bodies(node) for value in captures(body))
+    return list(dict.fromkeys([*filter(None, node.inputs), *captured]))
+
+
+def captures(body: ir.Graph) -> list[ir.Value]:
+    own = {*body.inputs, *body.initializers.values(), *(value for node in body for value in node.outputs)}
+    used = [*(value for node in body for value in reads(node)), *body.outputs]
+    return [value for value in dict.fromkeys(used) if value not in own]
 
 
 def needed_nodes(graph: ir.Graph, outputs: Sequence[ir.Value]) -> list[ir.Node]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,8 +15,10 @@ from splice.errors import InvalidModel
 from splice.model.check import check_node
 from splice.model.context import GraphContext, Settings
 from splice.model.fold import fold
+from splice.model.functions import check_expansion, function_of, inline, may_have_function
 from splice.model.infer import Inference
-from splice.model.load import Source
+from splice.model.load import Source, graphs_of
+from splice.model.names import node_names
 from splice.model.opsets import find_schema
 from splice.model.order import needed_nodes, reads, subgraph
 from splice.wording import listed, node_text, shape_text
@@ -26,6 +28,8 @@ Dims = Sequence[int | str | None]
 
 @dataclass(frozen=True)
 class Prepared:
+    source: Source
+    """With the functions inlined that had to be."""
     graph: Subgraph
     context: GraphContext
     warnings: Sequence[str]
@@ -33,30 +37,51 @@ class Prepared:
     """The names of the nodes at which shape inference found something wrong."""
 
 
-def node_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
-    """A unique name for each node: its own, unless it has none or an earlier node has it."""
-    taken, names = {node.name for node in nodes}, dict[str, None]()
-    for i, node in enumerate(nodes):
-        name = node.name
-        if not name or name in names:
-            name = f"{node.name or node.op_type}_{i}"
-            while name in taken:
-                name += "_"
-            taken.add(name)
-        names[name] = None
-    return list(names)
+@dataclass(frozen=True)
+class Preparer:
+    settings: Settings
+    evaluator: Provider
+    """Folds constants."""
+    wanted_whole: Callable[[ir.Node, GraphContext], bool]
+    """Whether some provider claims a node that could otherwise be replaced by its function."""
+
+    def prepare(
+        self,
+        source: Source,
+        shapes: Mapping[str, Dims | None],
+        outputs: Sequence[str],
+        *,
+        resized: bool = False,
+        checked: bool = True,
+    ) -> Prepared:
+        """`shapes` names the values that will be fed, and `checked` says that feeds are checked against it.
+
+        Initializers that are not fed are constants.
+        """
+        local = {(function.domain, function.name) for function in source.skeleton.functions}
+        check_expansion(source.skeleton)
+        while True:
+            prepared = _prepare(self, source, shapes, outputs, resized, checked)
+            ctx, functions = prepared.context, {}
+            for node in prepared.graph.nodes:
+                opset = ctx.opsets[node.domain]
+                unwanted = may_have_function(node, opset, local) and not self.wanted_whole(node, ctx)
+                if unwanted and (function := function_of(node, opset, source.skeleton)):
+                    functions[str(node.name)] = function
+            if not functions:
+                return prepared
+            source = inline(source, functions)
 
 
-def prepare(
+def _prepare(
+    how: Preparer,
     source: Source,
     shapes: Mapping[str, Dims | None],
     outputs: Sequence[str],
-    settings: Settings,
-    evaluator: Provider,
-    *,
-    resized: bool = False,
+    resized: bool,
+    checked: bool,
 ) -> Prepared:
-    """`shapes` names the values that will be fed. Initializers that are not among them are constants."""
+    settings = how.settings
     model, warnings = _deserialize(source), list[str]()
     graph = model.graph
     ctx = GraphContext(**asdict(settings), opsets=_opsets(model, warnings))
@@ -84,11 +109,11 @@ def prepare(
         for value, (kind, shape) in zip(node.outputs, declared, strict=True):
             warnings += _reconcile(value, kind, shape, find_schema(node.domain, node.op_type, ctx.opsets[node.domain]))
         foldable = settings.optimization_level > 0 or node.op_type == "Constant"
-        if foldable and (results := fold(node, ctx, evaluator)) is not None:
+        if foldable and (results := fold(node, ctx, how.evaluator, checked)) is not None:
             for value, array in zip(node.outputs, results, strict=True):
                 _make_constant(value, array, ctx)
 
-    return Prepared(_without_folded(graph, nodes, wanted, ctx), ctx, warnings, conflicts)
+    return Prepared(source, _without_folded(graph, nodes, wanted, ctx), ctx, warnings, conflicts)
 
 
 def _deserialize(source: Source) -> ir.Model:
@@ -97,6 +122,11 @@ def _deserialize(source: Source) -> ir.Model:
     graph = proto.graph
     for node, name in zip(graph.node, node_names(graph.node), strict=True):
         node.name = name
+    del proto.functions[:]
+    for each in graphs_of(graph):  # onnx-ir has no type for maps.
+        for info in (*each.input, *each.output, *each.value_info):
+            if not info.type.HasField("tensor_type") and "map_type" in str(info.type):
+                info.ClearField("type")
     # As graph inputs, initializers become values without their data passing through a proto again.
     defined = {value.name for value in graph.input}
     graph.input.extend(onnx.ValueInfoProto(name=name) for name in source.weights if name not in defined)

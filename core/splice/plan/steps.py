@@ -66,6 +66,8 @@ class Plan:
     outputs: Sequence[int]
     declines: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """The reason, by node name and provider."""
+    bodies: Mapping[tuple[str, str], Plan] = field(default_factory=dict)
+    """By node name and attribute."""
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         slots = list(self.slots)
@@ -87,6 +89,8 @@ def owned(value: Any, given: set[int]) -> Any:
     """
     if isinstance(value, list):
         return [owned(item, given) for item in value]
+    if isinstance(value, dict):
+        return dict(value)
     if isinstance(value, np.ndarray | np.generic):
         flags = value.flags
         if not (flags.owndata and flags.writeable and flags.c_contiguous) or id(value) in given:

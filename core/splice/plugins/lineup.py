@@ -24,7 +24,7 @@ class Member:
     provider: Provider
     device: Device
     turn: AbstractContextManager[Any]
-    """Held while one of its kernels runs."""
+    """Held while one of its kernels runs. A kernel may run a body that holds another."""
 
     def close(self) -> None:
         if close := getattr(self.provider, "close", None):
@@ -82,5 +82,5 @@ def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
     with blaming(spec.name, "starting"):
         provider = spec.create(**options)
     device = getattr(provider, "device", None)
-    turn: AbstractContextManager[Any] = nullcontext() if spec.reentrant else threading.Lock()
+    turn: AbstractContextManager[Any] = nullcontext() if spec.reentrant else threading.RLock()
     return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn)
