@@ -13,7 +13,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from functools import reduce
+from typing import Any, TypeAlias, cast
 
 Terms = dict[tuple[int, ...], int]
 """The coefficient of each product of atoms; the empty product is the constant."""
@@ -69,11 +70,15 @@ class Trace:
         lines, defined = [f"def evaluate({parameters}):"], set[int]()
 
         def define(size: Size) -> str:
-            for index in sorted({i for product in _terms(size) for i in product}):
-                if index not in defined:
-                    template, operands = self._atoms[index]
-                    lines.append(f" a{index} = " + template.format(*[f"({define(each)})" for each in operands]))
-                    defined.add(index)
+            needed, stack = set[int](), [size]
+            while stack:
+                for index in {i for atoms in _terms(stack.pop()) for i in atoms} - defined - needed:
+                    needed.add(index)
+                    stack += self._atoms[index][1]
+            for index in sorted(needed):  # An atom's operands are older than it.
+                template, operands = self._atoms[index]
+                lines.append(f" a{index} = " + template.format(*[f"({_source(each)})" for each in operands]))
+            defined.update(needed)
             return _source(size)
 
         for (relation, _), (size, holds) in self.guards.items() if guarded else ():
@@ -199,6 +204,11 @@ def smaller(a: Size, b: Size) -> Size:
 
 def larger(a: Size, b: Size) -> Size:
     return _either("max({}, {})", a, b, max(hint(a), hint(b)))
+
+
+def largest(sizes: Iterable[Size]) -> Size:
+    """Repeats, as from the layers of a model, are compared once."""
+    return reduce(larger, {_source(size): size for size in sizes}.values(), cast("Size", 0))
 
 
 def ceil_div(a: Size, b: Size) -> Size:

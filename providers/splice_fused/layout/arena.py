@@ -7,13 +7,18 @@ from dataclasses import dataclass
 
 from splice_fused.layout.schedule import Schedule
 from splice_fused.layout.views import Buffer, View
-from splice_fused.sizes import Size, hint, larger, same
+from splice_fused.sizes import Size, hint, largest
 
 
 @dataclass(eq=False)
 class Slot:
-    size: Size
     buffers: list[Buffer]
+    most: int = 0
+    """Its size for the shapes at hand."""
+
+    @property
+    def size(self) -> Size:
+        return largest(buffer.size for buffer in self.buffers)
 
 
 def plan_slots(schedule: Schedule, *, share: bool) -> list[Slot]:
@@ -29,11 +34,10 @@ def plan_slots(schedule: Schedule, *, share: bool) -> list[Slot]:
         need = hint(buffer.size)
         free = [slot for slot in slots if share and busy_until[slot] < steps[0]]
         # The slot that must grow least; among those the one used last, which is likeliest to be in the cache.
-        slot = min(free, key=lambda slot: (max(need - hint(slot.size), 0), -busy_until[slot]), default=None)
+        slot = min(free, key=lambda slot: (max(need - slot.most, 0), -busy_until[slot]), default=None)
         if slot is None:
-            slots.append(slot := Slot(buffer.size, []))
-        if not any(same(buffer.size, other.size) for other in slot.buffers[-8:]):
-            slot.size = larger(slot.size, buffer.size)
+            slots.append(slot := Slot([]))
+        slot.most = max(slot.most, need)
         slot.buffers.append(buffer)
         busy_until[slot] = steps[-1]
     return slots

@@ -16,7 +16,7 @@ from splice_fused.layout.arena import plan_slots
 from splice_fused.layout.schedule import Argument, Machine, Schedule
 from splice_fused.layout.views import Buffer, View
 from splice_fused.primitives import Flow
-from splice_fused.sizes import Size, Sym, Trace, larger, round_up, same, split_constant
+from splice_fused.sizes import Size, Sym, Trace, largest, round_up, same, split_constant
 
 _PAGE_STAGGER = 5 * pages.ALIGNMENT  # Between slots, so that a load and a store do not alias at multiples of 4 KiB.
 
@@ -45,10 +45,7 @@ def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded
     """If `guarded`, every buffer is a block of its own. Otherwise there is one block, the arena."""
     addresses = (trace.atom(f"addresses[{i}]", (), 0) for i in range(1 << 62))
     bases: dict[Buffer, Size] = {buffer: next(addresses) for buffer in (*schedule.inputs, *schedule.outputs)}
-    scratch: Size = 0
-    for step in schedule.steps:
-        scratch = larger(scratch, step.scratch)
-    scratch = round_up(scratch, pages.ALIGNMENT)
+    scratch = round_up(largest(step.scratch for step in schedule.steps), pages.ALIGNMENT)
     arena, blocks = next(addresses), [scratch * machine.threads]
     for slot in plan_slots(schedule, share=not guarded):
         bases.update(dict.fromkeys(slot.buffers, next(addresses) if guarded else arena + blocks[0]))
