@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
+import onnx
 from numpy.typing import NDArray
+from onnx_ir import Node
 
 import splice
-from splice.errors import InvalidArgument
+from splice.errors import InvalidArgument, SpliceError
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
+Choice = TypeVar("Choice")
+
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 
 table = splice.OpTable("numpy")
 BLAS_OPERATORS: set[str] = set()
@@ -23,31 +29,42 @@ _HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
 def op(
-    op_type: str, *, domain: str = "", since: int = 1, widen: bool = False, blas: bool = False
+    op_type: str,
+    *,
+    domain: str = "",
+    since: int = 1,
+    widen: bool = False,
+    blas: bool = False,
+    factory: bool = False,
+    check: Callable[[Node, splice.Context], str | None] | None = None,
 ) -> Callable[[Function], Function]:
     """`widen`: compute 16-bit floats in float32, and round once at the end. `blas`: it multiplies matrices."""
 
+    def runnable(function: Callable[..., Any]) -> Callable[..., Any]:
+        return _checked(_widened(function) if widen else function)
+
     def register(function: Function) -> Function:
-        compute = _widened(function) if widen else function
-
-        @wraps(function)
-        def checked(*inputs: Any, **attributes: Any) -> Any:
-            try:
-                return compute(*inputs, **attributes)
-            except (ValueError, IndexError) as error:  # How numpy says that sizes or indices do not fit.
-                if isinstance(error, InvalidArgument):
-                    raise
-                shapes = ", ".join(str(list(x.shape)) for x in inputs if isinstance(x, np.ndarray))
-                raise InvalidArgument(
-                    f"{str(error).strip()} (its inputs have shapes {shapes}). Check the feeds' shapes and values."
-                ) from error
-
-        table.op(op_type, domain=domain, since=since)(checked)
+        made = _checked(lambda **attributes: runnable(function(**attributes))) if factory else runnable(function)
+        table.op(op_type, domain=domain, since=since, check=check, factory=factory)(wraps(function)(made))
         if blas:
             BLAS_OPERATORS.add(op_type)
         return function
 
     return register
+
+
+def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*inputs: Any, **attributes: Any) -> Any:
+        try:
+            return function(*inputs, **attributes)
+        except SpliceError:
+            raise
+        except (ValueError, IndexError, ZeroDivisionError, MemoryError) as error:  # Sizes or indices do not fit.
+            shapes = ", ".join(str(list(x.shape)) for x in inputs if isinstance(x, np.ndarray))
+            advice = f" (its inputs have shapes {shapes}). Check the feeds' shapes and values" if shapes else ""
+            raise InvalidArgument(f"{str(error).strip().rstrip('.')}{advice}.") from error
+
+    return checked
 
 
 def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,7 +76,7 @@ def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
             *(x if x is None or x.dtype not in _HALVES else x.astype(np.float32) for x in inputs), **attributes
         )
         first, *rest = result if isinstance(result, tuple) else (result,)
-        return first.astype(dtype), *(x.astype(dtype) if x.dtype == np.float32 else x for x in rest)
+        return first.astype(dtype), *(x.astype(dtype) if x is not None and x.dtype == np.float32 else x for x in rest)
 
     return compute
 
@@ -68,3 +85,51 @@ def axis_of(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for {rank} dimensions")
     return int(axis) % rank
+
+
+def limited(inputs: int, **neutral: Any) -> Callable[[Node, splice.Context], str | None]:
+    """A check for an operator without a schema: it declines later inputs, and attributes other than `neutral`."""
+
+    def check(node: Node, ctx: splice.Context) -> str | None:
+        if len(ctx.inputs(node)) > inputs:
+            return f"only the first {inputs} inputs of {node.op_type} are implemented"
+        changed = [name for name, value in neutral.items() if ctx.attributes(node).get(name, value) != value]
+        return f"its attribute {changed[0]!r} is implemented only as {neutral[changed[0]]!r}" if changed else None
+
+    return check
+
+
+def numpy_type(element_type: int) -> np.dtype[Any]:
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
+        raise ValueError(f"{element_type} is not one of ONNX's element types")
+    return onnx.helper.tensor_dtype_to_np_dtype(element_type)
+
+
+def choose(options: Mapping[Any, Choice], key: Any, name: str) -> Choice:
+    if key not in options:
+        raise ValueError(f"{name} must be one of {list(options)}, but is {key!r}")
+    return options[key]
+
+
+def remembering(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Keep the last result for as long as the first argument lives, so that weights are unpacked only once.
+
+    Arrays are told apart by identity. No tensor changes during its life, and a feed is a new object in each run.
+    """
+    kept: dict[int, tuple[Sequence[Any], Array]] = {}
+
+    def remembered(first: Array, *rest: Any) -> Array:
+        before, result = kept.get(id(first), (None, None))
+        if before is None or result is None or not all(map(_alike, before, rest)):
+            result = function(first, *rest)
+            if before is None:
+                weakref.finalize(first, kept.pop, id(first), None)
+            result.flags.writeable = False
+            kept[id(first)] = rest, result
+        return result
+
+    return remembered
+
+
+def _alike(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, int | tuple) and isinstance(b, int | tuple) and a == b)

@@ -1,5 +1,7 @@
 """Operators by family. Importing a module registers its operators."""
 
-from splice_numpy.ops import activation, arithmetic, conv, create, index, matmul, norm, pool, reduce, shape
+import importlib
+import pkgutil
 
-__all__ = ["activation", "arithmetic", "conv", "create", "index", "matmul", "norm", "pool", "reduce", "shape"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

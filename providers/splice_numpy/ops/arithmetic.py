@@ -7,10 +7,8 @@ from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
-import onnx
 
-from splice.errors import Unsupported
-from splice_numpy.table import Array, op
+from splice_numpy.table import Array, choose, op
 
 
 def _unary(name: str, function: Callable[[Array], Array]) -> None:
@@ -72,12 +70,15 @@ def erf(x: Array) -> Array:
 _UNARY: dict[str, Callable[[Array], Array]] = {
     "Abs": np.abs, "Ceil": np.ceil, "Cos": np.cos, "Erf": erf, "Exp": np.exp, "Floor": np.floor, "Log": np.log,
     "Neg": np.negative, "Not": np.logical_not, "Reciprocal": np.reciprocal, "Round": np.rint, "Sign": np.sign,
-    "Sin": np.sin, "Sqrt": np.sqrt, "Tanh": np.tanh,
+    "Sin": np.sin, "Sqrt": np.sqrt, "Tanh": np.tanh, "Tan": np.tan, "Sinh": np.sinh, "Cosh": np.cosh,
+    "Asin": np.arcsin, "Acos": np.arccos, "Atan": np.arctan, "Asinh": np.arcsinh, "Acosh": np.arccosh,
+    "Atanh": np.arctanh, "Expm1": np.expm1, "Log1p": np.log1p, "BitwiseNot": np.invert,
 }  # fmt: skip
 _BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": divide, "Pow": power,
     "Equal": np.equal, "Less": np.less, "LessOrEqual": np.less_equal, "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal, "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor,
+    "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor,
 }  # fmt: skip
 for _name in _UNARY:
     _unary(_name, _UNARY[_name])
@@ -109,9 +110,18 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
     return x if high is None else np.minimum(x, high.reshape(()))
 
 
-@op("Cast", since=6)
-def cast(x: Array, *, to: int) -> Array:
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(to)
-    if any((each.kind not in "biuf" and each.name != "bfloat16") or "float8" in each.name for each in (x.dtype, dtype)):
-        raise Unsupported(f"a cast from {x.dtype} to {dtype} is not implemented")
-    return x.astype(dtype, copy=False)
+@op("IsInf")
+def is_inf(x: Array, *, detect_negative: int, detect_positive: int) -> Array:
+    return np.isinf(x) & np.where(np.signbit(x), bool(detect_negative), bool(detect_positive))
+
+
+@op("Mod", widen=True)
+def mod(a: Array, b: Array, *, fmod: int) -> Array:
+    if a.dtype.kind in "iu" and a.size and not b.all():
+        raise ValueError("an integer is divided by zero")
+    return np.fmod(a, b) if fmod else np.mod(a, b)
+
+
+@op("BitShift")
+def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
+    return choose({"LEFT": np.left_shift, "RIGHT": np.right_shift}, direction, "direction")(x, y)

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from splice import window_axes
-from splice_numpy.ops.windows import padded, taps
-from splice_numpy.table import Array, op
+from splice import transposed_window_axes, window_axes
+from splice_numpy.ops.activation import activate
+from splice_numpy.ops.sample import interpolate
+from splice_numpy.ops.windows import overlap_add, padded, taps
+from splice_numpy.table import MICROSOFT, Array, op
 
 
 @op("Conv", widen=True, blas=True)
@@ -33,3 +35,64 @@ def conv(x: Array, w: Array, bias: Array | None = None, *, group: int = 1, **win
     if bias is not None:
         y += bias.reshape(per_channel)
     return y
+
+
+@op("FusedConv", domain=MICROSOFT, widen=True, blas=True)
+def fused_conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    *,
+    activation: str = "",
+    activation_params: tuple[float, ...] = (),
+    **attributes: Any,
+) -> Array:
+    y = conv(x, w, bias, **attributes)
+    return activate(y if residual is None else y + residual, activation, activation_params)
+
+
+@op("ConvTranspose", widen=True, blas=True)
+def conv_transpose(x: Array, w: Array, bias: Array | None = None, *, group: int, **window: Any) -> Array:
+    if x.ndim != w.ndim or x.ndim < 3 or x.shape[1] != len(w):
+        raise ValueError("the input's channels do not match the weights")
+    axes, sizes = transposed_window_axes(x.shape[2:], w.shape[2:], window)
+    batch, depth = len(x), len(w) // group
+    factor = w.reshape(group, depth, math.prod(w.shape[1:])).swapaxes(1, 2)
+    columns = factor @ x.reshape(batch, group, depth, math.prod(x.shape[2:]))
+    y = overlap_add(columns.reshape(batch, group * w.shape[1], math.prod(w.shape[2:]), *x.shape[2:]), axes, sizes)
+    return y if bias is None else y + bias.reshape(-1, *[1] * len(sizes))
+
+
+@op("Col2Im", widen=True)
+def col2im(x: Array, image_shape: Array, block_shape: Array, **window: Any) -> Array:
+    axes = window_axes(image_shape.tolist(), block_shape.tolist(), window)
+    count = int(block_shape.prod())
+    columns = x.reshape(len(x), x.shape[1] // count, count, *(axis.output for axis in axes))
+    return overlap_add(columns, axes, image_shape.tolist())
+
+
+@op("DeformConv", widen=True, blas=True)
+def deform_conv(
+    x: Array,
+    w: Array,
+    offset: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    **window: Any,
+) -> Array:
+    axes = window_axes(x.shape[2:], w.shape[2:], window)
+    batch, rank, count, size = len(x), len(axes), math.prod(w.shape[2:]), [axis.output for axis in axes]
+    grid = np.indices([*w.shape[2:], *size]).reshape(2 * rank, count, *size)
+    shifts = offset.reshape(batch * offset_group, count, rank, *size)
+    places = [grid[i] * a.dilation + grid[rank + i] * a.stride - a.before + shifts[:, :, i] for i, a in enumerate(axes)]
+    columns = interpolate(x.reshape(batch * offset_group, x.shape[1] // offset_group, *x.shape[2:]), places)
+    if mask is not None:
+        columns = columns * mask.reshape(batch * offset_group, 1, count, *size)
+    depth = math.prod(w.shape[1:])
+    y = w.reshape(group, len(w) // group, depth) @ columns.reshape(batch, group, depth, math.prod(size))
+    y = y.reshape(batch, len(w), *size)
+    return y if bias is None else y + bias.reshape(-1, *[1] * rank)

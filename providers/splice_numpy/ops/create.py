@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splice_numpy.table import Array, op
+from splice_numpy.table import Array, numpy_type, op
 
 
 @op("Constant")
@@ -24,9 +24,15 @@ def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
 
 
 @op("Range", widen=True)
-def range_(start: Array, limit: Array, delta: Array) -> Array:
+def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     first, end, step = start.item(), limit.item(), delta.item()
     if step == 0:
         raise ValueError("the step is 0")
     count = -((first - end) // step) if isinstance(step, int) else math.ceil((limit - start).item() / step)
     return start.reshape(()) + np.arange(max(count, 0)).astype(start.dtype) * delta.reshape(())
+
+
+@op("EyeLike")
+def eye_like(x: Array, *, k: int, dtype: int = 0) -> Array:
+    rows, columns = x.shape
+    return np.eye(rows, columns, k, numpy_type(dtype) if dtype else x.dtype)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
 
-from splice_numpy.table import Array, axis_of, op
+from splice_numpy.table import Array, axis_of, choose, op
 
 
 @op("Slice")
@@ -21,3 +24,85 @@ def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, step
 @op("Gather")
 def gather(x: Array, indices: Array, *, axis: int) -> Array:
     return np.asarray(np.take(x, indices, axis_of(axis, x.ndim)), x.dtype)
+
+
+def _element_key(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    if indices.ndim != x.ndim:
+        raise ValueError("the indices must have as many dimensions as the data")
+    key: list[Array] = list(np.indices(indices.shape, sparse=True))
+    key[axis_of(axis, x.ndim)] = indices
+    return tuple(key)
+
+
+@op("GatherElements")
+def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
+    return x[_element_key(x, indices, axis)]
+
+
+@op("GatherND")
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return np.asarray(x[(*batches, *np.moveaxis(indices, -1, 0))], x.dtype)
+
+
+def _scattered(x: Array, key: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    if reduction == "mean":  # Python's integers cannot overflow.
+        wide = object if x.dtype.kind in "iu" else np.float64
+        total = _scattered(x.astype(wide), key, updates.astype(wide), "add")
+        count = _scattered(np.ones(x.shape, np.int64), key, np.ones(updates.shape, np.int64), "add")
+        return (total // count if wide is object else total / count).astype(x.dtype)
+    y = x.copy()
+    functions: dict[str, Any] = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+    if function := choose(functions, reduction, "reduction"):
+        function.at(y, key, updates)
+    else:
+        y[key] = updates
+    return y
+
+
+@op("Scatter")
+@op("ScatterElements")
+def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int, reduction: str = "none") -> Array:
+    return _scattered(x, _element_key(x, indices, axis), updates, reduction)
+
+
+@op("ScatterND")
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
+    return _scattered(x, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
+
+
+@op("TensorScatter")
+def tensor_scatter(cache: Array, update: Array, starts: Array | None = None, *, axis: int, mode: str) -> Array:
+    y = cache.copy()
+    places = np.arange(update.shape[axis]) + (0 if starts is None else starts[:, None])
+    if choose({"linear": False, "circular": True}, mode, "mode"):
+        places %= cache.shape[axis]
+    np.moveaxis(y, axis, 1)[np.arange(len(y))[:, None], places] = np.moveaxis(update, axis, 1)
+    return y
+
+
+@op("Compress")
+def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
+    return np.compress(condition, x, axis)
+
+
+@op("NonZero")
+def non_zero(x: Array) -> Array:
+    return np.argwhere(x).T.astype(np.int64)
+
+
+@op("OneHot")
+def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
+    count, whole = int(depth.item()), indices.astype(np.int64)
+    hot = np.where(whole < 0, whole + count, whole)[..., None] == np.arange(count)
+    return values[np.moveaxis(hot, -1, axis).astype(np.intp)]
+
+
+@op("Unique", widen=True)
+def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ...]:
+    items = x.reshape(-1) if axis is None else np.moveaxis(x, axis, 0)
+    codes = np.unique(items, return_inverse=True)[1].reshape(len(items), math.prod(items.shape[1:]))
+    _, first, inverse, counts = np.unique(codes, True, True, True, axis=0)
+    order = np.arange(len(first)) if sorted else np.argsort(first)
+    y = np.moveaxis(items[first[order]], 0, axis or 0)
+    return y, *(each.astype(np.int64) for each in (first[order], np.argsort(order)[inverse.ravel()], counts[order]))

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
-from splice_numpy.table import Array, op
+from splice_numpy.ops.activation import activate
+from splice_numpy.table import MICROSOFT, Array, op
+
+
+def _swapped(x: Array) -> Array:
+    return x.swapaxes(-1, -2) if x.ndim > 1 else x
 
 
 @op("MatMul", widen=True, blas=True)
@@ -28,10 +34,52 @@ def gemm(
     transB: int,
     broadcast: int = 0,
 ) -> Array:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError("both factors must be matrices")
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    if b.ndim != 2:
+        raise ValueError("the right factor must be a matrix")
+    y = np.asarray(matmul(_swapped(a) if transA else a, b.T if transB else b))
     y = y if alpha == 1 else alpha * y
     if c is not None and beta != 0:
         y = y + np.broadcast_to(c if beta == 1 else beta * c, y.shape)
     return y.astype(a.dtype, copy=False)
+
+
+@op("FusedGemm", domain=MICROSOFT, widen=True, blas=True)
+def fused_gemm(
+    *inputs: Array,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    **attributes: Any,
+) -> Array:
+    y = gemm(*inputs, **{"alpha": 1, "beta": 1, "transA": 0, "transB": 0, **attributes})
+    return activate(y, activation, [activation_alpha, activation_gamma if activation == "Selu" else activation_beta])
+
+
+@op("FusedMatMul", domain=MICROSOFT, widen=True, blas=True)
+def fused_matmul(
+    a: Array,
+    b: Array,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Array:
+    a, b = (np.moveaxis(x, 0, -2) if moved else x for x, moved in ((a, transBatchA), (b, transBatchB)))
+    return alpha * matmul(_swapped(a) if transA else a, _swapped(b) if transB else b)
+
+
+@op("Einsum", widen=True, blas=True)
+def einsum(*inputs: Array, equation: str) -> Array:
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    if arrow and "..." in terms and "..." not in result:  # ONNX sums over an ellipsis that the result leaves out.
+        y = np.einsum(f"{terms}->...{result}", *inputs, optimize=True)
+        return y.sum(tuple(range(y.ndim - len(result))), y.dtype)
+    return np.einsum(terms + arrow + result, *inputs, optimize=True)
+
+
+@op("Det", widen=True, blas=True)
+def det(x: Array) -> Array:
+    return np.linalg.det(x)

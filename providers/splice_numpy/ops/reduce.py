@@ -42,6 +42,19 @@ def _mean(x: Array, axes: Axes) -> Array:
     return divide(total, np.array(math.prod(x.shape[axis] for axis in axes), total.dtype))
 
 
+def _log_sum_exp(x: Array, axes: Axes) -> Array:
+    x = x if x.dtype.kind == "f" else x.astype(np.float64)
+    peak = x.max(axes, keepdims=True, initial=-np.inf)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    return np.log(_sum(np.exp(x - peak), axes)) + peak
+
+
+_reduction("ReduceLogSumExp", _log_sum_exp)
+_reduction("ReduceLogSum", lambda x, axes: np.log(_sum(x, axes)))
+_reduction("ReduceL1", lambda x, axes: _sum(np.abs(x), axes))
+_reduction("ReduceL2", lambda x, axes: np.sqrt(_sum(x * x, axes)))
+_reduction("ReduceSumSquare", lambda x, axes: _sum(x * x, axes))
+_reduction("ReduceProd", lambda x, axes: x.prod(axes, x.dtype, keepdims=True))
 _reduction("ReduceSum", _sum)
 _reduction("ReduceMean", _mean)
 _reduction("ReduceMax", lambda x, axes: x.max(axes, keepdims=True, initial=lowest(x.dtype)))
@@ -58,3 +71,31 @@ def _position(name: str, find: Callable[..., Array]) -> None:
 
 _position("ArgMax", np.argmax)
 _position("ArgMin", np.argmin)
+
+
+def _running(name: str, function: np.ufunc) -> None:
+    @op(name, widen=True)
+    def run(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
+        along = axis_of(axis.item(), x.ndim)
+        y = function.accumulate(np.moveaxis(x, along, 0)[:: -1 if reverse else 1], dtype=x.dtype)
+        if exclusive:
+            y = np.concatenate([np.full_like(y[:1], function.identity), y[:-1]])
+        return np.moveaxis(y[:: -1 if reverse else 1], 0, along)
+
+
+_running("CumSum", np.add)
+_running("CumProd", np.multiply)
+
+
+@op("TopK", widen=True)
+def top_k(x: Array, k: Array, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
+    """Among equal values the lower index comes first."""
+    length = x.shape[axis]
+    if not 0 <= k.item() <= length:
+        raise ValueError(f"k is {k.item()}, for an axis of size {length}")
+    if largest:  # Negating would overflow integers.
+        order = length - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+    else:
+        order = np.argsort(x, axis, kind="stable")
+    indices = order.take(np.arange(k.item()), axis).astype(np.int64)
+    return np.take_along_axis(x, indices, axis), indices

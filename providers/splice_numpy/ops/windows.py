@@ -34,3 +34,11 @@ def taps(x: Array, axes: Sequence[WindowAxis]) -> Iterator[Array]:
     for position in itertools.product(*(range(axis.kernel) for axis in axes)):
         starts = [k * axis.dilation for k, axis in zip(position, axes, strict=True)]
         yield trailing(x, [slice(i, i + a.output * a.stride, a.stride) for i, a in zip(starts, axes, strict=True)])
+
+
+def overlap_add(columns: Array, axes: Sequence[WindowAxis], sizes: Sequence[int]) -> Array:
+    """The transpose of `taps`: add [batch, channel, tap, *outputs] into an image of `sizes`."""
+    image = padded(np.zeros((*columns.shape[:2], *sizes), columns.dtype), axes, 0)
+    for i, view in enumerate(taps(image, axes)):
+        view += columns[:, :, i]
+    return trailing(image, [slice(axis.before, axis.before + size) for axis, size in zip(axes, sizes, strict=True)])

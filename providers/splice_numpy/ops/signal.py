@@ -1,0 +1,53 @@
+"""Fourier transforms and filter banks. The window functions come from their schemas' functions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from splice_numpy.table import Array, axis_of, numpy_type, op
+
+
+def _complex(x: Array) -> Array:
+    if x.shape[-1] not in (1, 2):
+        raise ValueError("the last axis must hold a real part, or a real and an imaginary part")
+    return x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
+
+
+def _spectrum(signal: Array, length: int, axis: int, onesided: int) -> Array:
+    y = np.fft.fft(signal, length, axis)
+    return y.take(np.arange(length // 2 + 1), axis) if onesided else y
+
+
+def _parts(y: Array, like: Array) -> Array:
+    return np.stack([y.real, y.imag], -1).astype(like.dtype)
+
+
+@op("DFT", widen=True)
+def dft(x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int, onesided: int) -> Array:
+    along, signal = axis_of(-2 if axis is None else axis.item(), x.ndim), _complex(x)
+    count = None if length is None else length.item()
+    if inverse and onesided:
+        return np.fft.irfft(signal, count, along)[..., None].astype(x.dtype)
+    return _parts(
+        np.fft.ifft(signal, count, along) if inverse else _spectrum(signal, count or x.shape[along], along, onesided), x
+    )
+
+
+@op("STFT", widen=True)
+def stft(x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int) -> Array:
+    signal = _complex(x) if x.ndim == 3 else x
+    size = length.item() if length is not None else signal.shape[1] if window is None else len(window)
+    frames = np.lib.stride_tricks.sliding_window_view(signal, size, 1)[:, :: step.item()]
+    return _parts(_spectrum(frames if window is None else frames * window, size, 2, onesided), x)
+
+
+@op("MelWeightMatrix")
+def mel_weight_matrix(
+    bins: Array, length: Array, rate: Array, low: Array, high: Array, *, output_datatype: int
+) -> Array:
+    first, last = (2595 * np.log10(1 + edge.item() / 700) for edge in (low, high))
+    mels = first + np.arange(bins.item() + 2) * (last - first) / (bins.item() + 2)
+    edges = (length.item() + 1) * 700 * (10 ** (mels / 2595) - 1) // rate.item()
+    left, centre, right, i = edges[:-2], edges[1:-1], edges[2:], np.arange(length.item() // 2 + 1)[:, None]
+    slopes = np.where(i < centre, (i - left) / (centre - left), (right - i) / (right - centre))
+    return np.where(i == centre, 1, np.maximum(slopes, 0)).astype(numpy_type(output_datatype))
