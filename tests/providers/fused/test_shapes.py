@@ -68,6 +68,13 @@ def test_sizes_and_indices_that_do_not_fit_are_errors_and_the_session_survives(f
     assert_close(opened.run(None, tokens(2, 5)), oracle(ENCODER, tokens(2, 5)))
 
 
+def test_a_deep_model_with_an_open_size_needs_no_recursion():
+    body = "v0 = Neg(x)" + "".join(f" v{i + 1} = MatMul(v{i}, w)" for i in range(1200))
+    feeds = {"x": normal(3, 4)}
+    data = graph(body, feeds, "v1200", dynamic=True, w=np.eye(4, dtype=np.float32))
+    assert_close(session(data, "fused", allow_fallback=False).run(None, feeds), [-feeds["x"]])
+
+
 def test_a_shape_may_be_fed():
     feeds = {"x": normal(4, 6), "shape": ints(3, 8)}
     opened = fused(graph("r = Reshape(x, shape) y = Relu(r)", feeds))

@@ -1,0 +1,31 @@
+import onnx
+import pytest
+
+from splice.model.opsets import _NOW_INPUTS
+from splice_numpy.provider import table
+from support import operators
+
+pytestmark = pytest.mark.skipif(
+    not onnx.__version__.startswith(f"{operators.ONNX_VERSION}."), reason="the page describes another onnx"
+)
+
+
+def test_the_page_of_operators_is_current():
+    assert operators.PAGE.read_text() == operators.page(), "Run `python tests/support/operators.py`."
+
+
+def test_every_version_of_every_operator_runs_and_names_all_its_attributes():
+    gaps = []
+    for schema in onnx.defs.get_all_schemas_with_history():
+        versions = table._entries.get((schema.domain, schema.name), {})
+        entry = versions.get(max((since for since in versions if since <= schema.since_version), default=0))
+        if entry is None:
+            if not (schema.has_function or schema.has_context_dependent_function or schema.name == "Gradient"):
+                gaps.append((schema.name, schema.since_version))
+        elif "**" not in entry.keywords:
+            now_inputs = {"consumed_inputs", *_NOW_INPUTS.get(schema.name, ())}
+            gaps += [
+                (schema.name, schema.since_version, name)
+                for name in set(schema.attributes) - entry.keywords - now_inputs
+            ]
+    assert gaps == []

@@ -1,0 +1,93 @@
+"""The cases that ship with onnx, run through `splice.backend`."""
+
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.backend.test
+import pytest
+from onnx.backend.test.loader import DATA_DIR, load_model_tests
+
+import splice.backend
+from support.operators import KNOWN_FAILURES
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # Making the cases overflows and divides by zero on purpose.
+    # Older releases of onnx also have cases converted from PyTorch.
+    KINDS = ["node", "simple", *(folder.name for folder in Path(DATA_DIR).glob("pytorch-*"))]
+    CASES = [case for kind in KINDS for case in load_model_tests(kind=kind)]
+
+
+def plain(datum):
+    if isinstance(datum, list):
+        return list(map(plain, datum))
+    if isinstance(datum, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(datum)
+    return None if datum is None else np.asarray(datum)
+
+
+def contents(case):
+    if case.model is not None:
+        return case.model, case.data_sets
+    folder = Path(case.model_dir)
+    data_sets = [
+        [[onnx.load_tensor(file) for file in sorted(each.glob(f"{side}_*.pb"))] for side in ("input", "output")]
+        for each in folder.glob("test_data_set*")
+    ]
+    return onnx.load(folder / "model.onnx"), data_sets
+
+
+def assert_same(got, want, case):
+    if isinstance(want, list):
+        for actual, expected in zip(got, want, strict=True):
+            assert_same(actual, expected, case)
+    elif want is None:
+        assert got is None
+    elif want.dtype.kind in "OU":
+        assert (got.shape, got.tolist()) == (want.shape, want.tolist())
+    elif "float" not in want.dtype.name:
+        np.testing.assert_array_equal(got, want, strict=True)
+    else:
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        rtol = max(case.rtol, 2**-6 * (want.dtype.name == "bfloat16"))  # As in onnx's own runner.
+        np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, case.atol)
+
+
+@pytest.mark.parametrize("provider", ["numpy", "fused"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(case, provider):
+    model, data_sets = contents(case)
+    prepared = splice.backend.prepare(model, providers=[provider])
+    for inputs, outputs in data_sets:
+        got = prepared.run(plain(list(inputs)))
+        try:
+            assert_same(got, plain(list(outputs)), case)
+        except AssertionError:
+            for pattern, reason in KNOWN_FAILURES.items():
+                if re.fullmatch(pattern, case.name):
+                    pytest.xfail(reason)
+            raise
+
+
+@pytest.mark.parametrize("provider", ["numpy", "fused"])
+@pytest.mark.parametrize("path", sorted(Path(DATA_DIR).glob("light/*.onnx")), ids=lambda path: path.stem)
+def test_converted_model(path, provider):
+    with splice.InferenceSession(path, providers=[provider]) as session:
+        (port,) = session.get_inputs()
+        image = np.linspace(0, 1, np.prod(port.shape), endpoint=False, dtype=np.float32).reshape(port.shape)
+        (got,) = session.run(None, {port.name: image})
+    np.testing.assert_allclose(got, plain(onnx.load_tensor(path.with_name(f"{path.stem}_output_0.pb"))), 2e-3, 1e-7)
+
+
+def test_onnxs_own_runner_accepts_the_backend():
+    runner = onnx.backend.test.BackendTest(splice.backend, __name__)
+    for name in ("test_add_cpu", "test_if_cpu"):
+        getattr(runner.test_cases["OnnxBackendNodeModelTest"](name), name)()
+    assert not splice.backend.supports_device("CUDA")
+
+
+def test_a_single_node_runs():
+    node = onnx.helper.make_node("Sub", ["a", "b"], ["c"])
+    assert splice.backend.run_node(node, [np.float32([3]), np.float32([1])])["c"].tolist() == [2]

@@ -1,0 +1,77 @@
+"""Writes docs/operators.md from the providers' tables: `python tests/support/operators.py`."""
+
+from pathlib import Path
+
+import onnx
+
+from splice_fused.lower.rules import RULES
+from splice_numpy.provider import table
+
+PAGE = Path(__file__).parents[2] / "docs/operators.md"
+ONNX_VERSION = "1.24"
+
+KNOWN_FAILURES = {
+    "test_bernoulli.*": "6 cases. They expect the very numbers that their own generator drew.",
+    "test_logsoftmax_small_log_probability.*expanded.*": (
+        "18 cases. The graph takes the log of a sum that has already rounded to 1. LogSoftmax itself passes."
+    ),
+    "test_attention_4d_causal_fp16(_expanded)?": (
+        "2 cases. Two of 192 float16 values are two steps from the expected ones, just outside the tolerance."
+    ),
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "It counts taps that `ceil_mode` puts beyond the padding. Splice, like onnxruntime, does not."
+    ),
+}
+
+INTRODUCTION = f"""\
+# Operators
+
+<!-- Written by tests/support/operators.py. -->
+
+The numpy provider runs every operator of onnx {ONNX_VERSION}, in every opset and type, and the `com.microsoft`
+operators that published models carry. A cell gives the first opset that a provider runs. "function" means that
+the node is replaced by its schema's function, whose nodes may run on any provider. For the limits of the fused
+provider's kernels, see [its page](fused.md).
+
+## Limits
+
+- ImageDecoder needs the extra `image`, and most formats of DequantizePacked the extra `gguf`.
+- RegexFullMatch uses Python's engine, and refuses RE2's Unicode and POSIX classes.
+- Gradient passes through arithmetic, common activations, MatMul, Gemm, sums, means and reshaping only.
+- The `com.microsoft` attention operators are refused with a shared past and present buffer, a quantised cache,
+  normalised queries and keys, or (Attention alone) `do_rotary`.
+- Dropout before opset 12 always runs as at inference.
+- Quantised and packed weights are kept unpacked, as floats, for as long as the session lives.
+
+## The standard's cases
+
+Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,201 pass, with numpy alone and with fused first. The tests run
+them all, and onnx's simple-model and converted-model cases. These fail:
+
+| Cases | Reason |
+|---|---|
+"""
+
+
+def page():
+    numpy = {key: since for key, since in table.operators().items() if key[0] != "ai.splice"}
+    first, functions = {}, set()
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
+        first.setdefault(key := (schema.domain, schema.name), schema.since_version)
+        if schema.has_function or schema.has_context_dependent_function or schema.name == "Gradient":
+            functions.add(key)
+    lines, domains = [f"| `{pattern}` | {reason} |" for pattern, reason in KNOWN_FAILURES.items()], set()
+    for key in sorted(first.keys() | numpy.keys()):
+        (domain, name), start = key, first.get(key, 1)
+        if domain not in domains:
+            domains.add(domain)
+            lines += ["", f"## {domain or 'ai.onnx'}", "", "| Operator | numpy | fused |", "|---|---|---|"]
+        reference = max(numpy[key], start) if key in numpy else "function" if key in functions else "missing"
+        lines.append(
+            f"| {name} | {reference} | {max(RULES[name].since, start) if not domain and name in RULES else ''} |"
+        )
+    return INTRODUCTION + "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
