@@ -85,7 +85,7 @@ def _panels(stage: Stage, right: View) -> Panels:
 def emit_product(stage: Stage, op: p.Product) -> None:
     left, right = map(stage.view, op.inputs)
     *batch, rows, columns = op.output.shape
-    depth, order = left.shape[-1], list(range(len(op.output.shape)))
+    depth, order = right.shape[-2], list(range(len(op.output.shape)))
     left = left.expand((*batch, rows, depth))
     outer: Size
     inner: Size

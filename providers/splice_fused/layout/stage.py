@@ -41,7 +41,9 @@ class Stage:
     def view(self, tensor: p.Tensor) -> View:
         if tensor not in self._views:
             assert tensor.constant is not None
-            self._views[tensor] = dense(self.machine.weights.plain(tensor.constant), tensor.shape, tensor.dtype)
+            order = np.argsort(np.negative(tensor.constant.strides), kind="stable").tolist()  # A folded Transpose.
+            buffer = self.machine.weights.plain(tensor.constant.transpose(order))
+            self._views[tensor] = dense(buffer, tensor.shape, tensor.dtype, order)
         return self._views[tensor]
 
     def constant(self, view: View) -> NDArray[Any] | None:

@@ -29,17 +29,19 @@ class Weights:
         self._total = 0
 
     def plain(self, array: NDArray[Any]) -> Buffer:
-        array = pages.guarded_copy(array) if self._guarded else np.require(array, requirements=["C", "A"])
-        return Buffer(array.nbytes, array, external=True)
+        """In C order: in place if it already is."""
+        if array.flags.c_contiguous and array.flags.aligned and not self._guarded:
+            return Buffer(array.nbytes, array, external=True)
+        return self.packed(array, "plain", array.shape, lambda target: np.copyto(target, array))
 
     def packed(
         self, source: NDArray[Any], form: Hashable, shape: tuple[int, ...], fill: Callable[[NDArray[Any]], None]
     ) -> Buffer:
-        """Floats of `shape`, zeroed and then set by `fill`, unless `source` was packed in this form before."""
-        key = pages.address(source), source.shape, source.strides, form, shape
+        """An array of `shape`, zeroed and then set by `fill`, unless `source` was packed in this form before."""
+        key = pages.address(source), source.dtype, source.shape, source.strides, form, shape
         with self._lock:
             if (buffer := self._made.get(key)) is None:
-                array = self._allocate(math.prod(shape) * 4).view(np.float32).reshape(shape)
+                array = self._allocate(math.prod(shape) * source.itemsize).view(source.dtype).reshape(shape)
                 with np.errstate(all="ignore"):
                     fill(array)
                 self._made[key] = buffer = Buffer(array.nbytes, array, external=True)
@@ -59,7 +61,7 @@ class Weights:
         return block
 
 
-_NOTHING = np.empty(1)
+_NOTHING = np.empty(1, np.float32)
 
 
 def fill_panels(panels: NDArray[Any], matrix: NDArray[Any]) -> None:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support.models import assert_both_match, assert_close, fused, graph, normal
+from support.models import assert_both_match, assert_close, fused, graph, normal, programs, session
 from support.targets import RUNNABLE
 
 
@@ -40,6 +40,17 @@ def test_gemm(transposed, bias):
     body = f"y = Gemm<alpha = 0.5, beta = -2.0, transA = {transposed}, transB = {transposed}>(a, b, c)"
     a, b = (normal(9, 5), normal(7, 9)) if transposed else (normal(5, 9), normal(9, 7))
     assert_both_match(body, {"a": a, "c": np.asarray(normal(*bias))}, b=b)
+
+
+def test_weights_are_packed_once_for_all_programs_even_if_transposed_and_the_depth_is_open():
+    w = normal(70, 30)
+    opened = session(graph("t = Transpose(w) y = MatMul(x, t)", {"x": normal(1, 30)}, dynamic=True, w=w))
+    for x in (normal(2, 30), normal(0, 30)):
+        assert_close(opened.run(None, {"x": x}), [x @ w.T])
+    first = programs(opened)[-1]
+    assert len(first.nodes) == 1
+    opened._engine._plan.steps[0].kernel._compile([(5, 30)], [None], winograd=True)
+    assert list(programs(opened)[0].constants) == list(first.constants)
 
 
 def test_the_number_of_threads_changes_no_bit():
