@@ -25,6 +25,9 @@ def check_node(node: ir.Node, opset: int) -> None:
         len(node.outputs),
         tuple((name, int(attribute.type)) for name, attribute in node.attributes.items()),
     )
+    parts = node.attributes.get("num_outputs") if (node.domain, node.op_type) == ("", "Split") else None
+    if parts is not None and parts.value != len(node.outputs):
+        verdict = f"has {len(node.outputs)} outputs, and its num_outputs is {parts.value}"
     if isinstance(verdict, str):
         raise InvalidModel(f"The model's {node_text(node)} {verdict}. Export the model again.")
     for value, dtype in zip(node.outputs, verdict, strict=False):

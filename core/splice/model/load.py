@@ -73,14 +73,22 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
         raise InvalidModel(f"{name} is empty. Export or download the model again.")
     try:
         proto = onnx.ModelProto.FromString(data)
-        if proto.HasField("graph"):
+        if proto.HasField("graph") and all(map(_has_readable_names, graphs_of(proto.graph))):
             return proto
     except DecodeError:
         pass
     for signature, diagnosis in _SIGNATURES.items():
         if data[:64].lstrip().startswith(signature):
             raise InvalidModel(f"{name} {diagnosis}")
-    raise InvalidModel(f"{name} is not an ONNX model, or is cut short. Export or download the model again.")
+    raise InvalidModel(f"{name} is not an ONNX model, or is damaged or cut short. Export or download the model again.")
+
+
+def _has_readable_names(graph: onnx.GraphProto) -> bool:
+    """protobuf hands out a string that is not UTF-8 as bytes."""
+    names = [each.name for each in (*graph.input, *graph.output, *graph.initializer)]
+    for node in graph.node:
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output, *(a.name for a in node.attribute)]
+    return all(isinstance(name, str) for name in names)
 
 
 def detach_weights(graph: onnx.GraphProto, model: Path | None) -> dict[str, NDArray[Any]]:

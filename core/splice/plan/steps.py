@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from splice.contract import HOST, Device, Kernel, Partition
-from splice.errors import PluginError, SpliceError, Unsupported
+from splice.errors import InvalidArgument, PluginError, SpliceError, Unsupported
 from splice.plugins.lineup import Member, blaming, failure
 
 
@@ -94,6 +94,9 @@ def owned(value: Any, given: set[int]) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         flags = value.flags
         if not (flags.owndata and flags.writeable and flags.c_contiguous) or id(value) in given:
-            value = np.array(value, order="C")
+            try:
+                value = np.array(value, order="C")
+            except MemoryError as error:
+                raise InvalidArgument(f"A result needs more memory than there is: {error}.") from None
         given.add(id(value))
     return value

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 import splice
 from splice_fused.expr import Expr
-from splice_fused.lower.builder import Builder, number, require_broadcast
+from splice_fused.lower.builder import Builder, number, require, require_broadcast
 from splice_fused.lower.rules import ANY, FLOAT, NUMBERS, rule
 from splice_fused.primitives import Tensor
 
@@ -130,5 +130,6 @@ def power(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
 @rule("Cast", ANY, since=6, symbolic=True)
 def cast(b: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` concern only float8, which is never claimed."""
+    require(to in list(ir.DataType), f"{to} is not one of ONNX's element types")
     dtype = ir.DataType(to).numpy().name
     return x if dtype == x.dtype else b.map(x.load().apply("cast", dtype=dtype))
