@@ -85,7 +85,7 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
 
 def _has_readable_names(graph: onnx.GraphProto) -> bool:
     """protobuf hands out a string that is not UTF-8 as bytes."""
-    names = [each.name for each in (*graph.input, *graph.output, *graph.initializer)]
+    names = [info.name for info in (*graph.input, *graph.output)] + [tensor.name for tensor in graph.initializer]
     for node in graph.node:
         names += [node.name, node.op_type, node.domain, *node.input, *node.output, *(a.name for a in node.attribute)]
     return all(isinstance(name, str) for name in names)
