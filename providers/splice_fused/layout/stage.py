@@ -197,13 +197,14 @@ def emit_formula(stage: Stage, formula: Formula, views: Sequence[View]) -> None:
     order = views[0].order()
     views = merged([view.transpose(order) for view in views])
     *outer, columns = views[0].shape
+    interleaved = 1  # Rows that share cache lines, and so stay with one thread.
     if isinstance(columns, int) and columns * 2 <= stage.target.lanes and not same(outer[-1], 1):
         swap = [*range(len(outer) - 1), len(outer), len(outer) - 1]  # Strided vectors beat nearly empty ones.
-        views = [view.transpose(swap) for view in views]
+        views, interleaved = [view.transpose(swap) for view in views], columns
         *outer, columns = views[0].shape
     epilogue, arguments = describe(formula, views)
     count, parts = product(outer), stage.parts(product(views[0].shape))
-    row_blocks = smaller(count, parts)
+    row_blocks = smaller(count // interleaved, parts)
     column_blocks = ceil_div(parts, row_blocks)
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=row_blocks, column_blocks=column_blocks)
     stage.step(rows.Map(epilogue), row_blocks * column_blocks, [*sizes, *outer[1:], *arguments])
