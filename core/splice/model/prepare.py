@@ -61,7 +61,7 @@ class Preparer:
         local = {(function.domain, function.name) for function in source.skeleton.functions}
         check_expansion(source.skeleton)
         while True:
-            prepared = _prepare(self, source, shapes, outputs, resized, checked)
+            prepared = _prepare(self.settings, self.evaluator, source, shapes, outputs, resized, checked)
             ctx, functions = prepared.context, {}
             for node in prepared.graph.nodes:
                 opset = ctx.opsets[node.domain]
@@ -74,14 +74,14 @@ class Preparer:
 
 
 def _prepare(
-    how: Preparer,
+    settings: Settings,
+    evaluator: Provider,
     source: Source,
     shapes: Mapping[str, Dims | None],
     outputs: Sequence[str],
     resized: bool,
     checked: bool,
 ) -> Prepared:
-    settings = how.settings
     model, warnings = _deserialize(source), list[str]()
     graph = model.graph
     ctx = GraphContext(**asdict(settings), opsets=_opsets(model, warnings))
@@ -109,7 +109,7 @@ def _prepare(
         for value, (kind, shape) in zip(node.outputs, declared, strict=True):
             warnings += _reconcile(value, kind, shape, find_schema(node.domain, node.op_type, ctx.opsets[node.domain]))
         foldable = settings.optimization_level > 0 or node.op_type == "Constant"
-        if foldable and (results := fold(node, ctx, how.evaluator, checked)) is not None:
+        if foldable and (results := fold(node, ctx, evaluator, checked)) is not None:
             for value, array in zip(node.outputs, results, strict=True):
                 _make_constant(value, array, ctx)
 

@@ -13,8 +13,8 @@ def emit_reshape(stage: Stage, op: p.Reshape) -> None:
     source = stage.view(op.inputs[0])
     result = source.reshape(op.output.shape)
     if result is None:
-        result = _place_flat(stage, op)
-        emit_copy(stage, source, stage.arranged(result, lambda view: view.reshape(source.shape)))
+        target = stage.place(op, range(len(op.output.shape)), lambda view: _flat(view) and view.reshape(source.shape))
+        emit_copy(stage, source, target)
     else:
         stage.bind(op.output, result)
 
