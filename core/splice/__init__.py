@@ -4,6 +4,7 @@ The names listed here and those in `splice.errors` are the public interface. Oth
 """
 
 from splice import errors
+from splice.binding import IOBinding
 from splice.contract import (
     API_VERSION,
     HOST,
@@ -21,12 +22,15 @@ from splice.contract import (
 )
 from splice.errors import Unsupported
 from splice.explanation import Explanation
+from splice.forest import Forest, read_forest
 from splice.geometry import WindowAxis, transposed_window_axes, window_axes
 from splice.hookspecs import hookimpl
 from splice.optable import OpTable
 from splice.options import GraphOptimizationLevel, SessionOptions
+from splice.sampling import ResizeAxis, resize_axes
 from splice.session import InferenceSession
 from splice.signature import NodeArg
+from splice.values import OrtValue
 
 __version__ = "0.1.0"
 
@@ -40,20 +44,26 @@ __all__ = [
     "Decline",
     "Device",
     "Explanation",
+    "Forest",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "Kernel",
     "NodeArg",
     "OpTable",
+    "OrtValue",
     "Partition",
     "Provider",
     "ProviderSpec",
+    "ResizeAxis",
     "SessionOptions",
     "Subgraph",
     "Unsupported",
     "WindowAxis",
     "errors",
     "hookimpl",
+    "read_forest",
+    "resize_axes",
     "transposed_window_axes",
     "window_axes",
 ]

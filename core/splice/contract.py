@@ -25,6 +25,10 @@ class Device:
     name: str
     upload: Callable[[NDArray[Any]], Any] = field(compare=False)
     download: Callable[[Any], NDArray[Any]] = field(compare=False)
+    adopt: Callable[[Any], Any] | None = field(default=None, compare=False, kw_only=True)
+    """Shares, as a tensor of its own, memory offered by `__dlpack__` or `__cuda_array_interface__`."""
+    wait: Callable[[Any], None] | None = field(default=None, compare=False, kw_only=True)
+    """For a device that works in the background: returns once a tensor is computed, or raises what went wrong."""
 
 
 HOST = Device("cpu", lambda array: array, lambda array: array)
@@ -41,6 +45,8 @@ class Claim:
     """Inputs and outputs that the kernel takes and gives as numpy arrays although its provider has a device."""
     worthwhile: bool = field(default=True, kw_only=True)
     """False if the nodes are too cheap to justify a partition, and its transfers, on their own."""
+    work: float = field(default=0, kw_only=True)
+    """If not worthwhile: about how many elements the nodes compute. Enough of it together outweighs the transfers."""
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
 from splice.explanation import Explanation
 from splice.log import Log
@@ -21,8 +22,10 @@ from splice.model.prepare import Prepared, Preparer
 from splice.plan.compiler import Compiler
 from splice.plan.place import Partitioner
 from splice.plan.steps import Plan, owned
-from splice.plugins.lineup import Member
+from splice.plan.uploads import Uploads
+from splice.plugins.lineup import Member, blaming
 from splice.signature import Port, check_feeds, declared_port, inferred_port, no_such_input, resized_port
+from splice.values import OrtValue
 from splice.wording import listed, shape_text, suggestion
 
 MOST_EXTRA_PLANS = 8
@@ -37,6 +40,7 @@ class Parts:
     preparer: Preparer
     partitioner: Partitioner
     log: Log
+    uploads: Uploads = field(default_factory=Uploads)
 
 
 class Engine:
@@ -90,18 +94,54 @@ class Engine:
         return Explanation(self._plan, list(self._warnings))
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        feeds = check_feeds(feeds, self.inputs, self._overridable)
-        groups = [[name] for name in self._output_names] if names is None else self._look_up(names)
-        tensors, plan = self._output_names, self._plan
-        if names is not None or len(feeds) > len(self.inputs):
-            wanted = {name for group in groups for name in group}
-            overridden = frozenset(feeds.keys() - self.inputs.keys())
-            if overridden or not wanted.issubset(tensors):
-                tensors = tuple(sorted(wanted))
-                plan = self._extra_plan(tensors, overridden)
-        results = dict(zip(tensors, plan.run(feeds), strict=True))
+        feeds, sides = check_feeds(feeds, self.inputs, self._overridable)
         given: set[int] = set()
+        if names is None and not sides and len(feeds) == len(self.inputs):
+            return [owned(result, given) for result in self._plan.run(feeds)]
+        groups = self._look_up([] if names is None else names)
+        results = self._results({name: HOST for group in groups for name in group}, feeds, sides)
         return [owned(results[group[0]] if len(group) == 1 else [results[n] for n in group], given) for group in groups]
+
+    def run_to(self, devices: Mapping[str, Device], feeds: Mapping[str, Any]) -> list[OrtValue]:
+        """Leave each named tensor on its device."""
+        feeds, sides = check_feeds(feeds, self.inputs, self._overridable)
+        results, given = self._results(devices, feeds, sides), set[int]()
+        types = {port.name: port.dtype for port in self.outputs}
+        return [
+            OrtValue(owned(results[name], given))
+            if device == HOST
+            else OrtValue(results[name], device, types.get(name))
+            for name, device in devices.items()
+        ]
+
+    def check_feed(self, name: str, feed: Any) -> None:
+        ports = self.inputs | self._overridable
+        if name not in ports:
+            raise no_such_input(name, self.inputs)
+        check_feeds({name: feed}, {}, ports)
+
+    def check_tensor_name(self, name: str) -> None:
+        if self._look_up([name]) != [[name]]:
+            raise InvalidArgument(f"{name!r} is a node. Bind one of its outputs: {listed(self._meanings[name])}.")
+
+    def _results(self, wanted: Mapping[str, Device], feeds: dict[str, Any], sides: dict[str, Device]) -> dict[str, Any]:
+        tensors, plan = self._output_names, self._plan
+        overridden = frozenset(feeds.keys() - self.inputs.keys())
+        if overridden or not wanted.keys() <= set(tensors):
+            tensors = tuple(sorted(wanted))
+            plan = self._extra_plan(tensors, overridden)
+        if not sides and all(device is HOST for device in wanted.values()):
+            return dict(zip(tensors, plan.run(feeds), strict=True))
+        assert plan.rewired
+        plan = plan.rewired(tuple(sides.items()), tuple(wanted.get(name) for name in tensors))
+        results = dict(zip(tensors, plan.run(feeds), strict=True))
+        taken = set(map(id, (*feeds.values(), *plan.slots)))
+        for name, device in wanted.items():
+            if device != HOST and id(results[name]) in taken:  # A feed, a weight or another result.
+                with blaming(device.name, f"copying {name!r}"):
+                    results[name] = device.upload(device.download(results[name]))
+            taken.add(id(results[name]))
+        return results
 
     def _rehearse(self) -> None:
         """Inference objects to the new shapes. It can be wrong, so a run on zeros decides."""
@@ -140,7 +180,8 @@ class Engine:
 
     def _build(self, prepared: Prepared) -> Plan:
         start = time.perf_counter()
-        plan = Compiler(self.parts.preparer, self.parts.members, self.parts.partitioner, self._warn).plan(prepared)
+        parts = self.parts
+        plan = Compiler(parts.preparer, parts.members, parts.partitioner, self._warn, parts.uploads).plan(prepared)
         nodes, seconds = len(prepared.graph.nodes), time.perf_counter() - start
         self.parts.log(logging.INFO, f"Compiled {nodes} nodes into {len(plan.steps)} steps in {seconds:.2f} s.")
         return plan

@@ -25,6 +25,14 @@ class UnsupportedOperator(SpliceError, NotImplementedError):
     """None of the session's providers runs some of the model's nodes."""
 
 
+class ProviderUnavailable(SpliceError, RuntimeError):
+    """The provider exists, but this machine lacks a package or a device that it needs."""
+
+
+class OutOfMemory(SpliceError, MemoryError):
+    """A device has no memory left for the run. The session stays usable."""
+
+
 class PluginError(SpliceError, RuntimeError):
     """A plugin could not be loaded, or broke the contract."""
 

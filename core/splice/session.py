@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from splice.contract import ProviderSpec
+from splice.binding import IOBinding
+from splice.contract import HOST, ProviderSpec
 from splice.cores import usable_cores
 from splice.engine import Engine, Parts
 from splice.errors import InvalidArgument, SessionClosed
@@ -23,7 +24,9 @@ from splice.plan.compiler import wanted_whole
 from splice.plugins.lineup import Member, start, start_lineup
 from splice.plugins.registry import FALLBACK, Registry
 from splice.signature import NodeArg
+from splice.values import OrtValue
 
+Result = TypeVar("Result")
 ProviderArgument = str | ProviderSpec | tuple[str | ProviderSpec, Mapping[str, Any]]
 
 
@@ -79,13 +82,24 @@ class InferenceSession:
         A name may be that of an output, an inner tensor or a node; a node with several outputs gives a list.
         The first run that asks for a new set of inner tensors compiles a plan for them.
         """
-        self._runs.append(None)  # Before the engine is taken, so that `close` cannot miss this run.
-        try:
-            return self._open().run(output_names, input_feed)
-        finally:
-            self._runs.pop()
-            if self._engine is None:
-                self._shut_down()
+        return self._running(Engine.run, output_names, input_feed)
+
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any]
+    ) -> list[OrtValue]:
+        """Like `run`, with each result as an OrtValue on the host."""
+        return [OrtValue(result, HOST) for result in self.run(output_names, input_dict_ort_values)]
+
+    def io_binding(self) -> IOBinding:
+        """A new, empty set of bindings for `run_with_iobinding`."""
+        self._open()
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding) -> None:
+        """Run on the bound inputs. It may return before a device has finished; reading a result waits."""
+        if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
+            raise InvalidArgument("run_with_iobinding takes a binding made by this session's io_binding().")
+        self._running(iobinding._run)
 
     def resize(self, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
         """Fix the shapes of some inputs and compile for them now. None leaves a dimension open.
@@ -110,6 +124,15 @@ class InferenceSession:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _running(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        self._runs.append(None)  # Before the engine is taken, so that `close` cannot miss this run.
+        try:
+            return work(self._open(), *arguments)
+        finally:
+            self._runs.pop()
+            if self._engine is None:
+                self._shut_down()
 
     def _shut_down(self) -> None:
         if not self._runs and self._close_providers.alive:

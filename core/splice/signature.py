@@ -11,7 +11,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from splice.contract import HOST, Device
 from splice.errors import InvalidArgument, InvalidModel
+from splice.values import OrtValue
 from splice.wording import listed, shape_text, suggestion
 
 Dims = tuple[int | str | None, ...]
@@ -64,7 +66,7 @@ def inferred_port(declared: Port, value: ir.Value, resized: bool) -> Port:
     """An output as inference found it, under the model's own names for the dimensions that stay open."""
     port = declared
     if isinstance(value.type, ir.TensorType) and value.dtype:
-        port = replace(port, type=f"tensor({value.dtype.name.lower()})")
+        port = replace(port, type=f"tensor({value.dtype.name.lower()})", dtype=value.dtype.numpy())
     names = port.shape and tuple(None if resized and isinstance(dim, int) else dim for dim in port.shape)
     if value.shape is None or not isinstance(value.type, ir.TensorType):
         return replace(port, shape=names)
@@ -92,30 +94,67 @@ def _type_text(kind: onnx.TypeProto) -> str:
     return f"tensor({element(kind.tensor_type.elem_type)})"
 
 
-def check_feeds(feeds: Mapping[str, Any], required: Mapping[str, Port], optional: Mapping[str, Port]) -> dict[str, Any]:
-    """The feeds as kernels take them: read-only, contiguous and aligned. Those that already are stay in place."""
+def check_feeds(
+    feeds: Mapping[str, Any], required: Mapping[str, Port], optional: Mapping[str, Port]
+) -> tuple[dict[str, Any], dict[str, Device]]:
+    """The feeds as kernels take them, and the devices of those that are not on the host.
+
+    Arrays are read-only, contiguous and aligned. Those that already are stay in place.
+    """
     if not isinstance(feeds, Mapping):
         raise InvalidArgument(
             f"The feeds must be a dict from input name to array, but got {type(feeds).__name__}. "
             f"The inputs are {listed(required)}."
         )
-    checked = {}
+    checked, sides = {}, {}
     for name, feed in feeds.items():
         port = required.get(name) or optional.get(name)
         if port is None:
             raise no_such_input(name, required)
-        checked[name] = _value(feed, port)
+        if type(feed) is not np.ndarray and isinstance(feed := _shared(feed, port), OrtValue):
+            checked[name], sides[name] = _resident(feed, port), feed._device
+        else:
+            checked[name] = _value(feed, port)
     if len(checked) < len(required):
         checked = {name: None for name, port in required.items() if port.type.startswith("optional")} | checked
     if missing := [name for name in required if name not in checked]:
         raise InvalidArgument(f"The feeds lack {listed(missing)}. Feed every input: {listed(required)}.")
-    return checked
+    return checked, sides
 
 
 def no_such_input(name: object, inputs: Mapping[str, Port]) -> InvalidArgument:
     return InvalidArgument(
         f"The model has no input {name!r}.{suggestion(name, inputs)} Its inputs are {listed(inputs)}."
     )
+
+
+def _shared(feed: Any, port: Port) -> Any:
+    """Another library's tensor as an array, or as an OrtValue if it lies on a device."""
+    if not isinstance(feed, OrtValue | np.ndarray) and hasattr(feed, "__dlpack__"):
+        try:
+            feed = OrtValue.from_dlpack(feed)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"Input {port.name!r}: {error}") from None
+    return feed._tensor if isinstance(feed, OrtValue) and feed._device == HOST else feed
+
+
+def _resident(feed: OrtValue, port: Port) -> Any:
+    if port.dtype is None or feed._dtype() != port.dtype:
+        raise InvalidArgument(f"Input {port.name!r} must be a {port.type}, but got {feed!r}. Convert it.")
+    if hasattr(feed._tensor, "shape"):  # An opaque tensor would have to be downloaded to be measured.
+        _check_shape(tuple(feed._tensor.shape), port)
+    return feed._tensor
+
+
+def _check_shape(shape: tuple[int, ...], port: Port) -> None:
+    if port.shape is None or shape == port.shape:
+        return
+    same_rank = len(shape) == len(port.shape)
+    if not same_rank or any(type(want) is int and want != got for want, got in zip(port.shape, shape, strict=True)):
+        raise InvalidArgument(
+            f"Input {port.name!r} must have shape {shape_text(port.shape)}, but got {shape_text(shape)}. "
+            + ("Feed that shape, or change it with session.resize." if same_rank else "Reshape the array.")
+        )
 
 
 def _value(feed: Any, port: Port) -> Any:
@@ -147,15 +186,7 @@ def _tensor(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
                 f"{array.dtype.name}. Convert it with .astype({'str' if dtype.kind == 'O' else target})."
             )
         array = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(dtype)
-    if port.shape is not None and array.shape != port.shape:
-        same_rank = array.ndim == len(port.shape)
-        if not same_rank or any(
-            type(want) is int and want != got for want, got in zip(port.shape, array.shape, strict=True)
-        ):
-            raise InvalidArgument(
-                f"Input {port.name!r} must have shape {shape_text(port.shape)}, but got {shape_text(array.shape)}. "
-                + ("Feed that shape, or change it with session.resize." if same_rank else "Reshape the array.")
-            )
+    _check_shape(array.shape, port)
     flags = array.flags
     array = array.view() if flags.c_contiguous and flags.aligned else array.copy()
     array.flags.writeable = False
@@ -165,7 +196,7 @@ def _tensor(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
 def _to_array(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
     """Python numbers have no width of their own, so they take the input's if they keep their value."""
     try:
-        array = np.asarray(feed)
+        array = np.asarray(_shared(feed, port))
         if isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic):
             if array.size == 0 or (dtype.kind == "f" and array.dtype.kind in "fiu"):
                 return array.astype(dtype)

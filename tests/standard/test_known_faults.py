@@ -10,7 +10,7 @@ from support.models import Level, session
 
 
 @pytest.mark.parametrize("level", [Level.ORT_DISABLE_ALL, Level.ORT_ENABLE_ALL], ids=lambda level: level.name)
-@pytest.mark.parametrize("provider", ["numpy", "fused"])
+@pytest.mark.parametrize("provider", ["numpy", "fused", "torch"])
 @pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("cases/*.onnxtxt")), ids=lambda path: path.stem)
 def test_case(path, provider, level):
     model, stored = onnx.parser.parse_model(path.read_text()), np.load(path.with_suffix(".npz"))

@@ -8,6 +8,7 @@ import onnxruntime
 import splice
 
 Level = splice.GraphOptimizationLevel
+PROVIDERS = ["numpy", "fused", "torch"]
 
 
 def model(text, opset=18, **weights):

@@ -6,6 +6,7 @@ import onnx
 
 from splice_fused.lower.rules import RULES
 from splice_numpy.provider import table
+from splice_torch.provider import claims
 
 PAGE = Path(__file__).parents[2] / "docs/operators.md"
 ONNX_VERSION = "1.24"
@@ -30,8 +31,8 @@ INTRODUCTION = f"""\
 
 The numpy provider runs every operator of onnx {ONNX_VERSION}, in every opset and type, and the `com.microsoft`
 operators that published models carry. A cell gives the first opset that a provider runs. "function" means that
-the node is replaced by its schema's function, whose nodes may run on any provider. For the limits of the fused
-provider's kernels, see [its page](fused.md).
+the node is replaced by its schema's function, whose nodes may run on any provider. The limits of
+[fused](fused.md) and [torch](torch.md) are on their own pages.
 
 ## Limits
 
@@ -45,8 +46,8 @@ provider's kernels, see [its page](fused.md).
 
 ## The standard's cases
 
-Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,201 pass, with numpy alone and with fused first. The tests run
-them all, and onnx's simple-model and converted-model cases. These fail:
+Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,201 pass, with numpy alone and with fused first; with torch
+first, 2,202. The tests run them all, and onnx's simple-model and converted-model cases. These fail:
 
 | Cases | Reason |
 |---|---|
@@ -55,6 +56,7 @@ them all, and onnx's simple-model and converted-model cases. These fail:
 
 def page():
     numpy = {key: since for key, since in table.operators().items() if key[0] != "ai.splice"}
+    fused, torch = {("", name): rule.since for name, rule in RULES.items()}, claims.table.operators()
     first, functions = {}, set()
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
         first.setdefault(key := (schema.domain, schema.name), schema.since_version)
@@ -65,11 +67,10 @@ def page():
         (domain, name), start = key, first.get(key, 1)
         if domain not in domains:
             domains.add(domain)
-            lines += ["", f"## {domain or 'ai.onnx'}", "", "| Operator | numpy | fused |", "|---|---|---|"]
+            lines += ["", f"## {domain or 'ai.onnx'}", "", "| Operator | numpy | fused | torch |", "|---|---|---|---|"]
         reference = max(numpy[key], start) if key in numpy else "function" if key in functions else "missing"
-        lines.append(
-            f"| {name} | {reference} | {max(RULES[name].since, start) if not domain and name in RULES else ''} |"
-        )
+        others = [max(each[key], start) if key in each else "" for each in (fused, torch)]
+        lines.append(f"| {name} | {reference} | {others[0]} | {others[1]} |")
     return INTRODUCTION + "\n".join(lines) + "\n"
 
 

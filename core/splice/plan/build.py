@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any
 
 from onnx_ir import Value
@@ -14,9 +15,12 @@ from splice.errors import Unsupported
 from splice.model.context import GraphContext
 from splice.model.order import subgraph
 from splice.plan.place import Declines, Partitioner, place
-from splice.plan.steps import Compute, Plan, Transfer
+from splice.plan.steps import Compute, Plan, Sides, Transfer
+from splice.plan.uploads import Uploads
 from splice.plugins.lineup import Member, blaming
 from splice.wording import listed
+
+MOST_WIRINGS = 16
 
 
 @dataclass(frozen=True)
@@ -37,27 +41,15 @@ class Planner:
     partitioner: Partitioner
     ctx: GraphContext
     warn: Callable[[str], None]
+    uploads: Uploads
 
     def plan(self, graph: Subgraph, members: Sequence[Member], declines: Declines) -> Plan:
-        wiring = _Wiring(self.ctx)
-        feeds = {str(v.name): wiring.make(v, HOST) for v in graph.inputs if v not in self.ctx.constants}
-        for each in self._compile(graph, members, declines):
-            inputs, outputs = each.partition.inputs, each.partition.outputs
-            reads = [
-                0 if value in each.baked else wiring.fetch(value, device)
-                for value, device in zip(inputs, each.devices(inputs), strict=True)
-            ]
-            writes = list(map(wiring.make, outputs, each.devices(outputs)))
-            wiring.steps.append(Compute(each.partition, each.member, each.kernel, _Fallback(self, each), reads, writes))
-        results = [wiring.fetch(value, HOST) for value in graph.outputs]
-
-        last_use = {slot: i for i, step in enumerate(wiring.steps) for slot in (*step.reads, *step.writes)}
-        frees: list[list[int]] = [[] for _ in wiring.steps]
-        for slot in last_use.keys() - set(results):
-            frees[last_use[slot]].append(slot)
-        granted = {(n, s.member.name) for s in wiring.steps if isinstance(s, Compute) for n in s.partition.nodes}
+        compiled = [(each, _Fallback(self, each)) for each in self._compile(graph, members, declines)]
+        wire = partial(_wire, graph, compiled, self.ctx, self.uploads)
+        granted = {(node, each.member.name) for each, _ in compiled for node in each.partition.nodes}
         reasons = {(str(key[0].name), key[1]): reason for key, reason in declines.items() if key not in granted}
-        return Plan(wiring.slots, feeds, wiring.steps, frees, results, reasons)
+        plan = wire((), (HOST,) * len(graph.outputs))
+        return replace(plan, declines=reasons, rewired=lru_cache(MOST_WIRINGS)(wire))
 
     def _compile(self, graph: Subgraph, members: Sequence[Member], declines: Declines) -> Iterator[_Compiled]:
         names = [member.name for member in members]
@@ -74,11 +66,39 @@ class Planner:
                 yield _Compiled(partition, member, successors, kernel, ctx.baked)
 
 
+def _wire(
+    graph: Subgraph,
+    compiled: Sequence[tuple[_Compiled, _Fallback]],
+    ctx: GraphContext,
+    uploads: Uploads,
+    fed: Sides,
+    wanted: tuple[Device | None, ...],
+) -> Plan:
+    wiring, sides = _Wiring(ctx, uploads), dict(fed)
+    feeds = {str(v.name): wiring.make(v, sides.get(str(v.name), HOST)) for v in graph.inputs if v not in ctx.constants}
+    for each, fallback in compiled:
+        inputs, outputs = each.partition.inputs, each.partition.outputs
+        reads = [
+            0 if value in each.baked else wiring.fetch(value, device)
+            for value, device in zip(inputs, each.devices(inputs), strict=True)
+        ]
+        writes = list(map(wiring.make, outputs, each.devices(outputs)))
+        wiring.steps.append(Compute(each.partition, each.member, each.kernel, fallback, reads, writes))
+    results = [wiring.fetch(value, to) if to else 0 for value, to in zip(graph.outputs, wanted, strict=True)]
+
+    last_use = {slot: i for i, step in enumerate(wiring.steps) for slot in (*step.reads, *step.writes)}
+    frees: list[list[int]] = [[] for _ in wiring.steps]
+    for slot in last_use.keys() - set(results):
+        frees[last_use[slot]].append(slot)
+    return Plan(wiring.slots, feeds, wiring.steps, frees, results)
+
+
 @dataclass
 class _Wiring:
     """Gives each tensor one slot per device that it visits. Slot 0 is always None."""
 
     ctx: GraphContext
+    uploads: Uploads
     slots: list[Any] = field(default_factory=lambda: [None])
     steps: list[Transfer | Compute] = field(default_factory=list)
     copies: dict[Value, dict[Device, int]] = field(default_factory=dict)
@@ -94,7 +114,7 @@ class _Wiring:
             return copies[device]
         if (constant := self.ctx.constant(value)) is not None:
             with blaming(device.name, f"uploading {value.name!r}"):
-                return self.make(value, device, device.upload(constant))
+                return self.make(value, device, self.uploads.of(constant, device))
         source = next(iter(copies)) if device == HOST else HOST
         step = Transfer(str(value.name), source, device, [self.fetch(value, source)], [self.make(value, device)])
         self.steps.append(step)

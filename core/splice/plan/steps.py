@@ -12,6 +12,9 @@ from splice.contract import HOST, Device, Kernel, Partition
 from splice.errors import InvalidArgument, PluginError, SpliceError, Unsupported
 from splice.plugins.lineup import Member, blaming, failure
 
+Sides = tuple[tuple[str, Device], ...]
+"""The feeds that are not on the host, by name."""
+
 
 @dataclass(frozen=True)
 class Transfer:
@@ -64,6 +67,8 @@ class Plan:
     frees: Sequence[Sequence[int]]
     """For each step, the slots that nothing reads after it."""
     outputs: Sequence[int]
+    rewired: Callable[[Sides, tuple[Device | None, ...]], Plan] | None = None
+    """The same kernels, for feeds that lie on devices and outputs that are to stay on them (None: unwanted)."""
     declines: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """The reason, by node name and provider."""
     bodies: Mapping[tuple[str, str], Plan] = field(default_factory=dict)

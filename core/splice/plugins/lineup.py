@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx_ir import Node
@@ -49,19 +49,23 @@ def blaming(provider: str, doing: str, nodes: Sequence[Node] = ()) -> Iterator[N
 
 def start_lineup(registry: Registry, requests: Sequence[Request], allow_fallback: bool) -> list[Member]:
     requests = requests or [(name, {}) for name in registry.default_order if allow_fallback or name != FALLBACK]
-    chosen: dict[str, tuple[ProviderSpec, dict[str, Any]]] = {}
+    chosen: list[tuple[ProviderSpec, dict[str, Any]]] = []
     for wanted, options in requests:
         if not isinstance(wanted, str | ProviderSpec):
             raise InvalidArgument(f"A provider is given by its name or its ProviderSpec, but got {wanted!r}.")
-        spec = registry.find(wanted) if isinstance(wanted, str) else wanted
-        if spec.name in chosen:
-            raise InvalidArgument(f"Provider {spec.name!r} is listed twice. List it once.")
-        chosen[spec.name] = spec, options
-    if allow_fallback and FALLBACK not in chosen:
-        chosen[FALLBACK] = registry.find(FALLBACK), {}
+        chosen.append((registry.find(wanted) if isinstance(wanted, str) else wanted, options))
+    if allow_fallback and all(spec.name != FALLBACK for spec, _ in chosen):
+        chosen.append((registry.find(FALLBACK), {}))
     members: list[Member] = []
     try:
-        members.extend(start(spec, options) for spec, options in chosen.values())
+        seen: dict[str, list[Device]] = {}
+        for spec, options in chosen:
+            members.append(member := start(spec, options))
+            if member.device in (devices := seen.setdefault(spec.name, [])):
+                raise InvalidArgument(f"Provider {spec.name!r} is listed twice. List it once for each device.")
+            if devices:
+                members[-1] = replace(member, name=f"{spec.name}@{member.device.name}")
+            devices.append(member.device)
     except BaseException:
         for member in members:
             member.close()

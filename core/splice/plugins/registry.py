@@ -35,7 +35,7 @@ class Listing:
 class Registry:
     def __init__(self) -> None:
         config = _config()
-        self.default_order: list[str] = [entry["name"] for entry in config["provider"]]
+        self.default_order: list[str] = config["order"]
         self._manager = pluggy.PluginManager("splice")
         self._manager.add_hookspecs(hookspecs)
         self._partitioner = importlib.import_module(config["partitioner"])
@@ -55,7 +55,7 @@ class Registry:
         return self._listings
 
     def find(self, name: str) -> ProviderSpec:
-        listings = self._listings if name in self.default_order else self.listings()
+        listings = self._listings if any(each.name == name for each in self._listings) else self.listings()
         matches = [listing for listing in listings if listing.name == name]
         for listing in matches:
             if listing.spec:

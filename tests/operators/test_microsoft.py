@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from splice.errors import UnsupportedOperator
-from support.models import assert_close, graph, ints, normal, oracle, session
+from support.models import PROVIDERS, assert_close, graph, ints, normal, oracle, session
 
 RNG = np.random.default_rng(0)
 
@@ -27,12 +27,13 @@ def agree(node, *inputs, outputs="y", steps=0, domain="com.microsoft."):
     data = graph(
         f"{outputs} = {domain}{node}({call})", feeds, outputs.replace('"",', "").replace(",", ""), opset=21, **arrays
     )
-    got, want = session(data, "numpy").run(None, feeds), oracle(data, feeds)
-    if steps:
-        assert got[0].dtype == want[0].dtype
-        np.testing.assert_allclose(got[0].astype(int), want[0].astype(int), atol=steps, strict=True)
-    else:
-        assert_close(got, want, 2e-5)
+    for provider in PROVIDERS:
+        got, want = session(data, provider).run(None, feeds), oracle(data, feeds)
+        if steps:
+            assert got[0].dtype == want[0].dtype
+            np.testing.assert_allclose(got[0].astype(int), want[0].astype(int), atol=steps, strict=True)
+        else:
+            assert_close(got, want, 2e-5)
 
 
 X = normal(2, 5, 16)

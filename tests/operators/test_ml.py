@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.models import assert_close, graph, ints, model, normal, oracle, session
+from support.models import PROVIDERS, assert_close, graph, ints, model, normal, oracle, session
 
 X = {"x": normal(9, 3)}
 TREES = """nodes_treeids = [0, 0, 0, 1, 1, 1, 1, 1], nodes_nodeids = [0, 1, 2, 0, 1, 2, 3, 4],
@@ -21,7 +21,8 @@ def numbers(count, seed=0):
 
 def agree(node, feeds=X, outputs="y", **weights):
     data = graph(f"{', '.join(outputs.split())} = ai.onnx.ml.{node}", feeds, outputs, **weights)
-    assert_close(session(data, "numpy").run(None, feeds), oracle(data, feeds), 1e-4)
+    for provider in PROVIDERS:
+        assert_close(session(data, provider).run(None, feeds), oracle(data, feeds), 1e-4)
 
 
 @pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])

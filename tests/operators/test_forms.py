@@ -5,18 +5,19 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from support.models import assert_close, graph, ints, normal, oracle, session
+from support.models import PROVIDERS, assert_close, graph, ints, normal, oracle, session
 
 IMAGE = {"x": normal(2, 4, 7, 6)}
-both = pytest.mark.parametrize("provider", ["numpy", "fused"])
+everywhere = pytest.mark.parametrize("provider", PROVIDERS)
 
 
-def agree(body, opset, feeds=IMAGE, outputs="y", provider="numpy", **weights):
+def agree(body, opset, feeds=IMAGE, outputs="y", provider=None, **weights):
     data = graph(body, feeds, outputs, opset, **weights)
-    assert_close(session(data, provider).run(None, feeds), oracle(data, feeds), 2e-5)
+    for each in [provider] if provider else PROVIDERS:
+        assert_close(session(data, each).run(None, feeds), oracle(data, feeds), 2e-5)
 
 
-@both
+@everywhere
 @pytest.mark.parametrize(
     ("opset", "node"),
     [
@@ -55,7 +56,7 @@ def test_older_forms(opset, node, provider):
     agree(f"y = {node}", opset, provider=provider, **constants)
 
 
-@both
+@everywhere
 def test_forms_older_than_onnxruntime_runs(provider):
     x, row = IMAGE["x"], normal(4)
     body = """a = Add<broadcast = 1, axis = 1>(x, row)  b, c = Split<axis = 1, split = [1, 3]>(a)
@@ -92,7 +93,7 @@ def test_resize(coordinates, mode):
 @pytest.mark.parametrize(
     "node", ["Conv<{}>(x, w)", "ConvTranspose<{}>(x, w)", "MaxPool<{}>(x)", "AveragePool<{}>(x)", "LpPool<{}>(x)"]
 )
-@both
+@everywhere
 def test_auto_pad(node, auto_pad, provider):
     attributes = f'auto_pad = "{auto_pad}", strides = [2, 1], kernel_shape = [3, 2]'
     agree(f"y = {node.format(attributes)}", 19, provider=provider, w=normal(4, 4, 3, 2))

@@ -1,0 +1,63 @@
+"""Bad indices and divisors on a device that nothing may wait for.
+
+A GPU answers a bad index with an assertion that ruins the process's context, and looking first would mean waiting.
+So an operator notes the fault in a flag on the device, and goes on with harmless values. The flag travels with the
+kernel's results, and whoever reads one of them gets the error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from splice.errors import InvalidArgument
+
+OUT_OF_RANGE, ZERO_DIVISOR = 1, 2
+_MESSAGES = {OUT_OF_RANGE: "an index is out of range", ZERO_DIVISOR: "an integer is divided by zero"}
+_MARK = "splice_fault"
+
+noted: ContextVar[tuple[str, list[Tensor]]] = ContextVar("faults")
+"""The type of the device that a kernel is running on, and its flags."""
+
+
+def refuse(bad: Tensor, fault: int) -> None:
+    kind, flags = noted.get(("", list[Tensor]()))
+    if bad.device.type == kind:
+        flags.append(bad.any() * fault)
+    elif bad.any():
+        raise ValueError(_MESSAGES[fault])
+
+
+def positions(indices: Tensor, size: int, *, from_end: bool = True) -> Tensor:
+    """Indices as int64 from 0 to below `size`."""
+    indices = indices.long()
+    if not indices.numel():
+        return indices
+    if not size:
+        raise ValueError(_MESSAGES[OUT_OF_RANGE])
+    refuse(indices.clamp(-size * from_end, size - 1) != indices, OUT_OF_RANGE)
+    return indices % size
+
+
+def marks(tensors: Iterable[object]) -> list[Tensor]:
+    return list({id(flag): flag for tensor in tensors if (flag := getattr(tensor, _MARK, None)) is not None}.values())
+
+
+def worst(flags: list[Tensor]) -> Tensor | None:
+    return torch.stack(flags).amax() if len(flags) > 1 else next(iter(flags), None)
+
+
+def mark(tensor: Tensor, flag: Tensor) -> None:
+    setattr(tensor, _MARK, flag)
+
+
+def raise_if_noted(flag: Tensor | None) -> None:
+    if flag is not None and (fault := int(flag)):
+        raise InvalidArgument(f"On device '{flag.device}', {_MESSAGES[fault]}. Check the feeds' values.")
+
+
+def raise_if_marked(tensor: Tensor) -> None:
+    raise_if_noted(getattr(tensor, _MARK, None))

@@ -1,0 +1,101 @@
+"""A program behind the kernel contract."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splice.errors import Unsupported
+from splice_torch import faults
+from splice_torch.memory import from_array, to_array, typed_exhaustion
+from splice_torch.program import Program
+from splice_torch.replay import Replays
+from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads
+
+
+def _without_autocast(kind: str) -> Any:
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+class CpuKernel:
+    """Takes and gives numpy arrays, which share their memory with its tensors."""
+
+    def __init__(self, program: Program, fed: Sequence[int], threads: int) -> None:
+        self._program, self._fed, self._threads = program, fed, threads
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        with limited_threads(self._threads), CPU_PRECISION.at("ieee"), _without_autocast("cpu"), torch.inference_mode():
+            return list(map(to_array, self._program([from_array(inputs[i]) for i in self._fed])))
+
+
+class DeviceKernel:
+    """Queues the work on the device's current stream, and returns without waiting."""
+
+    def __init__(
+        self,
+        program: Program,
+        fed: Sequence[int],
+        on_host: tuple[Sequence[bool], Sequence[bool]],
+        threads: int,
+        graphs: bool,
+        tf32: bool,
+    ) -> None:
+        self._device, self._fed, self._threads = program.device, fed, threads
+        self._host_inputs, self._host_outputs = on_host
+        self._precision = "tf32" if tf32 else "ieee"
+        self._weights = {_memory(slot) for slot in program.slots if isinstance(slot, Tensor)}
+        self._program = program
+        recordable = graphs and program.repeatable
+        self._graphs = Replays(partial(_flagged, program, []), self._host_inputs) if recordable else None
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        tensors = [
+            from_array(inputs[i]) if host else inputs[i] for i, host in zip(self._fed, self._host_inputs, strict=True)
+        ]
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            raise Unsupported("torch does not compute with one of the inputs' types")
+        with (
+            torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext(),
+            limited_threads(self._threads),
+            CUDA_PRECISION.at(self._precision),
+            _without_autocast("cuda"),
+            typed_exhaustion(self._device),
+            torch.no_grad(),
+        ):
+            earlier = faults.marks(tensors)
+            results = self._graphs(tensors) if self._graphs else _flagged(self._program, earlier, tensors)
+            count = len(self._host_outputs)
+            flag = faults.worst(results[count:] + (earlier if self._graphs else []))
+            taken, outputs = self._weights | set(map(_memory, tensors)), list[Any]()
+            for result, host in zip(results[:count], self._host_outputs, strict=True):
+                outputs.append(to_array(result) if host else _own(result, taken, flag))
+        return outputs
+
+
+def _flagged(program: Program, earlier: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, and then a flag if a fault is possible."""
+    token = faults.noted.set((program.device.type, flags := list(earlier)))
+    try:
+        outputs = program(inputs)
+    finally:
+        faults.noted.reset(token)
+    return outputs if (flag := faults.worst(flags)) is None else [*outputs, flag]
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _own(result: Tensor, taken: set[int], flag: Tensor | None) -> Tensor:
+    """A result may reach the caller as it is, so it shares memory with no input, weight or other result."""
+    if _memory(result) in taken or not result.is_contiguous():
+        result = result.clone(memory_format=torch.contiguous_format)
+    taken.add(_memory(result))
+    if flag is not None:
+        faults.mark(result, flag)
+    return result

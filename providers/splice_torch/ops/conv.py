@@ -1,0 +1,152 @@
+"""Convolution and pooling. torch pads both ends alike, so any other padding is added first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from onnx_ir import Node
+from torch import Tensor
+from torch.nn import functional
+
+import splice
+from splice import WindowAxis, transposed_window_axes, window_axes
+from splice.errors import Unsupported
+from splice_torch.ops.activation import activate
+from splice_torch.ops.shape import padded
+from splice_torch.table import MICROSOFT, Kind, op
+
+
+def _by_rank(name: str, x: Tensor) -> Callable[..., Tensor]:
+    if not 3 <= x.ndim <= 5:
+        raise Unsupported("torch has windows of 1 to 3 axes only")
+    return getattr(functional, f"{name}{x.ndim - 2}d")
+
+
+def _channels_last(constants: Sequence[Tensor | None], _: Mapping[str, Any]) -> dict[int, Callable[[], Tensor]]:
+    """With such weights torch keeps images channels-last, which its fastest kernels take."""
+    weights = constants[1]
+    if weights is None or weights.ndim not in (3, 4):
+        return {}
+    return {1: lambda: weights.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)}
+
+
+def _check_weights(x: Tensor, w: Tensor, window: Mapping[str, Any]) -> None:
+    if x.ndim != w.ndim or list(window.get("kernel_shape") or w.shape[2:]) != list(w.shape[2:]):
+        raise ValueError(f"weights of shape {list(w.shape)} do not match the input, or kernel_shape")
+    if 0 in (*x.shape[1:], *w.shape):
+        raise Unsupported("torch convolves no empty images")
+
+
+@op("Conv", Kind.HEAVY, floats=True, arrange=_channels_last)
+def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any) -> Tensor:
+    _check_weights(x, w, window)
+    axes = window_axes(x.shape[2:], w.shape[2:], window)
+    both = [min(a.before, a.after) for a in axes]
+    x = padded(x, [(a.before - least, a.after - least) for a, least in zip(axes, both, strict=True)])
+    strides, dilations = [a.stride for a in axes], [a.dilation for a in axes]
+    if x.ndim == 3:  # Only as an image of one row can it be channels-last.
+        x, w = (each.mT[:, None].movedim(3, 1) for each in (x, w))
+        return functional.conv2d(x, w, bias, [1, *strides], [0, *both], [1, *dilations], group)[:, :, 0]
+    return _by_rank("conv", x)(x, w, bias, strides, both, dilations, group)
+
+
+@op("FusedConv", Kind.HEAVY, domain=MICROSOFT, floats=True, arrange=_channels_last)
+def fused_conv(*inputs: Any, activation: str = "", activation_params: Sequence[float] = (), **window: Any) -> Tensor:
+    y = conv(*inputs[:3], **window)
+    return activate(y + inputs[3] if len(inputs) > 3 else y, activation, activation_params)
+
+
+@op("ConvTranspose", Kind.HEAVY, floats=True)
+def conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int, **window: Any) -> Tensor:
+    _check_weights(x, w, window)
+    axes, outputs = transposed_window_axes(x.shape[2:], w.shape[2:], window)
+    strides, dilations = [a.stride for a in axes], [a.dilation for a in axes]
+    full = [(a.output - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 for a in axes]
+    ends = [size - a.before - out for size, a, out in zip(full, axes, outputs, strict=True)]
+    if all(a.before == end for a, end in zip(axes, ends, strict=True)) and all(outputs):
+        return _by_rank("conv_transpose", x)(x, w, bias, strides, ends, 0, group, dilations)
+    y = _by_rank("conv_transpose", x)(x, w, None, strides, 0, 0, group, dilations)
+    y = padded(y, [(-a.before, -end) for a, end in zip(axes, ends, strict=True)])
+    return y if bias is None else y + bias.reshape(-1, *[1] * len(axes))
+
+
+def _spanned(x: Tensor, axes: Sequence[WindowAxis], fill: float) -> Tensor:
+    """x with just what the windows read."""
+    if 0 in x.shape[1:]:
+        raise Unsupported("torch pools no empty images")
+    spans = [(a.output - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 for a in axes]
+    sides = zip(axes, spans, x.shape[2:], strict=True)
+    return padded(x, [(a.before, max(span - size - a.before, 0)) for a, span, size in sides], fill)
+
+
+def _without_indices(node: Node, _: splice.Context) -> str | None:
+    return "torch numbers a maximum's place otherwise" if any(value.name for value in node.outputs[1:]) else None
+
+
+@op("MaxPool", Kind.HEAVY, check=_without_indices)
+def max_pool(x: Tensor, *, kernel_shape: list[int], storage_order: int = 0, **window: Any) -> Tensor:
+    if not x.is_floating_point():  # Of 8 bits, which float32 holds exactly.
+        return max_pool(x.float(), kernel_shape=kernel_shape, **window).clamp(torch.iinfo(x.dtype).min).to(x.dtype)
+    axes = window_axes(x.shape[2:], kernel_shape, window)
+    strides, dilations = [a.stride for a in axes], [a.dilation for a in axes]
+    own = all(
+        a.before <= a.kernel // 2 and (size + 2 * a.before - a.kernel) // a.stride + 1 == a.output and a.dilation == 1
+        for a, size in zip(axes, x.shape[2:], strict=True)
+    )
+    if own and x.numel():
+        return _by_rank("max_pool", x)(x, kernel_shape, strides, [a.before for a in axes])
+    y = _by_rank("max_pool", x)(_spanned(x, axes, -math.inf), kernel_shape, strides, 0, dilations)
+    return _cut(y, axes)
+
+
+def _cut(y: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
+    return y[(slice(None), slice(None), *(slice(a.output) for a in axes))]
+
+
+def _window_sums(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
+    y = _spanned(x, axes, 0)
+    if len(axes) == 2 and all(a.dilation == 1 for a in axes):
+        kernel, strides = [a.kernel for a in axes], [a.stride for a in axes]
+        return _cut(functional.avg_pool2d(y, kernel, strides, divisor_override=1), axes)
+    for axis, a in enumerate(axes, 2):
+        y = y.unfold(axis, (a.kernel - 1) * a.dilation + 1, a.stride)[..., :: a.dilation].sum(-1)
+    return _cut(y, axes)
+
+
+@op("AveragePool", Kind.HEAVY, widen=True)
+def average_pool(x: Tensor, *, kernel_shape: list[int], count_include_pad: int = 0, **window: Any) -> Tensor:
+    axes = window_axes(x.shape[2:], kernel_shape, window)
+    ones, counting = x.new_ones(1, 1, *x.shape[2:]), axes
+    if count_include_pad:
+        ones, counting = padded(ones, [(a.before, a.after) for a in axes], 1), [replace(a, before=0) for a in axes]
+    return _window_sums(x, axes) / _window_sums(ones, counting)
+
+
+@op("LpPool", Kind.HEAVY, widen=True)
+def lp_pool(x: Tensor, *, kernel_shape: list[int], p: float, **window: Any) -> Tensor:
+    return _window_sums(x.abs() ** p, window_axes(x.shape[2:], kernel_shape, window)) ** (1 / p)
+
+
+def _globally(x: Tensor, function: Callable[..., Tensor]) -> Tensor:
+    if x.ndim < 3 or 0 in x.shape[2:]:
+        raise Unsupported("torch pools no empty images")
+    return function(x, tuple(range(2, x.ndim)), keepdim=True)
+
+
+@op("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return _globally(x, torch.mean)
+
+
+@op("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return _globally(x, torch.amax)
+
+
+@op("GlobalLpPool", widen=True)
+def global_lp_pool(x: Tensor, *, p: float) -> Tensor:
+    return _globally(x.abs() ** p, torch.sum) ** (1 / p)

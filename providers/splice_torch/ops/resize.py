@@ -1,0 +1,68 @@
+"""Resize, Upsample and GridSample. torch's interpolation has other coordinates, so Resize uses the core's taps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from splice import ResizeAxis, resize_axes
+from splice.errors import Unsupported
+from splice_torch.staging import staged
+from splice_torch.table import Kind, choose, op
+
+Numbers = Sequence[float] | None
+
+
+def _repeats(each: ResizeAxis, size: int) -> bool:
+    """Whether it only repeats each pixel of an image, a power of two times: then torch's coordinates are exact."""
+    times = each.places.shape[1] // size
+    plain = each.weights is None and each.outside is None and each.axis > 1 and times.bit_count() == 1
+    return plain and np.array_equal(each.places[0], np.arange(size * times) // times)
+
+
+@op("Resize", Kind.HEAVY, since=11, sizes=[1, 2, 3], widen=True)
+def resize(x: Tensor, roi: Numbers = None, scales: Numbers = None, sizes: Numbers = None, **attributes: Any) -> Tensor:
+    axes = resize_axes(x.shape, attributes, roi=roi, scales=scales, sizes=sizes)
+    if x.ndim == 4 and x.is_floating_point() and x.numel() and all(_repeats(a, x.shape[a.axis]) for a in axes):
+        outputs = {each.axis: each.places.shape[1] for each in axes}
+        return functional.interpolate(x, [outputs.get(axis, x.shape[axis]) for axis in (2, 3)])
+    y, outside = x, np.array(False)
+    for each in axes:
+        along, places = (-1, *[1] * (x.ndim - 1 - each.axis)), staged(each.places, x.device)
+        if each.weights is None:
+            y = y.index_select(each.axis, places[0])
+        elif not x.is_floating_point():
+            raise Unsupported("torch interpolates floats only")
+        else:
+            taps = zip(places, staged(each.weights, x.device).to(x.dtype), strict=True)
+            y = reduce(torch.add, [y.index_select(each.axis, at) * weights.reshape(along) for at, weights in taps])
+        if each.outside is not None:
+            outside = outside | each.outside.reshape(along)
+    return y.masked_fill(staged(outside, x.device), attributes["extrapolation_value"]) if outside.any() else y
+
+
+@op("Resize", Kind.HEAVY, since=10, sizes=[1], widen=True)
+@op("Upsample", Kind.HEAVY, since=7, sizes=[1], widen=True)
+def upsample(x: Tensor, scales: Numbers, *, mode: str) -> Tensor:
+    return resize(x, None, scales, mode=mode)
+
+
+@op("GridSample", Kind.HEAVY, floats=True, widen=True)
+def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
+    names = {
+        "nearest": "nearest",
+        "linear": "bilinear",
+        "bilinear": "bilinear",
+        "cubic": "bicubic",
+        "bicubic": "bicubic",
+    }
+    name = choose(names, mode, "mode")
+    if x.ndim not in ((4,) if name == "bicubic" else (4, 5)) or not x.numel():
+        raise Unsupported(f"torch has no {name} sampling of a tensor of shape {list(x.shape)}")
+    return functional.grid_sample(x, grid.to(x.dtype), name, padding_mode, bool(align_corners))

@@ -1,0 +1,199 @@
+"""Calls wired together by slots, with each value on the side where it is needed."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from onnx_ir import Value
+from torch import Tensor
+
+import splice
+from splice.errors import InvalidArgument, SpliceError, Unsupported
+from splice_torch import faults
+from splice_torch.calls import Call
+from splice_torch.memory import CPU, exhausted, fetch, from_array
+from splice_torch.staging import staged
+from splice_torch.table import Kind
+
+Upload = Callable[[NDArray[Any], Hashable, Callable[[], Tensor]], Tensor]
+"""From a constant, the name of one of its forms and a way to make that on the host, to the device's copy."""
+
+
+class Side(enum.Enum):
+    DEVICE = enum.auto()
+    HOST = enum.auto()  # A tensor on the CPU.
+    LIST = enum.auto()  # Flat, of Python numbers.
+
+
+class Step(NamedTuple):
+    label: str
+    function: Callable[..., Any]
+    reads: Sequence[int]
+    writes: Sequence[int]
+    frees: list[int]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A pure function of tensors."""
+
+    device: torch.device
+    slots: Sequence[Any]
+    inputs: Sequence[int]
+    steps: Sequence[Step]
+    outputs: Sequence[int]
+    repeatable: bool
+    """Whether the inputs' shapes and the host's values fix all that the device is asked to do."""
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        slots, label = list(self.slots), ""
+        for slot, tensor in zip(self.inputs, inputs, strict=True):
+            slots[slot] = tensor
+        try:
+            for label, function, reads, writes, frees in self.steps:  # noqa: B007  The handler names the step.
+                result = function(*[slots[slot] for slot in reads])
+                if type(result) is tuple:
+                    for slot, tensor in zip(writes, result[: len(writes)], strict=True):
+                        slots[slot] = tensor
+                else:
+                    slots[writes[0]] = result
+                for slot in frees:
+                    slots[slot] = None
+        except (RuntimeError, ValueError, IndexError, ZeroDivisionError, OverflowError, Unsupported) as error:
+            slots = []
+            if (translated := self._translated(error, label)) is None:
+                raise
+            raise translated from None
+        return [slots[slot] for slot in self.outputs]
+
+    def _translated(self, error: Exception, label: str) -> SpliceError | None:
+        text = str(error).strip().split("\n")[0].rstrip(".")
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text:
+            return exhausted(self.device, error)
+        if isinstance(error, torch.AcceleratorError) or any(word in text for word in ("CUDA", "cuDNN", "device")):
+            return None if not isinstance(error, SpliceError) else error
+        if isinstance(error, NotImplementedError | Unsupported) or "not implemented for" in text:
+            return Unsupported(f"{label}: {text}")
+        return InvalidArgument(f"Cannot run {label}: {text}. Check the feeds' shapes and values.")
+
+
+@dataclass
+class Builder:
+    device: torch.device
+    ctx: splice.Context
+    upload: Upload
+    slots: list[Any] = field(default_factory=lambda: [None])
+    steps: list[Step] = field(default_factory=list)
+    places: dict[Value, dict[Side, int]] = field(default_factory=dict)
+    measured: set[int] = field(default_factory=lambda: {0})
+    """The slots that hold constants, or host values made of shapes and constants alone."""
+    repeatable: bool = True
+
+    def program(
+        self, inputs: Sequence[tuple[Value, Side]], calls: Sequence[Call], outputs: Sequence[tuple[Value, Side]]
+    ) -> Program:
+        given = [self._make(value, side) for value, side in inputs]
+        for call in calls:
+            self._add(call)
+        results = [self._read(value, side) for value, side in outputs]
+        last_use = {slot: step for step in self.steps for slot in (*step.reads, *step.writes)}
+        for slot in last_use.keys() - self.measured - set(results):
+            last_use[slot].frees.append(slot)
+        return Program(self.device, self.slots, given, self.steps, results, self.repeatable)
+
+    def _side(self, side: Side) -> Side:
+        return Side.DEVICE if side is Side.HOST and self.device == CPU else side
+
+    def _make(self, value: Value, side: Side, content: Any = None) -> int:
+        self.places.setdefault(value, {})[self._side(side)] = len(self.slots)
+        return self._hold(content)
+
+    def _hold(self, content: Any) -> int:
+        self.slots.append(content)
+        if content is not None:
+            self.measured.add(len(self.slots) - 1)
+        return len(self.slots) - 1
+
+    def _add(self, call: Call) -> None:
+        spec, side = call.operator, Side.HOST if call.on_host else Side.DEVICE
+        arrays = [self.ctx.constant(value) if value else None for value in call.inputs]
+        arranged = self._arranged(call, arrays) if spec.arrange else {}
+        reads = []
+        for i, (value, array) in enumerate(zip(call.inputs, arrays, strict=True)):
+            if value is None or i in arranged:
+                reads.append(self._hold(arranged.get(i)) if value else 0)
+            elif array is not None and array.ndim == 0 and i in spec.literals:
+                reads.append(self._hold(from_array(array).item()))
+            elif spec.kind is Kind.MEASURE and value in self.places:
+                reads.append(next(iter(self.places[value].values())))
+            else:
+                reads.append(self._read(value, Side.LIST if i in spec.sizes else side))
+        needed = max((i + 1 for i, value in enumerate(call.node.outputs) if value.name), default=1)
+        writes = [self._make(value, side) for value in call.node.outputs[:needed]]
+        self._step(call.label, call.bind(CPU if call.on_host else self.device), reads, writes, call.on_host)
+        if spec.kind is Kind.MEASURE:
+            self.measured.update(writes)
+        self.repeatable &= spec.kind is not Kind.UNIQUE
+
+    def _arranged(self, call: Call, arrays: Sequence[NDArray[Any] | None]) -> dict[int, Tensor]:
+        assert call.operator.arrange
+        forms = call.operator.arrange([None if each is None else from_array(each) for each in arrays], call.attributes)
+        name = (call.node.op_type, *map(id, arrays), repr(call.attributes))
+        return {
+            i: self.upload(array, name, forms[i]) for i, array in enumerate(arrays) if i in forms and array is not None
+        }
+
+    def _step(
+        self, label: str, function: Callable[..., Any], reads: list[int], writes: list[int], hosted: bool
+    ) -> None:
+        if hosted and self.measured.issuperset(reads):
+            function = _remembering(function)
+            self.measured.update(writes)
+        self.steps.append(Step(label, function, reads, writes, []))
+
+    def _read(self, value: Value, side: Side) -> int:
+        side, places = self._side(side), self.places.get(value, {})
+        if side in places:
+            return places[side]
+        if (array := self.ctx.constant(value)) is not None:
+            if side is Side.DEVICE:
+                return self._make(value, side, self.upload(array, None, partial(from_array, array)))
+            return self._make(value, side, from_array(array) if side is Side.HOST else _listed(from_array(array)))
+        function: Callable[..., Any]
+        if side is Side.HOST:
+            function, source, self.repeatable = _fetched, places[Side.DEVICE], False
+        else:
+            function = _listed if side is Side.LIST else partial(staged, device=self.device)
+            source = self._read(value, Side.HOST)
+        self._step(f"the use of {value.name!r}", function, [source], [self._make(value, side)], side is Side.LIST)
+        return len(self.slots) - 1
+
+
+def _listed(tensor: Tensor) -> list[Any]:
+    return tensor.reshape(-1).tolist()
+
+
+def _fetched(tensor: Tensor) -> Tensor:
+    faults.raise_if_noted(faults.worst(faults.noted.get()[1]))
+    return fetch(tensor)
+
+
+def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Equal shapes are one object, so shape arithmetic is done again only where a shape has changed."""
+    last: tuple[tuple[Any, ...], Any] | None = None
+
+    def remembered(*inputs: Any) -> Any:
+        nonlocal last
+        seen = last
+        if seen is None or not all(map(operator.is_, inputs, seen[0])):
+            last = seen = inputs, function(*inputs)
+        return seen[1]
+
+    return remembered

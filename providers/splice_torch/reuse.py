@@ -1,0 +1,48 @@
+"""Let an elementwise call overwrite a temporary that only it reads. New memory costs more than the arithmetic."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from onnx_ir import Value
+from torch import Tensor
+from torch.nn import functional
+
+from splice_torch.calls import Call
+
+# Their results are new, and their gradients do not need them, so the program can still be differentiated.
+_FRESH = {"Add", "Conv", "ConvTranspose", "Gemm", "Mul", "Sub"}
+
+
+def _into(function: Callable[..., Tensor], in_place: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(a: Tensor, b: Tensor) -> Tensor:
+        fits = b.ndim <= a.ndim and all(n in (1, m) for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False))
+        return in_place(a, b) if fits else function(a, b)
+
+    return run
+
+
+_IN_PLACE: dict[str, Callable[..., Tensor]] = {
+    "Add": _into(Tensor.add, Tensor.add_),
+    "Mul": _into(Tensor.mul, Tensor.mul_),
+    "Relu": Tensor.relu_,
+    "Sigmoid": Tensor.sigmoid_,
+    "Tanh": Tensor.tanh_,
+    "HardSwish": lambda x: functional.hardswish(x, inplace=True),
+}
+
+
+def reusing(calls: Sequence[Call], outputs: Sequence[Value]) -> Iterator[Call]:
+    uses = Counter([*outputs, *(value for call in calls for value in call.inputs)])
+    spare: set[Value | None] = set()
+    for call in calls:
+        plain = not (call.on_host or call.fused or call.node.domain)
+        if plain and call.node.op_type in _IN_PLACE and spare.intersection(call.inputs):
+            operator = replace(call.operator, function=_IN_PLACE[call.node.op_type])
+            yield replace(call, operator=operator, inputs=sorted(call.inputs, key=lambda value: value not in spare))
+        else:
+            yield call
+        if not call.on_host and call.node.op_type in _FRESH and uses[call.node.outputs[0]] == 1:
+            spare.add(call.node.outputs[0])

@@ -1,0 +1,67 @@
+"""torch's thread count and precision, set for the length of a kernel and then put back."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)  # Symbols are looked up in the libraries that it links, too.
+
+
+@contextmanager
+def limited_threads(count: int) -> Iterator[None]:
+    """OpenMP and MKL keep a count per thread. torch.set_num_threads would reach others, and empty oneDNN's cache."""
+    before = torch.get_num_threads()
+    set_openmp = getattr(_runtime(), "omp_set_num_threads", torch.set_num_threads)
+    set_mkl = getattr(_runtime(), "MKL_Set_Num_Threads_Local", int)
+    set_openmp(count)
+    mkl_before = set_mkl(count)
+    try:
+        yield
+    finally:
+        set_mkl(mkl_before)
+        set_openmp(before)
+
+
+class Precision:
+    """Switches that the whole process shares. Kernels that want the same setting run together, and others wait."""
+
+    def __init__(self, *switches: Any) -> None:
+        self._switches = switches
+        self._changed = threading.Condition()
+        self._users, self._setting = 0, ""
+        self._before: list[tuple[Any, str]] = []
+
+    @contextmanager
+    def at(self, setting: str) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._users or self._setting == setting)
+            if not self._users:
+                fine = ("ieee", "none") if setting == "ieee" else (setting,)
+                self._before = [(each, old) for each in self._switches if (old := each.fp32_precision) not in fine]
+                for switch, _ in self._before:
+                    switch.fp32_precision = setting
+            self._users, self._setting = self._users + 1, setting
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._users -= 1
+                if not self._users:
+                    for switch, old in self._before:
+                        switch.fp32_precision = old
+                    self._changed.notify_all()
+
+
+_backends: Any = torch.backends
+CPU_PRECISION = Precision(_backends.mkldnn.matmul, _backends.mkldnn.conv, _backends.mkldnn.rnn)
+CUDA_PRECISION = Precision(_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn)

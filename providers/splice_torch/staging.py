@@ -1,0 +1,33 @@
+"""Small tensors that a kernel works out on the host and then needs on its device."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from splice_torch.memory import from_array, send, to_array
+
+kept: ContextVar[dict[Hashable, Tensor] | None] = ContextVar("staged", default=None)
+"""By content. A CUDA graph cannot record an upload, so it reuses those of its rehearsal, and keeps them."""
+
+
+def staged(value: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    tensor = value if isinstance(value, Tensor) else from_array(value)
+    if tensor.device == device:
+        return tensor
+    if tensor.numel() == 1:  # A kernel's argument, and no copy.
+        return torch.full(tensor.shape, tensor.item(), dtype=tensor.dtype, device=device)
+    if (copies := kept.get()) is None:
+        return send(tensor, device)
+    if (key := content(tensor)) not in copies:
+        copies[key] = send(tensor, device)
+    return copies[key]
+
+
+def content(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype, to_array(tensor).tobytes()

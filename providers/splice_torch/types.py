@@ -1,0 +1,40 @@
+"""The element types that torch computes with."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+import torch
+from onnx_ir import DataType
+
+from splice.errors import Unsupported
+
+TORCH_TYPES = {
+    DataType.FLOAT: torch.float32,
+    DataType.DOUBLE: torch.float64,
+    DataType.FLOAT16: torch.float16,
+    DataType.BFLOAT16: torch.bfloat16,
+    DataType.BOOL: torch.bool,
+    DataType.UINT8: torch.uint8,
+    DataType.INT8: torch.int8,
+    DataType.INT16: torch.int16,
+    DataType.INT32: torch.int32,
+    DataType.INT64: torch.int64,
+}
+HALVES = (torch.float16, torch.bfloat16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+NUMPY_TYPES = frozenset(kind.numpy() for kind in TORCH_TYPES)
+
+
+def torch_type(number: int) -> torch.dtype:
+    if number not in TORCH_TYPES:
+        raise Unsupported(f"torch does not compute with ONNX's type {number}")
+    return TORCH_TYPES[DataType(number)]
+
+
+def lowest(dtype: torch.dtype) -> float:
+    return -torch.inf if dtype.is_floating_point else False if dtype == torch.bool else torch.iinfo(dtype).min
+
+
+def highest(dtype: torch.dtype) -> float:
+    return torch.inf if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max
