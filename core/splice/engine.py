@@ -43,6 +43,13 @@ class Parts:
     uploads: Uploads = field(default_factory=Uploads)
 
 
+@dataclass(frozen=True)
+class Maker:
+    node: str
+    op_type: str
+    reads: Sequence[str]
+
+
 class Engine:
     """Holds the main plan, and makes another when a run asks for inner tensors or overrides an initializer."""
 
@@ -123,6 +130,16 @@ class Engine:
     def check_tensor_name(self, name: str) -> None:
         if self._look_up([name]) != [[name]]:
             raise InvalidArgument(f"{name!r} is a node. Bind one of its outputs: {listed(self._meanings[name])}.")
+
+    def inner_tensors(self, outputs: Sequence[str] | None = None) -> dict[str, Maker]:
+        """Those that are computed on the way to the outputs, in running order."""
+        graph = self._prepare(outputs or self._output_names, frozenset()).graph
+        makers = {
+            str(value.name): Maker(str(node.name), node.op_type, [str(each.name) for each in graph.reads[node]])
+            for node in graph.nodes
+            for value in node.outputs
+        }
+        return {name: maker for name, maker in makers.items() if name in self._meanings}
 
     def _results(self, wanted: Mapping[str, Device], feeds: dict[str, Any], sides: dict[str, Device]) -> dict[str, Any]:
         tensors, plan = self._output_names, self._plan

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -38,6 +39,10 @@ class SessionOptions:
     """Keep working memory between runs."""
     allow_fallback: bool = True
     """Run on numpy whatever the chosen providers decline."""
+    plugins_file: str | os.PathLike[str] | None = None
+    """A plugins.toml. None: the one that SPLICE_PLUGINS names, if any."""
+    partitioner: object = None
+    """A plugin with `splice_partition`: an entry point's name, a module's path, or the plugin itself."""
     _providers: list[Request] = field(default_factory=list, init=False, repr=False)
 
     def append_provider(self, provider: str | ProviderSpec, /, **options: Any) -> None:
@@ -51,6 +56,8 @@ def check_options(options: SessionOptions) -> None:
     threads, severity = options.intra_op_num_threads, options.log_severity_level
     if not isinstance(threads, Integral) or not 0 <= threads <= 1024:
         raise InvalidArgument(f"intra_op_num_threads must be from 1 to 1024, or 0 for all cores, but got {threads!r}.")
+    if not isinstance(options.plugins_file, str | os.PathLike | None):
+        raise InvalidArgument(f"plugins_file must be a path, but got {options.plugins_file!r}.")
     if severity not in range(-1, 5):  # -1 is onnxruntime's "default".
         raise InvalidArgument(f"log_severity_level must be from 0 (debug) to 4 (fatal), but got {severity!r}.")
     if options.graph_optimization_level not in list(GraphOptimizationLevel):

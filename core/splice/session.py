@@ -21,6 +21,7 @@ from splice.model.load import ModelArgument, load
 from splice.model.prepare import Preparer
 from splice.options import Request, SessionOptions, check_options
 from splice.plan.compiler import wanted_whole
+from splice.plugins.config import built_in, load_config
 from splice.plugins.lineup import Member, start, start_lineup
 from splice.plugins.registry import FALLBACK, Registry
 from splice.signature import NodeArg
@@ -34,7 +35,7 @@ class InferenceSession:
     """A model, ready to run. Several threads may call `run` at once.
 
     `providers` lists names, specs or `(name, options)` pairs in order of priority, in place of those appended
-    to `sess_options`. With neither, the order is fused, then numpy.
+    to `sess_options`. With neither, the order is that of the plugins file: by default fused, then numpy.
     """
 
     def __init__(
@@ -51,13 +52,15 @@ class InferenceSession:
             int(options.graph_optimization_level),
             bool(options.enable_cpu_mem_arena),
         )
-        registry = Registry()
+        registry = Registry(load_config(options.plugins_file), options.partitioner)
         members = start_lineup(registry, _requests(providers) or options._providers, options.allow_fallback)
         self._close_providers = weakref.finalize(self, _close, members)
         self._lock = threading.Lock()
         self._runs: list[None] = []  # A counter that threads can change without a lock.
         try:
-            preparer = Preparer(settings, start(registry.find(FALLBACK), {}).provider, partial(wanted_whole, members))
+            preparer = Preparer(
+                settings, start(Registry(built_in()).find(FALLBACK), {}).provider, partial(wanted_whole, members)
+            )
             log = Log(options.log_severity_level)
             parts = Parts(load(path_or_bytes), members, preparer, registry.partition, log)
             self._engine: Engine | None = Engine(parts, {})

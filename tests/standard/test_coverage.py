@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from splice.model.opsets import _NOW_INPUTS
+from splice.model.opsets import NOW_INPUTS
 from splice_numpy.provider import table
 from support import operators
 
@@ -23,7 +23,7 @@ def test_every_version_of_every_operator_runs_and_names_all_its_attributes():
             if not (schema.has_function or schema.has_context_dependent_function or schema.name == "Gradient"):
                 gaps.append((schema.name, schema.since_version))
         elif "**" not in entry.keywords:
-            now_inputs = {"consumed_inputs", *_NOW_INPUTS.get(schema.name, ())}
+            now_inputs = {"consumed_inputs", *NOW_INPUTS.get(schema.name, ())}
             gaps += [
                 (schema.name, schema.since_version, name)
                 for name in set(schema.attributes) - entry.keywords - now_inputs

@@ -11,21 +11,14 @@ import pytest
 from onnx.backend.test.loader import DATA_DIR, load_model_tests
 
 import splice.backend
-from support.operators import KNOWN_FAILURES
+from splice.testing.case import plain
+from splice.testing.standard import DISPUTED
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Making the cases overflows and divides by zero on purpose.
     # Older releases of onnx also have cases converted from PyTorch.
     KINDS = ["node", "simple", *(folder.name for folder in Path(DATA_DIR).glob("pytorch-*"))]
     CASES = [case for kind in KINDS for case in load_model_tests(kind=kind)]
-
-
-def plain(datum):
-    if isinstance(datum, list):
-        return list(map(plain, datum))
-    if isinstance(datum, onnx.TensorProto):
-        return onnx.numpy_helper.to_array(datum)
-    return None if datum is None else np.asarray(datum)
 
 
 def contents(case):
@@ -65,7 +58,7 @@ def test_case(case, provider):
         try:
             assert_same(got, plain(list(outputs)), case)
         except AssertionError:
-            for pattern, reason in KNOWN_FAILURES.items():
+            for pattern, reason in DISPUTED.items():
                 if re.fullmatch(pattern, case.name):
                     pytest.xfail(reason)
             raise

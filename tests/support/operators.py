@@ -4,25 +4,13 @@ from pathlib import Path
 
 import onnx
 
+from splice.testing.standard import DISPUTED
 from splice_fused.lower.rules import RULES
 from splice_numpy.provider import table
 from splice_torch.provider import claims
 
 PAGE = Path(__file__).parents[2] / "docs/operators.md"
 ONNX_VERSION = "1.24"
-
-KNOWN_FAILURES = {
-    "test_bernoulli.*": "6 cases. They expect the very numbers that their own generator drew.",
-    "test_logsoftmax_small_log_probability.*expanded.*": (
-        "18 cases. The graph takes the log of a sum that has already rounded to 1. LogSoftmax itself passes."
-    ),
-    "test_attention_4d_causal_fp16(_expanded)?": (
-        "2 cases. Two of 192 float16 values are two steps from the expected ones, just outside the tolerance."
-    ),
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "It counts taps that `ceil_mode` puts beyond the padding. Splice, like onnxruntime, does not."
-    ),
-}
 
 INTRODUCTION = f"""\
 # Operators
@@ -62,7 +50,7 @@ def page():
         first.setdefault(key := (schema.domain, schema.name), schema.since_version)
         if schema.has_function or schema.has_context_dependent_function or schema.name == "Gradient":
             functions.add(key)
-    lines, domains = [f"| `{pattern}` | {reason} |" for pattern, reason in KNOWN_FAILURES.items()], set()
+    lines, domains = [f"| `{pattern}` | {reason} |" for pattern, reason in DISPUTED.items()], set()
     for key in sorted(first.keys() | numpy.keys()):
         (domain, name), start = key, first.get(key, 1)
         if domain not in domains:

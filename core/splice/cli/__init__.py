@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import json
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import splice
-from splice.cli import demo, inputs, outputs
+from splice.cli import commands, demo, providers
 from splice.errors import SpliceError
-from splice.plugins.lineup import start
-from splice.plugins.registry import Listing, Registry
+
+_PROVIDER = "a name, or NAME:KEY=VALUE,... with options"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    status = 0
     try:
-        arguments.command(arguments)
+        status = int(arguments.command(arguments) is False)
         sys.stdout.flush()
     except SpliceError as error:
         print(f"splice: error: {error}", file=sys.stderr)
@@ -28,23 +29,64 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="splice", description="Run ONNX models, and see which node runs where.")
     parser.add_argument("--version", action="version", version=f"splice {splice.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    model = argparse.ArgumentParser(add_help=False)
-    model.add_argument("model", metavar="MODEL", help="an .onnx file")
-    model.add_argument(
-        "--provider", action="extend", nargs="+", metavar="P", help="in order of priority (default: fused, numpy)"
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: Callable[..., bool | None], purpose: str) -> argparse.ArgumentParser:
+        made = subparsers.add_parser(name, help=purpose, description=purpose)
+        made.set_defaults(command=function)
+        return made
+
+    command("demo", demo.show, "classify a few digits with a bundled model")
+
+    run = _model(command("run", commands.run, "run a model on inputs from files"))
+    _inputs(run)
+    run.add_argument("--top", type=_positive, metavar="K", help="print the K highest scores of each row")
+    run.add_argument("--output", type=Path, metavar="OUT.npz", help="save all outputs")
+
+    explain = _model(command("explain", commands.explain, "show partitions, transfers and declined nodes"))
+    explain.add_argument("--json", action="store_true", help="print JSON")
+
+    command("providers", providers.show, "list the installed providers")
+
+    new = command("new-provider", commands.new_provider, "write a provider's package to start from")
+    new.add_argument("name", metavar="NAME")
+    new.add_argument("folder", type=Path, metavar="DIR")
+
+    conform = command("conform", commands.conform, "test all that a provider claims")
+    conform.add_argument("name", type=providers.provider_argument, metavar="NAME", help=_PROVIDER)
+    conform.add_argument("--json", type=Path, metavar="FILE", help="save the report")
+    conform.add_argument("--operators", nargs="+", metavar="OP", help="only these rows of the table")
+    conform.add_argument("--cases", type=Path, metavar="DIR", help="further cases, laid out like saved failures")
+    conform.add_argument("--failures", default="conformance-failures", metavar="DIR", help="default: %(default)s")
+    conform.add_argument("--timeout", type=_amount, default=20, metavar="S", help="per case (default: %(default)s)")
+
+    compare = _model(command("compare", commands.compare, "find the first node at which a provider goes wrong"))
+    _inputs(compare, made_up=True)
+    compare.add_argument("--tolerance", type=_amount, help="relative to a tensor's largest value (default: 0.001)")
+    return parser
+
+
+def _model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument(
+        "--provider",
+        action="extend",
+        nargs="+",
+        type=providers.provider_argument,
+        metavar="P",
+        help=f"{_PROVIDER}, in order of priority (default: fused, numpy)",
     )
+    return parser
 
-    commands.add_parser("demo", help="classify a few digits with a bundled model").set_defaults(command=demo.show)
 
-    run = commands.add_parser("run", parents=[model], help="run a model on inputs from files")
-    run.add_argument(
+def _inputs(parser: argparse.ArgumentParser, made_up: bool = False) -> None:
+    parser.add_argument(
         "--input",
         action="extend",
         nargs="+",
@@ -52,55 +94,19 @@ def _parser() -> argparse.ArgumentParser:
         metavar="[NAME=]FILE",
         help=".npy, .npz, ONNX .pb, or numbers as text; files without a name fill the model's inputs in order",
     )
-    run.add_argument("--top", type=_positive, metavar="K", help="print the K highest scores of each row")
-    run.add_argument("--output", type=Path, metavar="OUT.npz", help="save all outputs")
-    run.set_defaults(command=_run)
+    if made_up:
+        purpose = "without --input, feeds are made up; this sets an open dimension of theirs"
+        parser.add_argument("--dim", action="extend", nargs="+", default=[], metavar="NAME=SIZE", help=purpose)
 
-    explain = commands.add_parser("explain", parents=[model], help="show partitions, transfers and declined nodes")
-    explain.add_argument("--json", action="store_true", help="print JSON")
-    explain.set_defaults(command=_explain)
 
-    commands.add_parser("providers", help="list the installed providers").set_defaults(command=_providers)
-    return parser
+def _amount(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number, but is {text!r}")
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, but is {text!r}")
     return int(text)
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    with splice.InferenceSession(arguments.model, providers=arguments.provider) as session:
-        values = session.run(None, inputs.read_feeds(arguments.input, session._open().inputs))
-        results = {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
-    if arguments.output:
-        outputs.save(results, arguments.output)
-    for name, value in results.items():
-        print(*outputs.describe(name, value, arguments.top), sep="\n")
-
-
-def _explain(arguments: argparse.Namespace) -> None:
-    options = splice.SessionOptions(log_severity_level=3)  # The explanation holds the warnings.
-    with splice.InferenceSession(arguments.model, options, arguments.provider) as session:
-        explanation = session.explain()
-    print(json.dumps(explanation.to_dict(), indent=2) if arguments.json else explanation)
-
-
-def _providers(_: argparse.Namespace) -> None:
-    rows = [("NAME", "DEVICE", "ORIGIN", "STATUS"), *map(_provider_row, Registry().listings())]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _provider_row(listing: Listing) -> tuple[str, str, str, str]:
-    problem = listing.problem
-    if listing.spec:
-        try:
-            member = start(listing.spec, {})
-            member.close()
-            return listing.name, member.device.name, listing.origin, "available"
-        except SpliceError as error:
-            problem = str(error)
-    return listing.name, "-", listing.origin, f"unavailable: {problem}"

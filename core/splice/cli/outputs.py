@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import secrets
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from splice.errors import InvalidArgument
+from splice.files import new_file
 from splice.wording import shape_text
 
 MOST_ROWS = 64
@@ -43,18 +41,7 @@ def save(results: Mapping[str, Any], path: Path) -> None:
     for name, value in results.items():
         if not isinstance(value, np.ndarray) or value.dtype.kind == "V":
             raise InvalidArgument(f"Output {name!r} is of a type that .npz cannot hold. Run the model from Python.")
-    partial = path.parent / f".{path.name}.{secrets.token_hex(4)}.part"
-    try:
-        with partial.open("xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, value in results.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, value.astype(str) if value.dtype.kind == "O" else value, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise InvalidArgument(f"{path} cannot be written: {error.strerror}. Choose another --output.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with new_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, value in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, value.astype(str) if value.dtype.kind == "O" else value, allow_pickle=False)

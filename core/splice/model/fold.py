@@ -17,13 +17,13 @@ from splice.model.order import bodies, reads
 
 MOST_GROWTH = 1 << 18  # Elements that folding one node may add to the model: 1 MiB of float32.
 
-_RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
            "RandomUniformLike"}  # fmt: skip
 
 
 def fold(node: ir.Node, ctx: GraphContext, evaluator: Provider, checked: bool) -> Sequence[NDArray[Any]] | None:
     """The node's outputs, if they are the same in every run and not much larger than its inputs."""
-    if node.domain or node.op_type in _RANDOM or any(True for _ in bodies(node)):
+    if node.domain or node.op_type in RANDOM or any(True for _ in bodies(node)):
         return None
     inputs = reads(node)
     arrays = [ctx.constant(value) for value in inputs]

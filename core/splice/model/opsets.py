@@ -18,7 +18,7 @@ from splice.wording import node_text
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 # Attributes that a later opset turned into inputs, by the position that they took.
-_NOW_INPUTS: dict[str, dict[str, int]] = {
+NOW_INPUTS: dict[str, dict[str, int]] = {
     "Clip": {"min": 1, "max": 2},
     "DFT": {"axis": 2},
     "Dropout": {"ratio": 1},
@@ -73,7 +73,7 @@ def form_of(node: ir.Node, opset: int) -> Form:
     constants = {}
     if not node.domain:
         attributes.pop("consumed_inputs", None)  # Opset 1's hint for working in place.
-        for name, position in _NOW_INPUTS.get(node.op_type, {}).items():
+        for name, position in NOW_INPUTS.get(node.op_type, {}).items():
             if name in attributes:
                 setting = attributes.pop(name)
                 data = inputs[0].dtype if inputs[0] and inputs[0].dtype else ir.DataType.FLOAT

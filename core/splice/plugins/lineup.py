@@ -15,7 +15,7 @@ from splice.contract import Device, Provider, ProviderSpec
 from splice.errors import InvalidArgument, PluginError, ProviderError, SpliceError
 from splice.options import Request
 from splice.plugins.registry import FALLBACK, Registry, spec_problem
-from splice.wording import listed
+from splice.wording import listed, suggestion
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,22 @@ def blaming(provider: str, doing: str, nodes: Sequence[Node] = ()) -> Iterator[N
         raise failure(provider, doing, nodes, error) from error
 
 
+def resolve(registry: Registry, request: Request) -> tuple[ProviderSpec, dict[str, Any]]:
+    """The spec, and the options of the plugins file with the request's laid over them."""
+    wanted, options = request
+    if isinstance(wanted, ProviderSpec):
+        return wanted, options
+    if not isinstance(wanted, str):
+        raise InvalidArgument(f"A provider is given by its name or its ProviderSpec, but got {wanted!r}.")
+    entry = registry.config.entries.get(wanted)
+    return registry.find(wanted), {**(entry.options if entry else {}), **options}
+
+
 def start_lineup(registry: Registry, requests: Sequence[Request], allow_fallback: bool) -> list[Member]:
-    requests = requests or [(name, {}) for name in registry.default_order if allow_fallback or name != FALLBACK]
-    chosen: list[tuple[ProviderSpec, dict[str, Any]]] = []
-    for wanted, options in requests:
-        if not isinstance(wanted, str | ProviderSpec):
-            raise InvalidArgument(f"A provider is given by its name or its ProviderSpec, but got {wanted!r}.")
-        chosen.append((registry.find(wanted) if isinstance(wanted, str) else wanted, options))
-    if allow_fallback and all(spec.name != FALLBACK for spec, _ in chosen):
-        chosen.append((registry.find(FALLBACK), {}))
+    requests = requests or [(name, {}) for name in registry.config.order if allow_fallback or name != FALLBACK]
+    chosen = [resolve(registry, request) for request in requests]
+    if allow_fallback and registry.is_enabled(FALLBACK) and all(spec.name != FALLBACK for spec, _ in chosen):
+        chosen.append(resolve(registry, (FALLBACK, {})))
     members: list[Member] = []
     try:
         seen: dict[str, list[Device]] = {}
@@ -80,11 +87,14 @@ def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
     try:
         signature.bind(**options)
     except TypeError as error:
+        hints = "".join(suggestion(key, signature.parameters) for key in options if key not in signature.parameters)
         raise InvalidArgument(
-            f"Provider {spec.name!r} {error}. Its options are: {listed(signature.parameters)}."
+            f"Provider {spec.name!r} {error}.{hints} Its options are: {listed(signature.parameters)}."
         ) from None
     with blaming(spec.name, "starting"):
         provider = spec.create(**options)
+    if not all(callable(getattr(provider, method, None)) for method in ("claim", "compile")):
+        raise PluginError(f"Provider {spec.name!r} lacks claim or compile: its `create` returned {provider!r}.")
     device = getattr(provider, "device", None)
     turn: AbstractContextManager[Any] = nullcontext() if spec.reentrant else threading.RLock()
     return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn)

@@ -1,110 +1,181 @@
-"""One session's plugins: the built-ins of plugins.toml, and installed ones when a name calls for them."""
+"""One session's plugins. Each is imported only when a name calls for it."""
 
 from __future__ import annotations
 
 import importlib
-import tomllib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from importlib import metadata
-from pathlib import Path
-from typing import Any
 
 import pluggy
 
 from splice import hookspecs
 from splice.contract import API_VERSION, Claimant, Partition, ProviderSpec, Subgraph
-from splice.errors import PluginError, UnknownProvider
+from splice.errors import PluginError, SpliceError, UnknownProvider
+from splice.plugins.config import BUILT_IN, Config, built_in, load_config
 from splice.wording import listed, suggestion
 
 FALLBACK = "numpy"
-CONFIG_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Listing:
-    """A provider, or a plugin that is broken."""
+    """A provider, a plugin that is broken, or one that has only a partitioner."""
 
     name: str
     origin: str
-    spec: ProviderSpec | None
+    version: str
+    spec: ProviderSpec | None = None
     problem: str = ""
 
 
-class Registry:
-    def __init__(self) -> None:
-        config = _config()
-        self.default_order: list[str] = config["order"]
-        self._manager = pluggy.PluginManager("splice")
-        self._manager.add_hookspecs(hookspecs)
-        self._partitioner = importlib.import_module(config["partitioner"])
-        self._manager.register(self._partitioner)
-        self._listings: list[Listing] = []
-        self._discovered = False
-        for entry in config["provider"]:
-            self._add(entry["name"], "built in", partial(importlib.import_module, entry["module"]))
+@dataclass(frozen=True)
+class _Plugin:
+    name: str
+    origin: str
+    version: str
+    load: Callable[[], object]
 
-    def listings(self) -> Sequence[Listing]:
-        if not self._discovered:
-            self._discovered = True
-            for point in metadata.entry_points(group="splice"):
-                self._add(
-                    point.name, f"{point.dist.name} {point.dist.version}" if point.dist else point.value, point.load
-                )
-        return self._listings
+
+class Registry:
+    def __init__(self, config: Config | None = None, partitioner: object = None) -> None:
+        self.config = config or load_config()
+        self._partitioner = partitioner or self.config.partitioner
+        self._offers: dict[_Plugin, list[Listing]] = {}
+        self._configured = {
+            name: _Plugin(name, entry.origin, "", partial(importlib.import_module, entry.module))
+            for name, entry in self.config.entries.items()
+            if entry.module
+        }
+        for name in {*self.config.entries, *self.config.order} - self._configured.keys():
+            if all(plugin.name != name for plugin in self._installed):
+                self._first(name, f"{self.config.path} names the provider {name!r}, which does not exist.")
+
+    def is_enabled(self, name: str) -> bool:
+        return name not in self.config.entries or self.config.entries[name].enabled
+
+    def listings(self) -> list[Listing]:
+        """Of those that share a name, the one that `find` gives comes first."""
+        plugins = [*self._configured.values(), *self._installed]
+        offers = [(plugin.name != each.name, each) for plugin in plugins for each in self._offered(plugin)]
+        listings, taken = [], dict[str, str]()
+        for _, each in sorted(offers, key=lambda offer: offer[0]):
+            if each.spec and each.name in taken:
+                each = replace(each, spec=None, problem=f"Its name is taken by a provider ({taken[each.name]}).")
+            elif each.spec or each.name in self._configured:
+                taken.setdefault(each.name, each.origin)
+            listings.append(each)
+        return listings
 
     def find(self, name: str) -> ProviderSpec:
-        listings = self._listings if any(each.name == name for each in self._listings) else self.listings()
-        matches = [listing for listing in listings if listing.name == name]
-        for listing in matches:
-            if listing.spec:
-                return listing.spec
-        if matches:
-            raise PluginError(f"Provider {name!r} ({matches[0].origin}) is unavailable: {matches[0].problem}")
-        known = [listing.name for listing in listings if listing.spec]
-        raise UnknownProvider(f"There is no provider {name!r}.{suggestion(name, known)} Use one of {listed(known)}.")
+        if not self.is_enabled(name):
+            raise PluginError(f"Provider {name!r} is disabled in {self.config.path}. Set `enabled = true` there.")
+        listing = self._first(name, f"There is no provider {name!r}.")
+        if listing.spec is None:
+            problem = listing.problem or "It has a partitioner, and no provider."
+            raise PluginError(f"Provider {name!r} ({listing.origin}) is unavailable: {problem}")
+        return listing.spec
 
     def partition(self, graph: Subgraph, claims: Sequence[Claimant]) -> Sequence[Partition]:
         # Only the named partitioner is asked: installing a plugin changes no session that did not ask for it.
-        partitions = self._hook_of(self._partitioner, "splice_partition")(graph=graph, claims=claims)
-        if partitions is None:
-            raise PluginError("The partitioner returned no partitions.")
-        return list(partitions)
-
-    def _hook_of(self, plugin: object, name: str) -> pluggy.HookCaller:
-        return self._manager.subset_hook_caller(name, self._manager.get_plugins() - {plugin})
-
-    def _add(self, name: str, origin: str, load: Callable[[], object]) -> None:
         try:
-            plugin = load()
-            if self._manager.is_registered(plugin):
-                return
-            self._manager.register(plugin, f"{origin}: {name}")
-            offered = [spec for specs in self._hook_of(plugin, "splice_providers")() for spec in specs]
-            for spec in offered:
-                taken = any(listing.spec and listing.name == spec.name for listing in self._listings)
-                problem = "Another provider has this name." if taken else spec_problem(spec)
-                self._listings.append(Listing(spec.name, origin, None if problem else spec, problem))
-        except Exception as error:  # A stranger's import may raise anything, and must not break the others.
-            self._listings.append(Listing(name, origin, None, f"{type(error).__name__}: {error}"))
+            partitions = list(self._partitioners.hook.splice_partition(graph=graph, claims=claims))
+        except SpliceError:
+            raise
+        except Exception as error:
+            raise PluginError(f"The partitioner {self._partitioner!r} failed: {_described(error)}") from error
+        if not all(isinstance(each, Partition) for each in partitions):
+            raise PluginError(f"The partitioner {self._partitioner!r} must return a list of Partition, or None.")
+        return partitions
+
+    @cached_property
+    def _partitioners(self) -> pluggy.PluginManager:
+        """The chosen one, and behind it the default."""
+        manager, wanted = _manager(importlib.import_module(built_in().partitioner)), self._partitioner
+        if wanted == built_in().partitioner:
+            return manager
+        plugin = wanted
+        try:
+            if isinstance(wanted, str):
+                named = (each.load for each in self._installed if each.name == wanted)
+                plugin = next(named, partial(importlib.import_module, wanted))()
+            if _manager(plugin).hook.splice_partition.get_hookimpls():
+                manager.is_registered(plugin) or manager.register(plugin, "chosen")
+                return manager
+            problem = "it has no function splice_partition with @splice.hookimpl"
+        except (Exception, SystemExit) as error:
+            problem = _described(error)
+        hint = suggestion(wanted, {each.name for each in self._installed} - {wanted}) if isinstance(wanted, str) else ""
+        raise PluginError(f"The partitioner {wanted!r} is unavailable: {problem}.{hint}")
+
+    @cached_property
+    def _installed(self) -> list[_Plugin]:
+        plugins = [
+            _Plugin(p.name, *((p.dist.name, p.dist.version) if p.dist else (p.value, "")), p.load)
+            for p in metadata.entry_points(group="splice")
+        ]
+        return sorted(plugins, key=lambda plugin: (plugin.name, plugin.origin))
+
+    def _first(self, name: str, complaint: str) -> Listing:
+        for listings in self._widening(name):
+            if matches := [each for each in listings if each.name == name]:
+                return next((each for each in matches if each.spec), matches[0])
+        known = list(dict.fromkeys(each.name for each in self.listings() if each.spec))
+        raise UnknownProvider(f"{complaint}{suggestion(name, known)} Use one of {listed(known)}.")
+
+    def _widening(self, name: str) -> Iterator[list[Listing]]:
+        """The plugins that bear the name, and only then all the others."""
+        if name in self._configured:
+            yield self._offered(self._configured[name])
+        yield [each for plugin in self._installed if plugin.name == name for each in self._offered(plugin)]
+        yield self.listings()
+
+    def _offered(self, plugin: _Plugin) -> list[Listing]:
+        if plugin not in self._offers:
+            self._offers[plugin] = self._load(plugin)
+        return self._offers[plugin]
+
+    def _load(self, plugin: _Plugin) -> list[Listing]:
+        from splice import __version__
+
+        bare = Listing(plugin.name, plugin.origin, __version__ if plugin.origin == BUILT_IN else plugin.version)
+        configured = self._configured.get(plugin.name) is plugin
+        if not self.is_enabled(plugin.name):
+            return [replace(bare, problem=f"It is disabled in {self.config.path}.")]
+        try:
+            hooks = _manager(plugin.load()).hook
+            specs = [spec for offered in hooks.splice_providers() for spec in offered]
+        except (
+            Exception,
+            SystemExit,
+        ) as error:  # A stranger's import may raise anything, and must not break the others.
+            return [replace(bare, problem=_described(error))]
+        if not all(isinstance(spec, ProviderSpec) for spec in specs):
+            return [replace(bare, problem="Its splice_providers must return a list of ProviderSpec.")]
+        if configured and plugin.name not in (names := [spec.name for spec in specs]):
+            return [replace(bare, problem=f"Its module offers {listed(names)}.{suggestion(plugin.name, names)}")]
+        if not specs and not hooks.splice_partition.get_hookimpls():
+            return [replace(bare, problem="It offers nothing. Decorate splice_providers with @splice.hookimpl.")]
+        return [
+            replace(bare, name=spec.name, spec=None if spec_problem(spec) else spec, problem=spec_problem(spec))
+            for spec in specs
+            if not configured or spec.name == plugin.name
+        ] or [bare]
+
+
+def _manager(plugin: object) -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("splice")
+    manager.add_hookspecs(hookspecs)
+    manager.register(plugin)
+    return manager
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def spec_problem(spec: ProviderSpec) -> str:
     if spec.api != API_VERSION:
         return f"It was written for contract version {spec.api}, and this Splice has {API_VERSION}. Upgrade the older."
     return ""
-
-
-def _config() -> dict[str, Any]:
-    package = Path(__file__).parents[1]
-    path = package / "plugins.toml"
-    if not path.exists():  # In a checkout the file is at the root; building a wheel moves it.
-        path = package.parents[1] / "plugins.toml"
-    try:
-        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise PluginError(f"{path} cannot be read: {error}. Correct it, or install Splice again.") from None
-    if config.get("version") != CONFIG_VERSION:
-        raise PluginError(f"{path} has version {config.get('version')}, and this Splice reads {CONFIG_VERSION}.")
-    return config

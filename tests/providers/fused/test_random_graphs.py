@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument
-from support.graphs import RandomGraph
+from splice.testing.random_graph import RandomGraph
 from support.models import Level, assert_close, fused, session
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-import splice.testing
 import torch
 
 import splice
+import splice.testing
 from splice import errors
 from support.models import assert_close, graph, ints, normal, session
 from support.torch_devices import DECODER, decode

@@ -1,0 +1,67 @@
+"""What each command does. One that returns False has failed, and has said why."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from splice.cli import inputs, outputs, scaffold
+from splice.cli.samples import sample_feeds
+from splice.errors import InvalidArgument
+from splice.files import new_file
+from splice.options import SessionOptions
+from splice.session import InferenceSession
+
+
+def _feeds(arguments: Namespace, session: InferenceSession) -> dict[str, Any]:
+    ports = session._open().inputs
+    if arguments.input and arguments.dim:
+        raise InvalidArgument("--dim shapes made-up feeds, and --input gives real ones. Use one of them.")
+    return inputs.read_feeds(arguments.input, ports) if arguments.input else sample_feeds(ports, arguments.dim)
+
+
+def run(arguments: Namespace) -> None:
+    with InferenceSession(arguments.model, providers=arguments.provider) as session:
+        values = session.run(None, inputs.read_feeds(arguments.input, session._open().inputs))
+        results = {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
+    if arguments.output:
+        outputs.save(results, arguments.output)
+    for name, value in results.items():
+        print(*outputs.describe(name, value, arguments.top), sep="\n")
+
+
+def explain(arguments: Namespace) -> None:
+    options = SessionOptions(log_severity_level=3)  # The explanation holds the warnings.
+    with InferenceSession(arguments.model, options, arguments.provider) as session:
+        explanation = session.explain()
+    print(json.dumps(explanation.to_dict(), indent=2) if arguments.json else explanation)
+
+
+def new_provider(arguments: Namespace) -> None:
+    scaffold.write_package(arguments.name, arguments.folder)
+
+
+def conform(arguments: Namespace) -> bool:
+    from splice import testing
+
+    name, options = arguments.name
+    settings = {key: getattr(arguments, key) for key in ("operators", "cases", "failures", "timeout")}
+    report = testing.conform(name, options=options, **settings)
+    print(report)
+    if arguments.json:
+        with new_file(arguments.json) as file:
+            file.write(json.dumps(report.to_dict(), indent=2).encode())
+    return report.passed
+
+
+def compare(arguments: Namespace) -> bool:
+    from splice.cli.compare import Comparison, report
+    from splice.testing.reference import reference_session
+
+    with (
+        InferenceSession(arguments.model, SessionOptions(log_severity_level=3), arguments.provider) as subject,
+        reference_session(arguments.model) as reference,
+    ):
+        comparison = Comparison(subject, reference, _feeds(arguments, subject), arguments.tolerance)
+        return report(comparison, subject.get_providers()[0])

@@ -1,0 +1,106 @@
+"""`splice compare`: run a model on a provider and on the reference, and find the first node that goes wrong."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from splice.errors import InvalidArgument, SpliceError
+from splice.session import InferenceSession
+from splice.testing.judge import PRECISION, Tolerance, difference
+
+MOST_BYTES = 1 << 30  # Of inner tensors fetched in one run.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    subject: InferenceSession
+    reference: InferenceSession
+    feeds: Mapping[str, Any]
+    tolerance: float | None
+
+    def first_fault(self) -> tuple[str, str] | None:
+        """The tensor, and what is wrong with it."""
+        tensors = list(self.subject._open().inner_tensors())
+        outputs = [output.name for output in self.subject.get_outputs()]
+        whole = self._fault(outputs)
+        for batch in self._batches(tensors):
+            if found := self._fault(batch):
+                if found[0]:
+                    return found
+                break
+        if whole is None:
+            return None
+        # It raises, or is wrong only while fused: fetching inner tensors undoes a fusion. So fetch one at a time.
+        suspects = self.subject._open().inner_tensors([whole[0]] if whole[0] else outputs)
+        names = list(suspects)
+        at = bisect_left(names, True, key=lambda name: bool(self._fault([name])))
+        name = names[min(at, len(names) - 1)]
+        while earlier := next(
+            (each for each in suspects[name].reads if each in suspects and self._fault([each])), None
+        ):
+            name = earlier
+        alone = self._fault([name])
+        return (name, alone[1]) if alone else (whole[0] or name, whole[1])
+
+    def _batches(self, tensors: Sequence[str]) -> list[Sequence[str]]:
+        count = max(MOST_BYTES // max(self._largest(), 1), 16)
+        return [tensors[start : start + count] for start in range(0, len(tensors), count)]
+
+    def _largest(self) -> int:
+        """A guess: inner tensors are seldom more than a few dozen times the size of the feeds."""
+        return 32 * max(
+            (np.asarray(feed).nbytes for feed in self.feeds.values() if isinstance(feed, np.ndarray)), default=0
+        )
+
+    def _fault(self, names: Sequence[str]) -> tuple[str, str] | None:
+        """After an exception the tensor is not known."""
+        try:
+            wanted = self.reference.run(names, self.feeds)
+        except SpliceError as error:
+            raise InvalidArgument(
+                f"The reference cannot run these feeds. Set them with --input or --dim. {error}"
+            ) from None
+        try:
+            results = self.subject.run(names, self.feeds)
+        except SpliceError as error:
+            return "", f"error: {error}"
+        for name, got, want in zip(names, results, wanted, strict=True):
+            precision = PRECISION.get(getattr(want, "dtype", np.dtype(np.float32)).name, 1)
+            slack = (self.tolerance or max(1e-3, 10 * precision)) / precision
+            if found := difference(got, want, Tolerance(slack)):
+                return name, f"{found.kind}: {found.detail}{_largest_error(got, want, found.kind)}"
+        return None
+
+
+def _largest_error(got: Any, want: Any, kind: str) -> str:
+    if kind != "wrong value" or not isinstance(want, np.ndarray) or "float" not in want.dtype.name:
+        return ""
+    with np.errstate(all="ignore"):
+        finite = np.isfinite(expected := want.astype(np.float64))
+        error = np.abs(got.astype(np.float64) - expected)[finite].max(initial=0)
+    return f". The largest error is {error:.3g}, among values of up to {np.abs(expected[finite]).max(initial=0):.3g}"
+
+
+def report(comparison: Comparison, provider: str) -> bool:
+    """Whether they agree."""
+    partitions = comparison.subject.explain().to_dict()["partitions"]
+    homes = {node["name"]: each["provider"] for each in partitions for node in each["nodes"]}
+    share = sum(home == provider for home in homes.values())
+    print(f"{provider} runs {share} of {len(homes)} nodes.")
+    if not share and "bodies" not in str(partitions):
+        print("There is nothing to compare. `splice explain` gives its reasons.")
+        return False
+    if (found := comparison.first_fault()) is None:
+        print("Every output and inner tensor agrees with the reference.")
+        return True
+    maker = comparison.subject._open().inner_tensors()[found[0]]
+    place = f", on {homes[maker.node]}" if maker.node in homes else ""
+    print(f"The first node that goes wrong is {maker.node!r} ({maker.op_type}{place}), in {found[0]!r}:\n  {found[1]}.")
+    if maker.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout")):
+        print("  It draws random numbers, so it need not agree.")
+    return False

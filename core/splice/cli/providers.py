@@ -1,0 +1,54 @@
+"""Providers as the command line names and lists them."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import tomllib
+from typing import Any
+
+from splice.errors import SpliceError
+from splice.plugins.lineup import resolve, start
+from splice.plugins.registry import Listing, Registry
+
+
+def provider_argument(text: str) -> tuple[str, dict[str, Any]]:
+    """NAME, or NAME:KEY=VALUE,KEY=VALUE. A value is read as TOML, or else is a string."""
+    name, _, rest = text.partition(":")
+    options: dict[str, Any] = {}
+    for setting in filter(None, rest.split(",")):
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise argparse.ArgumentTypeError(f"options are written NAME:KEY=VALUE,KEY=VALUE, but got {text!r}")
+        try:
+            options[key] = tomllib.loads(f"value = {value}")["value"]
+        except ValueError:
+            options[key] = {"True": True, "False": False}.get(value, value)
+    return name, options
+
+
+def show(_: argparse.Namespace) -> None:
+    registry = Registry()
+    rows = [("NAME", "DEVICE", "ORIGIN", "VERSION", "STATUS")]
+    for listing in registry.listings():
+        device, status = _state(registry, listing)
+        rows.append((listing.name, device, listing.origin, listing.version or "-", " ".join(status.split())))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _state(registry: Registry, listing: Listing) -> tuple[str, str]:
+    if listing.spec is None:
+        return "-", f"unavailable: {listing.problem}" if listing.problem else "a partitioner"
+    try:
+        spec, options = resolve(registry, (listing.name, {}))
+        parameters = inspect.signature(spec.create).parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        if needed := [each.name for each in named if each.default is each.empty and each.name not in options]:
+            return spec.device.name, f"needs options: {', '.join(needed)}"
+        member = start(spec, options)
+        member.close()
+    except SpliceError as error:
+        return listing.spec.device.name, f"unavailable: {error}"
+    return member.device.name, "available"

@@ -1,0 +1,44 @@
+"""Feeds for a model when the user gives none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from splice.errors import InvalidArgument
+from splice.signature import Port
+from splice.wording import listed, suggestion
+
+OPEN_SIZE = 32
+
+
+def sample_feeds(ports: Mapping[str, Port], settings: Sequence[str]) -> dict[str, Any]:
+    """Floats are normal noise. Integers are 1, which is a valid mask, length and token alike.
+
+    `settings` are NAME=SIZE. Otherwise an open first axis gets 1, and a later one OPEN_SIZE.
+    """
+    names = {dim: None for port in ports.values() for dim in port.shape or () if isinstance(dim, str)}
+    sizes: dict[str, int] = {}
+    for setting in settings:
+        name, _, size = setting.rpartition("=")
+        if not size.isdecimal() or name not in names:
+            raise InvalidArgument(
+                f"--dim takes NAME=SIZE, but got {setting!r}.{suggestion(name, names) * (name not in names)} "
+                f"The open dimensions are {listed(names)}."
+            )
+        sizes[name] = int(size)
+    rng, feeds = np.random.default_rng(0), {}
+    for name, port in ports.items():
+        if port.dtype is None or port.shape is None or port.dtype.kind == "O":
+            raise InvalidArgument(
+                f"No values can be made up for input {name!r}, a {port.type}. Give them with --input."
+            )
+        shape = []
+        for axis, dim in enumerate(port.shape):
+            guess = OPEN_SIZE if axis else 1
+            shape.append(dim if isinstance(dim, int) else sizes.setdefault(dim, guess) if dim else guess)
+        numbers = rng.standard_normal(shape) if "float" in port.dtype.name else np.ones(shape)
+        feeds[name] = np.asarray(numbers).astype(port.dtype)
+    return feeds

@@ -1,0 +1,108 @@
+"""plugins.toml: the built-in file, with the user's laid over it."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from splice.errors import NoSuchFile, PluginError
+from splice.wording import listed, suggestion
+
+VERSION = 1
+VARIABLE = "SPLICE_PLUGINS"
+BUILT_IN = "built in"
+
+_KEYS = {"version": int, "partitioner": str, "order": list, "provider": list}
+_PROVIDER_KEYS = {"name": str, "module": str, "enabled": bool, "options": dict}
+_TYPE_NAMES = {int: "a number", str: "a quoted string", list: "a list", bool: "true or false", dict: "a table"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    origin: str
+    """The file that names its module, or else the one that lists it."""
+    module: str = ""
+    enabled: bool = True
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    partitioner: str
+    order: tuple[str, ...]
+    """For sessions that name no provider."""
+    entries: Mapping[str, Entry]
+
+
+def load_config(path: str | os.PathLike[str] | None = None) -> Config:
+    """A file names code to import, so none is ever picked up from the working directory."""
+    base = built_in()
+    if not (chosen := path or os.environ.get(VARIABLE)):
+        return base
+    own = _read(Path(chosen), str(chosen))
+    entries = dict(base.entries)
+    for name, entry in own.entries.items():
+        known = base.entries.get(name)
+        entries[name] = (
+            replace(entry, module=known.module, origin=known.origin) if known and not entry.module else entry
+        )
+    order = own.order or tuple(dict.fromkeys([*own.entries, *base.order]))
+    enabled = tuple(name for name in order if name not in entries or entries[name].enabled)
+    return Config(own.path, own.partitioner or base.partitioner, enabled, entries)
+
+
+@cache
+def built_in() -> Config:
+    package = Path(__file__).parents[1]
+    path = package / "plugins.toml"  # In a checkout the file is at the root; building a wheel moves it.
+    return _read(path if path.exists() else package.parents[1] / "plugins.toml", BUILT_IN)
+
+
+def _read(path: Path, origin: str) -> Config:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except FileNotFoundError:
+        raise NoSuchFile(f"The plugins file {path} does not exist. Check plugins_file or {VARIABLE}.") from None
+    except UnicodeError:
+        raise PluginError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, ValueError) as error:
+        raise PluginError(f"{path} cannot be read as TOML: {error}. Correct it.") from None
+    if type(version := table.get("version")) is int and version != VERSION:
+        raise PluginError(f"{path} has version {version}, and this Splice reads {VERSION}. Upgrade Splice.")
+    _check(table, _KEYS, "version", str(path))
+    entries: dict[str, Entry] = {}
+    for number, entry in enumerate(table.get("provider", ()), 1):
+        _check(entry, _PROVIDER_KEYS, "name", f"[[provider]] number {number} of {path}")
+        if entry["name"] in entries:
+            raise PluginError(f"{path} has two [[provider]] tables named {entry['name']!r}. Keep one.")
+        entries[entry["name"]] = Entry(origin=origin, **entry)
+    order = table.get("order", [])
+    if not all(isinstance(name, str) for name in order) or len(set(order)) < len(order):
+        raise PluginError(f"In {path}, 'order' must list providers' names, each once, but is {order!r}.")
+    return Config(path, table.get("partitioner", ""), tuple(order), entries)
+
+
+def _check(table: Any, keys: Mapping[str, type], required: str, where: str) -> None:
+    if not isinstance(table, dict):
+        raise PluginError(f"{where} must be a table, but is {table!r}.")
+    for key, value in table.items():
+        if key not in keys:
+            raise PluginError(
+                f"{where} has an unknown key {key!r}.{suggestion(key, keys)} Its keys are {listed(keys)}."
+            )
+        if type(value) is not keys[key]:
+            wanted = "written [[provider]]" if key == "provider" else _TYPE_NAMES[keys[key]]
+            raise PluginError(f"In {where}, {key!r} must be {wanted}, but is {value!r}.")
+    if required not in table:
+        raise PluginError(f"{where} lacks {required!r}." + f" Start it with `version = {VERSION}`." * (keys is _KEYS))

@@ -1,0 +1,174 @@
+"""Deal the cases out to workers, and gather the verdicts."""
+
+from __future__ import annotations
+
+import os
+import queue
+import re
+import shutil
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from splice.contract import ProviderSpec
+from splice.cores import usable_cores
+from splice.errors import InvalidArgument
+from splice.testing.case import GRAPHS, Case, load_cases, save_case
+from splice.testing.generated import Family, families
+from splice.testing.random_graph import RandomGraph
+from splice.testing.recipes import Draw
+from splice.testing.report import Failure, Report
+from splice.testing.standard import standard_cases
+from splice.testing.trial import DECLINED, PASSED, Verdict, try_case, try_device
+from splice.testing.worker import Worker
+from splice.testing.written import pattern_cases
+from splice.wording import suggestion
+
+DEVICE, PROVIDER = "(device)", "(provider)"
+RANDOM_GRAPHS = 40
+MOST_WORKERS = 4
+# Each death costs a restart or a timeout, so after these the remaining cases are skipped.
+MOST_DEATHS_PER_OPERATOR, MOST_DEATHS = 2, 8
+
+PathArgument = str | os.PathLike[str]
+
+
+def conform(
+    provider: str | ProviderSpec,
+    *,
+    options: Mapping[str, Any] | None = None,
+    operators: Iterable[str] | None = None,
+    cases: PathArgument | None = None,
+    failures: PathArgument | None = None,
+    timeout: float = 20,
+    plugins_file: PathArgument | None = None,
+) -> Report:
+    """Test all that the provider claims, with fallback off.
+
+    operators: only these rows of the table.
+    cases: a folder of further cases, as for a custom operator.
+    failures: the folder in which to save each failure as a case.
+    timeout: the seconds after which a case counts as a hang.
+    """
+    if not timeout > 0:
+        raise InvalidArgument(f"timeout must be a positive number of seconds, but is {timeout!r}.")
+    own = load_cases(Path(cases)) if cases else []
+    with ExitStack() as stack:
+        workers = []
+        for _ in range(min(usable_cores(), MOST_WORKERS)):
+            workers.append(Worker((provider, dict(options or {}), plugins_file), timeout))
+            stack.callback(workers[-1].stop)
+        run = _Run(provider if isinstance(provider, str) else provider.name, workers, failures)
+        if verdict := workers[0].wait_until_ready():
+            run.record(PROVIDER, "starting it", verdict)
+        else:
+            run.everything(own, None if operators is None else set(operators))
+    return run.report
+
+
+class _Run:
+    def __init__(self, name: str, workers: Sequence[Worker], failures: PathArgument | None) -> None:
+        self.report, self._folder, self._count = Report(name), failures, len(workers)
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in workers:
+            self._idle.put(worker)
+        self._lock = threading.Lock()
+        self._deaths = Counter[str]()
+        self._compiled: set[str] = set()
+        self._types: dict[str, np.dtype[Any]] = {}
+        self._stopped = False
+
+    def everything(self, own: Sequence[Case], wanted: set[str] | None) -> None:
+        def chosen(operator: str) -> bool:
+            return wanted is None or operator in wanted
+
+        pool = ThreadPoolExecutor(self._count)
+
+        def deal(work: Callable[[Any], object], items: Iterable[Any]) -> list[Any]:
+            return [pool.submit(work, item) for item in items]
+
+        try:
+            # The workers start on the generated cases while onnx makes its own, which takes seconds.
+            jobs = deal(self._family, (family for family in families() if chosen(family.operator)))
+            listed = [*standard_cases(), *pattern_cases(), *own]
+            known = {GRAPHS, DEVICE, *(each.operator for each in listed), *(each.operator for each in families())}
+            for name in sorted((wanted or set()) - known):
+                raise InvalidArgument(f"There are no cases for the operator {name!r}.{suggestion(name, known)}")
+            for job in jobs + deal(self._case, (case for case in listed if chosen(case.operator))):
+                job.result()
+            jobs = deal(partial(self._graph, set(self._compiled)), range(RANDOM_GRAPHS * chosen(GRAPHS)))
+            for job in jobs + deal(self._device, list(self._types.values()) * chosen(DEVICE)):
+                job.result()
+        finally:
+            self._stopped = True
+            pool.shutdown(wait=False, cancel_futures=True)
+        self.report.failures.sort(key=lambda failure: (failure.operator, failure.case))
+        if not self._compiled and not self.report.failures:
+            detail = "it declined every case. For an operator of your own, add cases with --cases."
+            self.record(PROVIDER, "all cases", Verdict("nothing claimed", detail))
+
+    def _family(self, family: Family) -> None:
+        declined, claimed = 0, False
+        for case in family.cases():
+            if not claimed and family.gives_up(declined):
+                break
+            kind = self._case(case)
+            declined, claimed = declined + (kind == DECLINED), claimed or kind != DECLINED
+            if kind == PASSED:
+                with self._lock:
+                    row = self.report._rows[family.operator]
+                    row.types[family.dtype.name], self._types[family.type] = None, family.dtype
+                    row.opsets.add(family.opset)
+
+    def _graph(self, operators: set[str], seed: int) -> None:
+        graph = RandomGraph(seed, 3 + seed % 6, operators)
+        if len(graph.lines) > 1:
+            feeds = [graph.feeds, {name: -0.5 * x for name, x in graph.feeds.items()}]
+            self._case(Case(f"random graph {seed}", GRAPHS, graph.model, feeds, threads=seed % 4 == 0))
+
+    def _device(self, dtype: np.dtype[Any]) -> None:
+        d = Draw(dtype, 0, 0)
+        odd = [np.nan, np.inf, -np.inf, 1 / 3] if d.is_float else d.limits if d.is_integer else [1]
+        arrays = {"0-d": d(), "empty": d(2, 0), "large ragged": d(67, 1031), "special values": d.holding(odd, 3, 67)}
+        for label, array in arrays.items():
+            self._ask(DEVICE, f"round trip of {dtype.name}, {label}", try_device, array)
+
+    def _case(self, case: Case) -> str:
+        return self._ask(case.operator, case.name, try_case, case)
+
+    def _ask(self, operator: str, name: str, check: Any, item: Any) -> str:
+        if self._stopped or self._deaths[operator] >= MOST_DEATHS_PER_OPERATOR or self._deaths.total() >= MOST_DEATHS:
+            verdict = Verdict("skipped")
+        else:
+            worker = self._idle.get()
+            try:
+                verdict = worker.ask(check, item)
+            finally:
+                self._idle.put(worker)
+        self.record(operator, name, verdict, item if isinstance(item, Case) else None)
+        return verdict.kind
+
+    def record(self, operator: str, name: str, verdict: Verdict, case: Case | None = None) -> None:
+        with self._lock:
+            failed = verdict.kind not in (PASSED, DECLINED, "skipped")
+            self.report._rows[operator].counts["failed" if failed else verdict.kind] += 1
+            self._compiled |= verdict.operators
+            self._deaths[operator] += verdict.kind in ("crash", "hang")
+            if not failed:
+                return
+            folder = None
+            if case and self._folder:
+                folder = Path(self._folder) / re.sub(r"[^\w-]+", "_", name)
+                if (folder / "model.onnx").exists():
+                    shutil.rmtree(folder)
+                save_case(case, verdict.expected or case.expected or (), folder)
+            self.report.failures.append(
+                Failure(operator, name, verdict.kind, verdict.detail, str(folder) if folder else None)
+            )

@@ -1,0 +1,153 @@
+"""Put one case to a provider."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from splice.contract import HOST, ProviderSpec
+from splice.errors import SpliceError, UnsupportedOperator
+from splice.options import SessionOptions
+from splice.plugins.config import built_in
+from splice.plugins.lineup import start
+from splice.session import InferenceSession
+from splice.testing.case import Case
+from splice.testing.judge import Difference, Tolerance, difference
+from splice.testing.reference import reference
+from splice.testing.watch import Breach, Watch, strided
+
+PASSED, DECLINED = "passed", "declined"
+THREADS, RUNS_PER_THREAD = 4, 6
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    """PASSED, DECLINED, or the kind of fault."""
+    detail: str = ""
+    operators: frozenset[str] = frozenset()
+    """Those that the provider was given to compile."""
+    expected: Sequence[Sequence[Any]] = ()
+    """After a fault."""
+
+
+class _Trial:
+    def __init__(self, case: Case, spec: ProviderSpec, options: dict[str, Any]) -> None:
+        self.case, self.spec, self.options = case, spec, options
+        self.expected: Sequence[Sequence[Any]] = case.expected or ()
+
+    def open(self) -> tuple[InferenceSession, Watch]:
+        watch = Watch(self.spec, self.options)
+        settings = SessionOptions(allow_fallback=False, log_severity_level=4, plugins_file=built_in().path)
+        return InferenceSession(self.case.model, settings, [watch.spec()]), watch
+
+    def wrong(self, results: Sequence[Any], which: int) -> Difference | None:
+        found = difference(results, self.expected[which], self.case.tolerance)
+        if found and self.case.disputed:
+            return difference(results, reference(self.case.model, self.case.feeds)[which], Tolerance())
+        return found
+
+    def run(self, session: InferenceSession, which: int) -> list[Any]:
+        feeds = copy.deepcopy(self.case.feeds[which])
+        results = session.run(None, feeds)
+        if difference(list(feeds.values()), list(self.case.feeds[which].values()), Tolerance(slack=0)):
+            raise Breach("changed input", "a feed was changed")
+        return results
+
+    def hold(self, session: InferenceSession, watch: Watch) -> None:
+        """Raises at the first fault. Each check presumes those before it, so that the reason given is the real one."""
+        self.expected = self.expected or reference(self.case.model, self.case.feeds)
+        for which in range(len(self.case.feeds)):
+            if found := self.wrong(self.run(session, which), which):
+                if which and not self.wrong(self.run(self.open()[0], which), which):
+                    raise Breach("kept state", f"a second run is wrong, where a new session is right: {found.detail}")
+                raise Breach(found.kind, found.detail)
+        if found := self.wrong(results := self.run(session, 0), 0):
+            raise Breach("kept state", f"the same feeds gave another result the second time: {found.detail}")
+        watch.forget_results()
+        _scribble(results)
+        if self.wrong(self.run(session, 0), 0):
+            raise Breach("reused output", "changing a result changed that of the next run")
+        watch.strided = True
+        try:
+            found = self.wrong(self.run(session, 0), 0)
+        except (Breach, UnsupportedOperator):
+            raise
+        except SpliceError as error:
+            found = Difference("", str(error))
+        if found:
+            raise Breach("strided input", f"it is right only for contiguous arrays: {found.detail}")
+        watch.strided = watch.checking = False
+        if self.case.threads and self.spec.reentrant:
+            self.race(session)
+
+    def race(self, session: InferenceSession) -> None:
+        def work(thread: int) -> list[tuple[int, list[Any]]]:
+            turns = [(thread + i) % len(self.case.feeds) for i in range(RUNS_PER_THREAD)]
+            return [(which, session.run(None, self.case.feeds[which])) for which in turns]
+
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(1e-6)
+        try:
+            with ThreadPoolExecutor(THREADS) as pool:
+                faults = [self.wrong(got, which) for runs in pool.map(work, range(THREADS)) for which, got in runs]
+        except SpliceError as error:
+            faults = [Difference("", str(error))]
+        finally:
+            sys.setswitchinterval(interval)
+        if found := next(filter(None, faults), None):
+            raise Breach("unsafe in threads", f"its spec says reentrant, but: {found.detail}")
+
+
+def _scribble(value: Any) -> None:
+    if isinstance(value, list):
+        for item in value:
+            _scribble(item)
+    elif isinstance(value, np.ndarray) and value.dtype.kind not in "OUT":
+        value.reshape(-1).view(np.uint8)[...] ^= 1 if value.dtype == bool else 0x55
+
+
+def try_case(case: Case, spec: ProviderSpec, options: dict[str, Any]) -> Verdict:
+    trial = _Trial(case, spec, options)
+    try:
+        session, watch = trial.open()
+        if not watch.operators:  # All was folded.
+            return Verdict(DECLINED)
+        trial.hold(session, watch)
+    except UnsupportedOperator:
+        return Verdict(DECLINED)
+    except SpliceError as error:
+        verdict = Verdict(error.kind if isinstance(error, Breach) else "error", str(error))
+        try:
+            return replace(verdict, expected=trial.expected or reference(case.model, case.feeds))
+        except SpliceError as refusal:
+            return Verdict("bad case", f"the reference cannot run it: {refusal}")
+    return Verdict(PASSED, operators=frozenset(watch.operators))
+
+
+def try_device(array: Any, spec: ProviderSpec, options: dict[str, Any]) -> Verdict:
+    member = start(spec, options)
+    try:
+        if (device := member.device) == HOST:
+            return Verdict(DECLINED)
+        for source in (array.copy(), strided(array)):
+            source.flags.writeable = False
+            tensor = device.upload(source)
+            for _ in range(2):
+                if found := difference(copied := device.download(tensor), array, Tolerance(slack=0)):
+                    return Verdict(
+                        "device", f"a round trip changed the tensor, or a download shares it: {found.detail}"
+                    )
+                if copied.flags.owndata and copied.flags.writeable:  # The core hands such an array to the caller.
+                    _scribble(copied if copied.flags.c_contiguous else None)
+        return Verdict(PASSED)
+    except Exception as error:
+        return Verdict("device", f"{type(error).__name__}: {error}")
+    finally:
+        member.close()

@@ -1,0 +1,135 @@
+"""A provider under observation. The core shields users from some breaches of the contract; here they show."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx_ir import Node
+
+from splice.contract import HOST, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
+from splice.errors import SpliceError
+from splice.plugins.lineup import Member, start
+from splice.testing.judge import Tolerance, difference
+
+_SAME = Tolerance(slack=0)
+
+
+class Breach(SpliceError):
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+class Watch:
+    """Serves one session. While `strided`, arrays arrive as other providers may leave them."""
+
+    def __init__(self, spec: ProviderSpec, options: dict[str, Any]) -> None:
+        self._spec, self._options = spec, options
+        self.strided, self.checking = False, True
+        self.operators: set[str] = set()
+        self._results: list[list[Any]] = []
+
+    def spec(self) -> ProviderSpec:
+        self._member: Member = start(self._spec, self._options)
+        own = self.own_device = self._member.device
+        self.device = own if own == HOST else replace(own, upload=lambda array: own.upload(self._handed(array)))
+        return replace(self._spec, create=lambda: self)
+
+    def forget_results(self) -> None:
+        """Before the caller changes them, as is its right."""
+        for last in self._results:
+            last.clear()
+
+    def close(self) -> None:
+        self._member.close()
+
+    def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:
+        with _unchanged(free, ctx, "claim"):
+            return list(self._member.provider.claim(free, ctx))
+
+    def compile(self, partition: Partition, ctx: Context) -> Kernel:
+        with _unchanged(partition.nodes, ctx, "compile"):
+            kernel = self._member.provider.compile(partition, ctx)
+        self.operators.update(node.op_type for node in partition.nodes)
+        hosted = {value for claim in partition.claims for value in claim.on_host}
+        before, after = (
+            [HOST if v in hosted else self.own_device for v in vs] for vs in (partition.inputs, partition.outputs)
+        )
+        last: list[Any] = []
+        self._results.append(last)
+
+        def watched(given: Sequence[Any]) -> Sequence[Any]:
+            if not self.checking:
+                return kernel(given)
+            fixed = [ctx.constant(value) is not None for value in partition.inputs]
+            inputs = [x if c or d != HOST else self._handed(x) for x, d, c in zip(given, before, fixed, strict=True)]
+            seen = _contents(inputs, before)
+            with _unchanged(partition.nodes, ctx, "a kernel"):
+                outputs = kernel(inputs)
+            if found := difference(_contents(inputs, before), seen, _SAME):
+                raise Breach("changed input", f"the kernel wrote to its input: {found.detail}")
+            if last and difference(_contents(last[0], after), last[1], _SAME):
+                raise Breach("reused output", "a run overwrote a result of the run before")
+            if isinstance(outputs, list | tuple) and len(outputs) == len(after):
+                last[:] = list(outputs), _contents(outputs, after)
+            return outputs
+
+        return watched
+
+    def _handed(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        return strided(value) if self.strided else value.copy()
+
+
+def strided(array: Any) -> Any:
+    """The same values, column-major, backwards and with gaps."""
+    if not array.ndim:
+        return array.copy()
+    view = np.zeros([2 * size for size in array.shape], array.dtype, order="F")[(slice(None, None, -2),) * array.ndim]
+    view[...] = array
+    return view
+
+
+def _contents(tensors: Sequence[Any], devices: Sequence[Device]) -> list[Any]:
+    pairs = zip(tensors, devices, strict=True)
+    arrays = [x if x is None else device.download(x) for x, device in pairs]
+    return [copy.deepcopy(x) if isinstance(x, np.ndarray | list) else None for x in arrays]
+
+
+@contextmanager
+def _unchanged(nodes: Sequence[Node], ctx: Context, doer: str) -> Iterator[None]:
+    before = _fingerprint(nodes, ctx)
+    yield
+    for node, old, new in zip(nodes, before, _fingerprint(nodes, ctx), strict=True):
+        if changed := [part for part in old if old[part] != new[part]]:
+            raise Breach("changed graph", f"{doer} changed the {changed[0]} of node {node.name!r}")
+
+
+def _fingerprint(nodes: Sequence[Node], ctx: Context) -> list[dict[str, Any]]:
+    def plain(setting: Any) -> Any:
+        if isinstance(setting, np.ndarray):
+            return setting.shape, setting.tolist() if setting.dtype.kind == "O" else hash(setting.tobytes())
+        return repr(setting) if isinstance(setting, int | float | str | list | tuple) else id(setting)
+
+    prints = []
+    for node in nodes:
+        values = [value for value in (*node.inputs, *node.outputs) if value]
+        prints.append(
+            {
+                "operator": (node.name, node.op_type, node.domain),
+                "graph": (id(node.graph), node.graph and len(node.graph)),
+                "connections": (list(map(id, node.inputs)), [len(value.uses()) for value in values]),
+                "attributes": [(k, plain(a.value)) for k, a in node.attributes.items()]
+                + [(k, plain(setting)) for k, setting in ctx.attributes(node).items()],
+                "values": [(value.name, value.dtype, value.shape and value.shape.dims) for value in values],
+                "weights": [(id(value.const_value), plain(ctx.constant(value))) for value in values],
+                "metadata": (dict(node.metadata_props), node.doc_string),
+            }
+        )
+    return prints

@@ -1,0 +1,96 @@
+"""The provider runs in a process of its own, so that a crash or a hang is a result like any other."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import multiprocessing
+import signal
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from splice.contract import ProviderSpec
+from splice.errors import PluginError, SpliceError
+from splice.plugins.config import load_config
+from splice.plugins.lineup import resolve, start
+from splice.plugins.registry import Registry
+from splice.testing.trial import Verdict
+
+LEAST_START = 120  # Seconds that importing and starting a provider may take.
+Check = Callable[[Any, ProviderSpec, dict[str, Any]], Verdict]
+Subject = tuple[str | ProviderSpec, dict[str, Any], Any]
+"""A provider, its options and the plugins file."""
+
+
+class Worker:
+    def __init__(self, subject: Subject, timeout: float) -> None:
+        self._subject, self._timeout = subject, timeout
+        self._start()
+
+    def _start(self) -> None:
+        # A spec cannot be pickled, so it needs a fork. A name gets a fresh process, safe from the caller's threads.
+        context: Any = multiprocessing.get_context("spawn" if isinstance(self._subject[0], str) else "fork")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, self._subject))
+        self._process.start()
+        theirs.close()
+        self._ready = False
+
+    def wait_until_ready(self) -> Verdict | None:
+        """Raises if the provider does not exist or refuses its options, and tells if it died."""
+        if not self._ready:
+            if isinstance(answer := self._receive(max(self._timeout, LEAST_START)), SpliceError):
+                raise answer
+            self._ready = answer is None
+            return answer
+        return None
+
+    def ask(self, check: Check, item: Any) -> Verdict:
+        if self._process.exitcode is not None:
+            self.stop()
+            self._start()
+        if verdict := self.wait_until_ready():
+            return verdict
+        with contextlib.suppress(BrokenPipeError):
+            self._pipe.send((check, item))
+        return self._receive(self._timeout)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def _receive(self, seconds: float) -> Any:
+        try:
+            if self._pipe.poll(seconds):
+                return self._pipe.recv()
+            verdict = Verdict("hang", f"no answer came in {seconds:g} s")
+        except (EOFError, ConnectionError):
+            self._process.join(5)
+            code = self._process.exitcode or 0
+            verdict = Verdict(
+                "crash", f"the process ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}"
+            )
+        self.stop()
+        return verdict
+
+
+def _serve(pipe: Connection, subject: Subject) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
+    faulthandler.disable()
+    warnings.simplefilter("ignore", RuntimeWarning)  # The cases overflow on purpose.
+    try:
+        spec, options = resolve(Registry(load_config(subject[2])), subject[:2])
+        start(spec, options).close()
+    except SpliceError as error:
+        pipe.send(error if type(error).__module__ == PluginError.__module__ else PluginError(str(error)))
+        return
+    gc.freeze()  # So that collections skip all that the imports made.
+    pipe.send(None)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            check, item = pipe.recv()
+            pipe.send(check(item, spec, options))
