@@ -14,7 +14,10 @@ def listed(names: Iterable[object], most: int = 8) -> str:
 
 def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence that proposes the nearest known name, or nothing."""
-    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(name), list(known), 1))
+    spelled = {each.lower(): each for each in known}
+    return "".join(
+        f" Did you mean {spelled[near]!r}?" for near in difflib.get_close_matches(str(name).lower(), spelled, 1)
+    )
 
 
 def shape_text(shape: Iterable[object]) -> str:

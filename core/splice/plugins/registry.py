@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib import metadata
 
 import pluggy
@@ -92,10 +92,10 @@ class Registry:
     @cached_property
     def _partitioners(self) -> pluggy.PluginManager:
         """The chosen one, and behind it the default."""
-        manager, wanted = _manager(importlib.import_module(built_in().partitioner)), self._partitioner
+        default, wanted = importlib.import_module(built_in().partitioner), self._partitioner
         if wanted == built_in().partitioner:
-            return manager
-        plugin = wanted
+            return _built_in_manager(default)
+        manager, plugin = _manager(default), wanted
         try:
             if isinstance(wanted, str):
                 named = (each.load for each in self._installed if each.name == wanted)
@@ -144,7 +144,7 @@ class Registry:
         if not self.is_enabled(plugin.name):
             return [replace(bare, problem=f"It is disabled in {self.config.path}.")]
         try:
-            hooks = _manager(plugin.load()).hook
+            hooks = (_built_in_manager if plugin.origin == BUILT_IN else _manager)(plugin.load()).hook
             specs = [spec for offered in hooks.splice_providers() for spec in offered]
         except (
             Exception,
@@ -169,6 +169,9 @@ def _manager(plugin: object) -> pluggy.PluginManager:
     manager.add_hookspecs(hookspecs)
     manager.register(plugin)
     return manager
+
+
+_built_in_manager = cache(_manager)  # Never changed, and making one takes longer than loading a small model.
 
 
 def _described(error: BaseException) -> str:

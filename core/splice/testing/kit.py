@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from splice.contract import ProviderSpec
 from splice.cores import usable_cores
@@ -34,6 +35,7 @@ from splice.wording import suggestion
 DEVICE, PROVIDER = "(device)", "(provider)"
 RANDOM_GRAPHS = 40
 MOST_WORKERS = 4
+MOST_UNCLAIMED = 3  # A large graph is not even offered if more of its operators than this were declined on their own.
 # Each death costs a restart or a timeout, so after these the remaining cases are skipped.
 MOST_DEATHS_PER_OPERATOR, MOST_DEATHS = 2, 8
 
@@ -97,13 +99,18 @@ class _Run:
         try:
             # The workers start on the generated cases while onnx makes its own, which takes seconds.
             jobs = deal(self._family, (family for family in families() if chosen(family.operator)))
-            listed = [*standard_cases(), *pattern_cases(), *own]
+            listed = [*standard_cases(), *own]
             known = {GRAPHS, DEVICE, *(each.operator for each in listed), *(each.operator for each in families())}
             for name in sorted((wanted or set()) - known):
                 raise InvalidArgument(f"There are no cases for the operator {name!r}.{suggestion(name, known)}")
-            for job in jobs + deal(self._case, (case for case in listed if chosen(case.operator))):
+            for job in jobs + deal(self._case, (c for c in listed if chosen(c.operator) and c.operator != GRAPHS)):
                 job.result()
-            jobs = deal(partial(self._graph, set(self._compiled)), range(RANDOM_GRAPHS * chosen(GRAPHS)))
+            claimed = set(self._compiled) if wanted is None or wanted - {GRAPHS, DEVICE} else None
+            jobs = deal(
+                partial(self._graph, claimed), [c for c in standard_cases() if c.operator == GRAPHS] * chosen(GRAPHS)
+            )
+            jobs += deal(self._case, [c for c in (*pattern_cases(), *own) if c.operator == GRAPHS] * chosen(GRAPHS))
+            jobs += deal(partial(self._random_graph, claimed), range(RANDOM_GRAPHS * chosen(GRAPHS)))
             for job in jobs + deal(self._device, list(self._types.values()) * chosen(DEVICE)):
                 job.result()
         finally:
@@ -127,7 +134,14 @@ class _Run:
                     row.types[family.dtype.name], self._types[family.type] = None, family.dtype
                     row.opsets.add(family.opset)
 
-    def _graph(self, operators: set[str], seed: int) -> None:
+    def _graph(self, claimed: set[str] | None, case: Case) -> None:
+        used = {node.op_type for node in onnx.ModelProto.FromString(case.model).graph.node} - {"Constant"}
+        if claimed is not None and len(used - claimed) > MOST_UNCLAIMED:
+            self.record(GRAPHS, case.name, Verdict(DECLINED))
+        else:
+            self._case(case)
+
+    def _random_graph(self, operators: set[str] | None, seed: int) -> None:
         graph = RandomGraph(seed, 3 + seed % 6, operators)
         if len(graph.lines) > 1:
             feeds = [graph.feeds, {name: -0.5 * x for name, x in graph.feeds.items()}]

@@ -20,7 +20,7 @@ from splice.session import InferenceSession
 from splice.testing.case import Case
 from splice.testing.judge import Difference, Tolerance, difference
 from splice.testing.reference import reference
-from splice.testing.watch import Breach, Watch, strided
+from splice.testing.watch import Breach, Declined, Watch, strided
 
 PASSED, DECLINED = "passed", "declined"
 THREADS, RUNS_PER_THREAD = 4, 6
@@ -43,7 +43,7 @@ class _Trial:
         self.expected: Sequence[Sequence[Any]] = case.expected or ()
 
     def open(self) -> tuple[InferenceSession, Watch]:
-        watch = Watch(self.spec, self.options)
+        watch = Watch(self.spec, self.options, self.case.operator)
         settings = SessionOptions(allow_fallback=False, log_severity_level=4, plugins_file=built_in().path)
         return InferenceSession(self.case.model, settings, [watch.spec()]), watch
 
@@ -77,7 +77,7 @@ class _Trial:
         watch.strided = True
         try:
             found = self.wrong(self.run(session, 0), 0)
-        except (Breach, UnsupportedOperator):
+        except (Breach, Declined, UnsupportedOperator):
             raise
         except SpliceError as error:
             found = Difference("", str(error))
@@ -120,7 +120,7 @@ def try_case(case: Case, spec: ProviderSpec, options: dict[str, Any]) -> Verdict
         if not watch.operators:  # All was folded.
             return Verdict(DECLINED)
         trial.hold(session, watch)
-    except UnsupportedOperator:
+    except (Declined, UnsupportedOperator):
         return Verdict(DECLINED)
     except SpliceError as error:
         verdict = Verdict(error.kind if isinstance(error, Breach) else "error", str(error))

@@ -25,11 +25,16 @@ class Breach(SpliceError):
         self.kind = kind
 
 
+class Declined(SpliceError):
+    pass
+
+
 class Watch:
     """Serves one session. While `strided`, arrays arrive as other providers may leave them."""
 
-    def __init__(self, spec: ProviderSpec, options: dict[str, Any]) -> None:
-        self._spec, self._options = spec, options
+    def __init__(self, spec: ProviderSpec, options: dict[str, Any], whole: str) -> None:
+        """`whole` is an operator that counts as declined even if the nodes of its function are claimed."""
+        self._spec, self._options, self._whole = spec, options, whole
         self.strided, self.checking = False, True
         self.operators: set[str] = set()
         self._results: list[list[Any]] = []
@@ -50,7 +55,10 @@ class Watch:
 
     def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:
         with _unchanged(free, ctx, "claim"):
-            return list(self._member.provider.claim(free, ctx))
+            answers = list(self._member.provider.claim(free, ctx))
+        if [node.op_type for node in free] == [self._whole] and all(isinstance(each, Decline) for each in answers):
+            raise Declined
+        return answers
 
     def compile(self, partition: Partition, ctx: Context) -> Kernel:
         with _unchanged(partition.nodes, ctx, "compile"):

@@ -1,0 +1,49 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import splice
+from splice.testing import conform
+from support.models import assert_close, graph, normal, oracle, placement, session
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_custom_operator(capsys):
+    runpy.run_path(str(EXAMPLES / "custom_operator.py"), run_name="__main__")
+    assert capsys.readouterr().out.startswith("[-1.  0.  5.]")
+
+
+def test_the_toy_device_takes_whole_partitions_and_conforms(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    feeds, file = {"x": normal(3, 4)}, EXAMPLES / "plugins.toml"
+    data = graph("a = MatMul(x, w) b = Relu(a) c = Softmax(b) y = Tanh(c)", feeds, w=normal(4, 4))
+    opened = session(data, plugins_file=file)
+    assert placement(opened) == [("toy", ["MatMul", "Relu"]), ("fused", ["Softmax", "Tanh"])]
+    assert_close(opened.run(None, feeds), oracle(data, feeds))
+    report = conform(
+        "toy", plugins_file=file, operators=["Add", "Mul", "MatMul", "Relu", "Tanh", "(graphs)", "(device)"]
+    )
+    assert report.passed and report.to_dict()["operators"]["(device)"]["passed"], report
+
+
+def test_openvino_runs_a_network_first_in_line(monkeypatch):
+    pytest.importorskip("openvino")
+    monkeypatch.syspath_prepend(EXAMPLES / "splice_openvino/src")
+    from splice_openvino import splice_providers
+
+    feeds = {"x": normal(2, 3, 9, 9)}
+    body = "a = Conv(x, w) b = Relu(a) c = GlobalAveragePool(b) d = Flatten(c) y = Sign(d)"
+    data = graph(body, feeds, "y d", dynamic=True, w=normal(8, 3, 3, 3))
+    opened = splice.InferenceSession(data, providers=splice_providers())
+    assert placement(opened) == [("openvino", ["Conv", "Relu", "GlobalAveragePool", "Flatten"]), ("numpy", ["Sign"])]
+    assert_close(opened.run(None, feeds), oracle(data, feeds))
+
+
+def test_the_guides_code_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/providers.md").read_text(), re.DOTALL)
+    exec("\n".join(blocks), namespace := {})
+    assert namespace["splice_providers"]()[0].name == "mine"
