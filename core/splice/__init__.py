@@ -31,8 +31,9 @@ from splice.sampling import ResizeAxis, resize_axes
 from splice.session import InferenceSession
 from splice.signature import NodeArg
 from splice.values import OrtValue
+from splice.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "API_VERSION",

@@ -10,10 +10,11 @@ from importlib import metadata
 
 import pluggy
 
-from splice import hookspecs
+import splice.hookspecs as hookspecs
 from splice.contract import API_VERSION, Claimant, Partition, ProviderSpec, Subgraph
 from splice.errors import PluginError, SpliceError, UnknownProvider
 from splice.plugins.config import BUILT_IN, Config, built_in, load_config
+from splice.version import VERSION
 from splice.wording import listed, suggestion
 
 FALLBACK = "numpy"
@@ -137,9 +138,7 @@ class Registry:
         return self._offers[plugin]
 
     def _load(self, plugin: _Plugin) -> list[Listing]:
-        from splice import __version__
-
-        bare = Listing(plugin.name, plugin.origin, __version__ if plugin.origin == BUILT_IN else plugin.version)
+        bare = Listing(plugin.name, plugin.origin, VERSION if plugin.origin == BUILT_IN else plugin.version)
         configured = self._configured.get(plugin.name) is plugin
         if not self.is_enabled(plugin.name):
             return [replace(bare, problem=f"It is disabled in {self.config.path}.")]

@@ -41,7 +41,7 @@ def difference(got: Any, want: Any, tolerance: Tolerance) -> Difference | None:
     if isinstance(want, dict):
         if not isinstance(got, dict) or got.keys() != want.keys():
             return Difference("wrong value", "the map has other keys")
-        return difference(*(np.float32([each[key] for key in want]) for each in (got, want)), tolerance)
+        return difference(np.array([got[key] for key in want], "f4"), np.array([*want.values()], "f4"), tolerance)
     if want is None or not isinstance(got, np.ndarray | np.generic):
         return None if got is want else Difference("wrong type", f"it is a {type(got).__name__}")
     if got.dtype != want.dtype and not (got.dtype.kind in "OUT" and want.dtype.kind in "OUT"):

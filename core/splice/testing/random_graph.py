@@ -45,7 +45,7 @@ class RandomGraph:
         self.model = from_text(self.text, self.feeds, outputs, self.weights, rng.random() < 0.5) if made else b""
 
     def pick(self, options: Sequence[Option]) -> Option:
-        return options[self.rng.integers(len(options))]
+        return options[int(self.rng.integers(len(options)))]
 
     def constant(self, array: NDArray[Any]) -> str:
         self.weights[name := f"w{len(self.weights)}"] = array

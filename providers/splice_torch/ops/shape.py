@@ -158,7 +158,7 @@ def pad(x: Tensor, pads: Sizes, value: Tensor | float | None = None, axes: Sizes
                 "wrap": lambda at=at, last=last: at % (last + 1),
                 "reflect": lambda at=at, last=last: last - (at % max(2 * last, 1) - last).abs(),
             }
-            x = x.index_select(axis, choose(ways, mode, "mode")())  # type: ignore[no-untyped-call]
+            x = x.index_select(axis, choose(ways, mode, "mode")())
     return x
 
 
@@ -168,7 +168,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     dims, order = choose(
         {"DCR": ((b, b, c // b**2), (0, 3, 4, 1, 5, 2)), "CRD": ((c // b**2, b, b), (0, 1, 4, 2, 5, 3))}, mode, "mode"
     )
-    return x.unflatten(1, dims).permute(order).reshape(n, c // b**2, h * b, w * b)
+    return x.reshape(n, *dims, h, w).permute(order).reshape(n, c // b**2, h * b, w * b)
 
 
 @op("SpaceToDepth", Kind.MOVE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -77,12 +77,13 @@ class Draw:
 
 
 Recipe = Callable[[Draw], Iterator[Variant]]
+Function = TypeVar("Function", bound=Recipe)
 RECIPES: dict[str, tuple[Recipe, Tolerance, int]] = {}
 """By operator. The number is that of the input whose type is varied."""
 
 
-def recipe(*operators: str, tolerance: Tolerance = ELEMENTWISE, typed: int = 0) -> Callable[[Recipe], Recipe]:
-    def register(function: Recipe) -> Recipe:
+def recipe(*operators: str, tolerance: Tolerance = ELEMENTWISE, typed: int = 0) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
         RECIPES.update(dict.fromkeys(operators, (function, tolerance, typed)))
         return function
 
