@@ -19,12 +19,14 @@ from splice.contract import (
     Provider,
     ProviderSpec,
     Subgraph,
+    Timing,
 )
 from splice.errors import Unsupported
 from splice.explanation import Explanation
 from splice.forest import Forest, read_forest
 from splice.geometry import WindowAxis, transposed_window_axes, window_axes
 from splice.hookspecs import hookimpl
+from splice.model.mapped import reading
 from splice.optable import OpTable
 from splice.options import GraphOptimizationLevel, SessionOptions
 from splice.sampling import ResizeAxis, resize_axes
@@ -59,11 +61,13 @@ __all__ = [
     "ResizeAxis",
     "SessionOptions",
     "Subgraph",
+    "Timing",
     "Unsupported",
     "WindowAxis",
     "errors",
     "hookimpl",
     "read_forest",
+    "reading",
     "resize_axes",
     "transposed_window_axes",
     "window_axes",

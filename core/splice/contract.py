@@ -15,7 +15,19 @@ Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 """Maps a partition's inputs to its outputs, both in the partition's order.
 
 It must not change its inputs, nor keep or reuse what it returns. Baked inputs arrive as None.
+It may have a method `profile`, which does the same and returns a list of `Timing` beside the outputs.
 """
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A part of a kernel, for `splice profile`. Parts of one name share a line."""
+
+    name: str
+    nodes: Sequence[str]
+    seconds: float
+    flops: int = 0
+    bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,8 +141,12 @@ class Context(Protocol):
     def body(self, node: Node, attribute: str) -> Body:
         """Inside `compile`: one of the node's graphs, ready to run on the session's providers."""
 
-    def bake(self, value: Value) -> NDArray[Any]:
-        """Like `constant`, inside `compile`: the kernel keeps the value, so it is neither uploaded nor passed."""
+    def bake(self, value: Value, *, copy: bool = True) -> NDArray[Any]:
+        """Like `constant`, inside `compile`: the kernel keeps the value, so it is neither uploaded nor passed.
+
+        A large weight is mapped from its file, and this copies it. A provider that makes its own copy saves that with
+        `copy=False`, and then reads the array only within `splice.reading`.
+        """
 
 
 class Provider(Protocol):

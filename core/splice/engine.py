@@ -19,10 +19,10 @@ from splice.log import Log
 from splice.model.load import Source
 from splice.model.names import node_names
 from splice.model.prepare import Prepared, Preparer
+from splice.model.uploads import Uploads
 from splice.plan.compiler import Compiler
 from splice.plan.place import Partitioner
 from splice.plan.steps import Plan, owned
-from splice.plan.uploads import Uploads
 from splice.plugins.lineup import Member, blaming
 from splice.signature import Port, check_feeds, declared_port, inferred_port, no_such_input, resized_port
 from splice.values import OrtValue

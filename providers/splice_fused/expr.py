@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 
@@ -37,45 +38,53 @@ class Expr:
     def __truediv__(self, other: Expr | float) -> Expr:
         return self.apply("div", other)
 
+    def cast(self, dtype: str) -> Expr:
+        return self if dtype == self.dtype else self.apply("cast", dtype=dtype)
+
     def __lt__(self, other: Expr | float) -> Expr:
         return self.apply("less", other, dtype="bool")
 
-    def walk(self) -> Iterator[Expr]:
+    def walk(self) -> Sequence[Expr]:
         """Each subexpression once, after its arguments."""
-        seen: set[Expr] = set()
+        return (*self._below, self)
 
-        def visit(expr: Expr) -> Iterator[Expr]:
-            if expr not in seen:
-                seen.add(expr)
-                for arg in expr.args:
-                    yield from visit(arg)
-                yield expr
-
-        return visit(self)
-
-    def loads(self) -> list[Any]:
+    def loads(self) -> Sequence[Any]:
         """The tensors that it reads, each once."""
-        return list(dict.fromkeys(expr.payload for expr in self.walk() if expr.op == "load"))
+        return self._loads
 
-    def substitute(self, tensor: Any, replacement: Expr) -> Expr:
+    @cached_property
+    def _below(self) -> Iterable[Expr]:
+        return dict.fromkeys([each for arg in self.args for each in arg.walk()])
+
+    @cached_property
+    def _loads(self) -> Sequence[Any]:
+        return [self.payload] if self.op == "load" else [*dict.fromkeys([t for arg in self.args for t in arg._loads])]
+
+    def substitute(self, replacements: Mapping[Any, Expr]) -> Expr:
+        """For the loads of some tensors."""
         new: dict[Expr, Expr] = {}
         for expr in self.walk():
-            if expr.op == "load" and expr.payload is tensor:
-                new[expr] = replacement
+            if expr.op in ("load", "result"):
+                new[expr] = replacements.get(expr.payload, expr)
             else:
-                new[expr] = Expr(expr.op, expr.dtype, tuple(new[arg] for arg in expr.args), expr.payload)
+                args = tuple([new[arg] for arg in expr.args])
+                new[expr] = expr if args == expr.args else Expr(expr.op, expr.dtype, args, expr.payload)
         return new[self]
+
+    def of_result(self, replacement: Expr) -> Expr:
+        return self.substitute({RESULT.payload: replacement})
 
     def formula(self) -> Formula:
         """The expression apart from its tensors: a load's payload becomes an index into `loads()`."""
         operands = {tensor: i for i, tensor in enumerate(self.loads())}
-        lines: dict[str, tuple[int, Line]] = {}  # Keyed by text, because 0.0 == -0.0.
+        lines: dict[Line, int] = {}
         index: dict[Expr, int] = {}
         for expr in self.walk():
             payload = operands[expr.payload] if expr.op == "load" else expr.payload
+            assert expr.op != "number" or str(payload) != "-0.0", "it would compare equal to 0.0"
             line = Line(expr.op, expr.dtype, tuple(index[arg] for arg in expr.args), payload)
-            index[expr] = lines.setdefault(repr(line), (len(lines), line))[0]
-        return tuple(line for _, line in lines.values())
+            index[expr] = lines.setdefault(line, len(lines))
+        return tuple(lines)
 
 
 class Line(NamedTuple):

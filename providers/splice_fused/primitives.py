@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ class Tensor:
     shape: Shape
     dtype: str
     constant: NDArray[Any] | None = None
+    """Perhaps in a narrower type, and perhaps mapped from the model's file."""
 
     def load(self) -> Expr:
         return Expr("load", self.dtype, payload=self)
@@ -29,9 +30,14 @@ class Primitive:
     output: Tensor
     node: str = field(default="", kw_only=True)
     """The node that it stands for, as errors name it."""
+    merged: tuple[str, ...] = field(default=(), kw_only=True)
+    """Those whose work it has taken over."""
 
     def reads(self) -> list[Tensor]:
         return list(self.inputs)
+
+    def take_over(self, *others: Primitive) -> None:
+        self.merged += tuple(node for other in others for node in (other.node, *other.merged))
 
 
 @dataclass(eq=False)
@@ -51,7 +57,10 @@ class Map(Computation):
 
 @dataclass(eq=False)
 class Product(Computation):
-    """[..., M, K] times [..., K, N], with the leading axes broadcast."""
+    """[..., M, K] times [..., K, N], with the leading axes broadcast. Several constant matrices lie side by side."""
+
+    exact: bool = field(default=False, kw_only=True)
+    """The factors are whole numbers of up to 255, and RESULT holds the bits of an int32. The left may be uint8."""
 
 
 @dataclass(eq=False)
@@ -60,6 +69,72 @@ class Conv(Computation):
 
     axes: Sequence[WindowAxis]
     groups: int
+    exact: bool = field(default=False, kw_only=True)
+    """As for a Product."""
+
+    @property
+    def is_depthwise(self) -> bool:
+        filters, depth = self.inputs[1].shape[:2]
+        return depth == 1 and filters == self.groups > 1
+
+
+@dataclass(eq=False)
+class BlockProduct(Computation):
+    """[..., K] times quantised weights. The inputs after the first are constants, as MatMulNBits has them."""
+
+    bits: int
+    block: int
+
+
+@dataclass(eq=False)
+class Attention(Computation):
+    """softmax(scores) @ V, of Q, K and V as [batch, head, position, size]. Neighbouring heads may share K and V."""
+
+    scores: Expr
+    """In it RESULT is Q @ K transposed."""
+    zeroed: Literal["never", "masked", "nan"]
+    """Which rows of the softmax count as 0: those whose scores are all -inf, or all that come out NaN."""
+
+    def reads(self) -> list[Tensor]:
+        return [*super().reads(), *self.scores.loads()]
+
+
+@dataclass(eq=False)
+class Recurrence(Primitive):
+    """Inputs: the input's share of the gates as [time, batch, direction, gates], R, R's bias, lengths, and the
+    initial states. The output is [time + states, direction, batch, hidden]: each step's h, then the last states."""
+
+    cell: Literal["rnn", "gru", "linear_gru", "lstm"]
+    first_backward: int
+    """The first direction that runs backwards in time."""
+
+
+@dataclass(eq=False)
+class Trees(Primitive):
+    """The sums of the votes, for rows of features. The other inputs are constants: roots, depths, nodes and votes."""
+
+
+@dataclass(eq=False)
+class Running(Primitive):
+    """The running sum, maximum or minimum along an axis."""
+
+    axis: int
+    kind: Literal["sum", "max", "min"]
+
+
+@dataclass(eq=False)
+class Scatter(Primitive):
+    """A matrix, with the rows that the second input numbers replaced by those of the third."""
+
+
+@dataclass(eq=False)
+class Table(Primitive):
+    """An array that Python makes of some sizes, before the native call."""
+
+    make: Callable[..., NDArray[Any]]
+    sizes: Sequence[Size]
+    volatile: bool = False
+    """Whether it is made for every run, and not only when the sizes change."""
 
 
 @dataclass(eq=False)

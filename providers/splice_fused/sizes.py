@@ -31,6 +31,11 @@ class Trace:
         self._known: dict[tuple[str, ...], Sym] = {}
         self._syms: list[Sym] = []
         self._solved: dict[int, Size] = {}
+        self._functions: dict[Callable[..., Any], str] = {}
+        self._calls: dict[tuple[object, ...], tuple[Size, ...]] = {}
+        self._same: dict[tuple[str, str], bool] = {}
+        self.reads_values = False
+        """Whether a size depends on more than the feeds' shapes."""
 
     def atom(self, template: str, operands: Sequence[Size], value: int) -> Sym:
         """A value that is no polynomial: `template` is Python, with a `{}` for each operand."""
@@ -40,6 +45,27 @@ class Trace:
             self._atoms.append((template, operands))
             self._syms.append(self._known[key])
         return self._known[key]
+
+    def call(self, function: Callable[..., Sequence[int]], operands: Sequence[Size]) -> tuple[Size, ...]:
+        if (key := (function, *map(_source, operands))) not in self._calls:
+            name, values = (
+                self._functions.setdefault(function, f"f{len(self._functions)}"),
+                function(*map(hint, operands)),
+            )
+            whole = self.atom(f"{name}({'{}, ' * len(operands)})", operands, 0)
+            self._calls[key] = tuple(self.atom(f"{{}}[{i}]", [whole], value) for i, value in enumerate(values))
+        return self._calls[key]
+
+    def named(self, size: Size) -> Size:
+        """As one atom, so that a long sum is worked out once."""
+        return self.atom("{}", [size], size.value) if isinstance(size, Sym) else size
+
+    def same(self, a: Size, b: Size) -> bool:
+        if not self._solved:
+            return False
+        if (key := (_source(a), _source(b))) not in self._same:
+            self._same[key] = _terms(self.simplified(a - b)) == {(): 0}
+        return self._same[key]
 
     def guard(self, size: Sym, relation: str, holds: bool) -> None:
         """Record that `size <relation> 0` must keep its answer. An equation is solved for an atom where it can be."""
@@ -51,6 +77,7 @@ class Trace:
             for atoms, factor in sorted(terms.items(), reverse=True):
                 if len(atoms) == abs(factor) == 1 and sum(atoms[0] in others for others in terms) == 1:
                     self._solved[atoms[0]] = self._syms[atoms[0]] - rest * factor
+                    self._same.clear()
                     break
 
     def simplified(self, size: Size) -> Size:
@@ -84,24 +111,30 @@ class Trace:
         for (relation, _), (size, holds) in self.guards.items() if guarded else ():
             lines.append(f" if {'not ' * holds}{define(size)} {relation} 0: return None")
         lines.append(f" return ({''.join([define(size) + ', ' for size in results])})")
-        namespace: dict[str, Any] = {}
+        namespace: dict[str, Any] = {name: function for function, name in self._functions.items()}
         exec("\n".join(lines), namespace)
         return namespace.pop("evaluate")
 
 
 class Sym:
-    __slots__ = ("terms", "trace", "value")
+    __slots__ = ("source", "terms", "trace", "value")
 
     def __init__(self, trace: Trace, terms: Terms, value: int) -> None:
-        self.trace, self.terms, self.value = trace, terms, value
+        self.trace, self.terms, self.value, self.source = trace, terms, value, ""
 
     def __add__(self, other: Size) -> Size:
+        if type(other) is int and not other:
+            return self
         terms = dict(self.terms)
         for product, factor in _terms(other).items():
             terms[product] = terms.get(product, 0) + factor
         return self._new(terms, self.value + hint(other))
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            if other in (0, 1):
+                return self if other else 0
+            return Sym(self.trace, {atoms: factor * other for atoms, factor in self.terms.items()}, self.value * other)
         terms: Terms = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():
@@ -135,7 +168,9 @@ class Sym:
         return other - other // self * self
 
     def __eq__(self, other: object) -> bool:
-        return _holds(self - other, "==") if isinstance(other, int | Sym) else NotImplemented
+        if not isinstance(other, int | Sym):
+            return NotImplemented
+        return self.terms == _terms(other) or _holds(self - other, "==")
 
     def __lt__(self, other: Size) -> bool:
         return _holds(self - other, "<")
@@ -164,6 +199,8 @@ class Sym:
     def _divide(self, a: Size, b: Size) -> Size:
         if b == 0:
             raise ZeroDivisionError
+        if type(b) is int and b == 1:
+            return a
         value = hint(a) // hint(b)
         if len(_terms(b)) == 1:
             ((divisor, by),) = _terms(b).items()
@@ -190,8 +227,14 @@ def same(a: Size, b: Size) -> bool:
     """Whether the two are known to be equal for all shapes."""
     if hint(a) != hint(b):
         return False
-    difference = a - b
-    return not isinstance(difference, Sym) or _terms(difference.trace.simplified(difference)) == {(): 0}
+    symbol = a if isinstance(a, Sym) else b
+    return not isinstance(symbol, Sym) or _terms(a) == _terms(b) or symbol.trace.same(a, b)
+
+
+def computed(function: Callable[..., Sequence[int]], *sizes: Size) -> Sequence[Size]:
+    """Any function of plain ints, applied when the sizes are known. It adds no guard."""
+    symbol = next((size for size in sizes if isinstance(size, Sym)), None)
+    return function(*sizes) if symbol is None else symbol.trace.call(function, sizes)
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
@@ -225,8 +268,10 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def split_constant(size: Size) -> tuple[str, Size, int]:
     """A key for the part of `size` that varies, that part, and the constant rest."""
-    constant = _terms(size).get((), 0)
-    return _source(size - constant), size - constant, constant
+    if isinstance(size, int):
+        return "0", 0, size
+    varying = size - size.terms[()] if () in size.terms else size
+    return _source(varying), varying, size.terms.get((), 0)
 
 
 def _either(template: str, a: Size, b: Size, value: int) -> Size:
@@ -248,7 +293,10 @@ def _terms(size: Size) -> Terms:
 
 
 def _source(size: Size) -> str:
-    return " + ".join(
+    if not isinstance(size, Sym):
+        return str(size)
+    size.source = size.source or " + ".join(
         "*".join([str(factor)] * (factor != 1 or not atoms) + [f"a{index}" for index in atoms])
-        for atoms, factor in sorted(_terms(size).items())
+        for atoms, factor in sorted(size.terms.items())
     )
+    return size.source

@@ -165,7 +165,9 @@ class Builder:
         if (array := self.ctx.constant(value)) is not None:
             if side is Side.DEVICE:
                 return self._make(value, side, self.upload(array, None, partial(from_array, array)))
-            return self._make(value, side, from_array(array) if side is Side.HOST else _listed(from_array(array)))
+            return self._make(
+                value, side, from_array(array.copy()) if side is Side.HOST else _listed(from_array(array))
+            )
         function: Callable[..., Any]
         if side is Side.HOST:
             function, source, self.repeatable = _fetched, places[Side.DEVICE], False

@@ -50,7 +50,7 @@ class TorchProvider:
             if ctx.constant(value) is None:
                 fed.append(i)
             else:
-                ctx.bake(value)
+                ctx.bake(value, copy=False)
         hosted = {value for claim in partition.claims for value in claim.on_host}
 
         def sided(values: Iterable[Value]) -> list[tuple[Value, Side]]:
@@ -67,6 +67,7 @@ class TorchProvider:
     def _upload(self, constant: NDArray[Any], form: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """All partitions and plans share one copy of each form of a weight."""
         if (tensor := self._weights.get(key := (id(constant), form))) is None:
-            self._weights[key] = tensor = make().to(self._device)
+            with splice.reading(constant):
+                self._weights[key] = tensor = make().to(self._device, copy=True)
             tensor.__dict__["source"] = constant  # So that its id is not reused while the entry lives.
         return tensor

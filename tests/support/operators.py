@@ -44,7 +44,7 @@ first, 2,202. The tests run them all, and onnx's simple-model and converted-mode
 
 def page():
     numpy = {key: since for key, since in table.operators().items() if key[0] != "ai.splice"}
-    fused, torch = {("", name): rule.since for name, rule in RULES.items()}, claims.table.operators()
+    fused, torch = {key: rule.since for key, rule in RULES.items()}, claims.table.operators()
     first, functions = {}, set()
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
         first.setdefault(key := (schema.domain, schema.name), schema.since_version)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import splice
 from splice.cli import commands, demo, providers
+from splice.cores import usable_cores
 from splice.errors import SpliceError
 
 _PROVIDER = "a name, or NAME:KEY=VALUE,... with options"
@@ -52,6 +53,15 @@ def _parser() -> argparse.ArgumentParser:
     explain = _model(command("explain", commands.explain, "show partitions, transfers and declined nodes"))
     explain.add_argument("--json", action="store_true", help="print JSON")
 
+    bench = _timing(command("bench", commands.bench, "time a model, perhaps beside another runtime"))
+    bench.add_argument("--against", nargs="+", action="extend", default=[], choices=["onnxruntime", "openvino"])
+    bench.add_argument("--seconds", type=_amount, default=5, metavar="S", help="default: %(default)s")
+
+    profile = _timing(command("profile", commands.profile, "show the time that each kernel takes"))
+    profile.add_argument("--trace", type=Path, metavar="FILE.json", help="save a trace that Perfetto opens")
+    profile.add_argument("--runs", type=_positive, default=11, metavar="N", help="default: %(default)s")
+    profile.add_argument("--top", type=_positive, default=25, metavar="K", help="lines (default: %(default)s)")
+
     command("providers", providers.show, "list the installed providers")
 
     new = command("new-provider", commands.new_provider, "write a provider's package to start from")
@@ -82,6 +92,12 @@ def _model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         metavar="P",
         help=f"{_PROVIDER}, in order of priority (default: fused, numpy)",
     )
+    return parser
+
+
+def _timing(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    _inputs(_model(parser), made_up=True)
+    parser.add_argument("--threads", type=_positive, default=usable_cores(), metavar="N", help="default: %(default)s")
     return parser
 
 

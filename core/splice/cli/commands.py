@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from splice.cli import inputs, outputs, scaffold
+from splice.cli.profile import measure, save_trace, table
 from splice.cli.samples import sample_feeds
 from splice.errors import InvalidArgument
 from splice.files import new_file
 from splice.options import SessionOptions
 from splice.session import InferenceSession
+from splice.wording import shape_text
 
 
 def _feeds(arguments: Namespace, session: InferenceSession) -> dict[str, Any]:
@@ -36,6 +40,30 @@ def explain(arguments: Namespace) -> None:
     with InferenceSession(arguments.model, options, arguments.provider) as session:
         explanation = session.explain()
     print(json.dumps(explanation.to_dict(), indent=2) if arguments.json else explanation)
+
+
+def _timed_session(arguments: Namespace) -> InferenceSession:
+    return InferenceSession(arguments.model, SessionOptions(intra_op_num_threads=arguments.threads), arguments.provider)
+
+
+def bench(arguments: Namespace) -> None:
+    from splice.cli.bench import Run, open_peer, race
+
+    with _timed_session(arguments) as session:
+        feeds = _feeds(arguments, session)
+        engines: dict[str, Run] = {"splice": partial(session.run, None)}
+        engines |= {name: open_peer(name, arguments.model, arguments.threads) for name in arguments.against}
+        shapes = ", ".join(f"{name} {shape_text(feed.shape)}" for name, feed in islice(feeds.items(), 4))
+        print(f"{arguments.threads} thread(s); {shapes}{' and more' * (len(feeds) > 4)}")
+        print(*race(engines, feeds, arguments.seconds), sep="\n")
+
+
+def profile(arguments: Namespace) -> None:
+    with _timed_session(arguments) as session:
+        records = measure(session, _feeds(arguments, session), arguments.runs)
+    print(*table(records, arguments.top), sep="\n")
+    if arguments.trace:
+        save_trace(records, arguments.trace)
 
 
 def new_provider(arguments: Namespace) -> None:

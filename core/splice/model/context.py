@@ -9,9 +9,10 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from splice.contract import Body
+from splice.contract import HOST, Body
 from splice.errors import PluginError
 from splice.model.opsets import Form, form_of
+from splice.model.uploads import Uploads
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Settings:
 @dataclass(frozen=True)
 class GraphContext(Settings):
     opsets: Mapping[str, int]
+    uploads: Uploads = field(default_factory=Uploads)
     constants: dict[ir.Value, NDArray[Any]] = field(default_factory=dict)
     forms: dict[ir.Node, Form] = field(default_factory=dict)
     compile_body: Callable[[ir.Node, str, GraphContext], Body] | None = None
@@ -51,11 +53,11 @@ class GraphContext(Settings):
             raise PluginError("ctx.body can be called only inside compile.")
         return self.compile_body(node, attribute, self)
 
-    def bake(self, value: ir.Value) -> NDArray[Any]:
+    def bake(self, value: ir.Value, *, copy: bool = True) -> NDArray[Any]:
         if value not in self.constants:
             raise PluginError(f"{value.name!r} is not a constant, so it cannot be baked. Ask ctx.constant first.")
         self.baked.add(value)
-        return self.constants[value]
+        return self.uploads.of(self.constants[value], HOST) if copy else self.constants[value]
 
     def _form(self, node: ir.Node) -> Form:
         if node not in self.forms:

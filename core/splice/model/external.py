@@ -11,9 +11,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
+from splice.model.mapped import LEAST_TENSOR, Mapping
 
 
-def read_external(tensor: onnx.TensorProto, model: Path | None) -> NDArray[np.uint8]:
+def read_external(
+    tensor: onnx.TensorProto, model: Path | None, mappings: dict[Path, Mapping | None] | None = None
+) -> NDArray[np.uint8]:
+    """With `mappings`, which gathers the files that are open, a large tensor is mapped."""
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = fields.get("location", "")
     if model is None:
@@ -43,6 +47,11 @@ def read_external(tensor: onnx.TensorProto, model: Path | None) -> NDArray[np.ui
         )
     if path.stat().st_size < offset + size:
         raise InvalidModel(f"{model.parent / location} is cut short: it lacks tensor {tensor.name!r}. Copy it again.")
+    if mappings is not None and size >= LEAST_TENSOR:
+        if path not in mappings:
+            mappings[path] = Mapping.of(path)
+        if file := mappings[path]:
+            return file.bytes(offset, size)
     try:
         return np.fromfile(path, np.uint8, size, offset=offset)
     except OSError as error:

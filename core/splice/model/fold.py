@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from splice.contract import Claim, Partition, Provider
 from splice.errors import InvalidArgument, Unsupported
 from splice.model.context import GraphContext
+from splice.model.mapped import reading
 from splice.model.order import bodies, reads
 
 MOST_GROWTH = 1 << 18  # Elements that folding one node may add to the model: 1 MiB of float32.
@@ -42,7 +44,11 @@ def fold(node: ir.Node, ctx: GraphContext, evaluator: Provider, checked: bool) -
     if not claims:
         return None
     try:
-        results = evaluator.compile(Partition("", [node], inputs, node.outputs, claims), ctx.for_partition())(arrays)
+        kernel = evaluator.compile(Partition("", [node], inputs, node.outputs, claims), ctx.for_partition())
+        with ExitStack() as stack:
+            for array in arrays:
+                stack.enter_context(reading(np.asarray(array)))
+            results = kernel(arrays)
     except (Unsupported, InvalidArgument):  # Left for the run, which reports it if no other provider does better.
         return None
     return results if all(isinstance(result, np.ndarray) for result in results) else None

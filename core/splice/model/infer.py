@@ -5,12 +5,16 @@ Inferred shapes are advice. Providers check the sizes that really arrive, and no
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
 
+import onnx
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
+
+from splice.model.opsets import find_schema
 
 
 class Inference:
@@ -23,6 +27,7 @@ class Inference:
         """Set the types and shapes of the node's outputs. Returns what is wrong, if inference fails."""
         rule = registry.get(node.domain, node.op_type, version=self._opsets[node.domain])
         if rule is None:
+            self._types_from_schema(node)
             return None
         try:
             for value in filter(None, node.inputs):
@@ -38,6 +43,22 @@ class Inference:
         _forget_guesses(node, shapes)
         check, result = _CHECKS.get(node.op_type), node.outputs[0].shape
         return check and check(node, [*shapes, ir.Shape([None]) if result is None else result])
+
+    def _types_from_schema(self, node: ir.Node) -> None:
+        """For ai.onnx.ml, where the library has no rules."""
+        schema = find_schema(node.domain, node.op_type, self._opsets[node.domain])
+        if (
+            node.domain != "ai.onnx.ml"
+            or not schema
+            or not all(v and isinstance(v.type, ir.TensorType) for v in node.inputs)
+        ):
+            return
+        types = {str(v.name): ir.serde.serialize_value(v).type for v in node.inputs if v}
+        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types)
+            for value in node.outputs:
+                if (kind := found.get(str(value.name))) and kind.tensor_type.elem_type:
+                    value.type = ir.TensorType(ir.DataType(kind.tensor_type.elem_type))
 
 
 def _forget_guesses(node: ir.Node, inputs: list[ir.Shape]) -> None:

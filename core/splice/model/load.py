@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
+from splice.model import mapped
 from splice.model.external import read_external
 from splice.model.gradient import expand_gradients
 
@@ -38,17 +40,22 @@ class Source:
 
 
 def load(model: ModelArgument) -> Source:
+    large: dict[int, NDArray[np.uint8]] = {}
     if isinstance(model, bytes | bytearray | memoryview):
         proto, path = _parse(bytes(model), "The data"), None
     elif isinstance(model, str | os.PathLike):
         path = Path(model)
-        proto = _parse(_read(path), str(path))
+        data = None
+        if file := mapped.Mapping.of(path):
+            with contextlib.suppress(ValueError, IndexError):  # Parsing the whole file will say what it is.
+                data, large = mapped.without_large_tensors(file)
+        proto = _parse(data or _read(path), str(path))
     else:
         raise InvalidArgument(
             f"The model must be a path or bytes, but got {type(model).__name__}. "
             f"For an onnx.ModelProto, pass model.SerializeToString()."
         )
-    weights = detach_weights(proto.graph, path)
+    weights = detach_weights(proto.graph, path, large)
     for root in (proto.graph, *proto.functions):
         for graph in graphs_of(root):
             _make_self_contained(graph, path)
@@ -91,8 +98,15 @@ def _has_readable_names(graph: onnx.GraphProto) -> bool:
     return all(isinstance(name, str) for name in names)
 
 
-def detach_weights(graph: onnx.GraphProto, model: Path | None) -> dict[str, NDArray[Any]]:
-    weights = {tensor.name: _array(tensor, model) for tensor in graph.initializer}
+def detach_weights(
+    graph: onnx.GraphProto, model: Path | None, large: Mapping[int, NDArray[np.uint8]] | None = None
+) -> dict[str, NDArray[Any]]:
+    """`large` has the data that was left out of some initializers, by their number."""
+    weights, mappings = {}, dict[Path, mapped.Mapping | None]()
+    for i, tensor in enumerate(graph.initializer):
+        external = tensor.data_location == onnx.TensorProto.EXTERNAL
+        data = read_external(tensor, model, mappings) if external else (large or {}).get(i)
+        weights[tensor.name] = _array(tensor, model, data)
     weights |= {sparse.values.name: _dense(sparse, model) for sparse in graph.sparse_initializer}
     del graph.initializer[:], graph.sparse_initializer[:]
     return weights
@@ -123,12 +137,11 @@ def _make_self_contained(graph: Any, model: Path | None) -> None:
             tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, model), tensor.name))
 
 
-def _array(tensor: onnx.TensorProto, model: Path | None) -> NDArray[Any]:
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+def _array(tensor: onnx.TensorProto, model: Path | None, data: NDArray[np.uint8] | None = None) -> NDArray[Any]:
+    if data is None and tensor.data_location == onnx.TensorProto.EXTERNAL:
         data = read_external(tensor, model)
+    if data is not None:
         tensor = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-    else:
-        data = None
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a dimension is negative")

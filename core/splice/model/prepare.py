@@ -18,6 +18,7 @@ from splice.model.fold import fold
 from splice.model.functions import check_expansion, function_of, inline, may_have_function
 from splice.model.infer import Inference
 from splice.model.load import Source, graphs_of
+from splice.model.mapped import mapping_of
 from splice.model.names import node_names
 from splice.model.opsets import find_schema
 from splice.model.order import needed_nodes, reads, subgraph
@@ -60,6 +61,8 @@ class Preparer:
         """
         local = {(function.domain, function.name) for function in source.skeleton.functions}
         check_expansion(source.skeleton)
+        for file in filter(None, set(map(mapping_of, source.weights.values()))):
+            file.check()
         while True:
             prepared = _prepare(self.settings, self.evaluator, source, shapes, outputs, resized, checked)
             ctx, functions = prepared.context, {}

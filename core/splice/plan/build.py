@@ -16,7 +16,6 @@ from splice.model.context import GraphContext
 from splice.model.order import subgraph
 from splice.plan.place import Declines, Partitioner, place
 from splice.plan.steps import Compute, Plan, Sides, Transfer
-from splice.plan.uploads import Uploads
 from splice.plugins.lineup import Member, blaming
 from splice.wording import listed
 
@@ -41,11 +40,10 @@ class Planner:
     partitioner: Partitioner
     ctx: GraphContext
     warn: Callable[[str], None]
-    uploads: Uploads
 
     def plan(self, graph: Subgraph, members: Sequence[Member], declines: Declines) -> Plan:
         compiled = [(each, _Fallback(self, each)) for each in self._compile(graph, members, declines)]
-        wire = partial(_wire, graph, compiled, self.ctx, self.uploads)
+        wire = partial(_wire, graph, compiled, self.ctx)
         granted = {(node, each.member.name) for each, _ in compiled for node in each.partition.nodes}
         reasons = {(str(key[0].name), key[1]): reason for key, reason in declines.items() if key not in granted}
         plan = wire((), (HOST,) * len(graph.outputs))
@@ -70,11 +68,10 @@ def _wire(
     graph: Subgraph,
     compiled: Sequence[tuple[_Compiled, _Fallback]],
     ctx: GraphContext,
-    uploads: Uploads,
     fed: Sides,
     wanted: tuple[Device | None, ...],
 ) -> Plan:
-    wiring, sides = _Wiring(ctx, uploads), dict(fed)
+    wiring, sides = _Wiring(ctx), dict(fed)
     feeds = {str(v.name): wiring.make(v, sides.get(str(v.name), HOST)) for v in graph.inputs if v not in ctx.constants}
     for each, fallback in compiled:
         inputs, outputs = each.partition.inputs, each.partition.outputs
@@ -98,7 +95,6 @@ class _Wiring:
     """Gives each tensor one slot per device that it visits. Slot 0 is always None."""
 
     ctx: GraphContext
-    uploads: Uploads
     slots: list[Any] = field(default_factory=lambda: [None])
     steps: list[Transfer | Compute] = field(default_factory=list)
     copies: dict[Value, dict[Device, int]] = field(default_factory=dict)
@@ -114,7 +110,7 @@ class _Wiring:
             return copies[device]
         if (constant := self.ctx.constant(value)) is not None:
             with blaming(device.name, f"uploading {value.name!r}"):
-                return self.make(value, device, self.uploads.of(constant, device))
+                return self.make(value, device, self.ctx.uploads.of(constant, device))
         source = next(iter(copies)) if device == HOST else HOST
         step = Transfer(str(value.name), source, device, [self.fetch(value, source)], [self.make(value, device)])
         self.steps.append(step)

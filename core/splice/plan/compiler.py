@@ -14,10 +14,10 @@ from splice.errors import InvalidModel, UnsupportedOperator
 from splice.model.bodies import body_source
 from splice.model.context import GraphContext
 from splice.model.prepare import Prepared, Preparer
+from splice.model.uploads import Uploads
 from splice.plan.build import Planner
 from splice.plan.place import Partitioner
 from splice.plan.steps import Plan
-from splice.plan.uploads import Uploads
 from splice.plugins.lineup import Member, blaming
 from splice.signature import declared_port
 
@@ -54,9 +54,9 @@ class Compiler:
 
     def plan(self, prepared: Prepared) -> Plan:
         bodies: dict[tuple[str, str], CompiledBody] = {}
-        ctx = replace(prepared.context, compile_body=partial(self._body, prepared, bodies))
+        ctx = replace(prepared.context, uploads=self.uploads, compile_body=partial(self._body, prepared, bodies))
         try:
-            plan = Planner(self.partitioner, ctx, self.warn, self.uploads).plan(prepared.graph, self.members, {})
+            plan = Planner(self.partitioner, ctx, self.warn).plan(prepared.graph, self.members, {})
         except UnsupportedOperator as error:
             raise self._with_those_in_bodies(error, prepared, ctx, bodies) from None
         return replace(plan, bodies={key: body.plan for key, body in bodies.items()})

@@ -7,7 +7,7 @@ from dataclasses import replace
 from splice_fused.fuse.match import Matcher, keeps_shape
 from splice_fused.primitives import Computation, Flow, Map
 
-MOST_OPERATIONS = 64  # Keeps a kernel's compile time and its register pressure low.
+MOST_OPERATIONS = 80  # Keeps a kernel's compile time and its register pressure low.
 
 
 def fuse_chains(flow: Flow) -> None:
@@ -19,10 +19,11 @@ def fuse_chains(flow: Flow) -> None:
         if not isinstance(producer, Computation) or not isinstance(user, Computation):
             continue
         # Under a broadcast, merging would repeat the producer's work for every copy.
-        if producer.output in user.inputs or not keeps_shape(user, producer.output):
+        only_in_epilogue = producer.output in user.epilogue.loads() and user.reads().count(producer.output) == 1
+        if not only_in_epilogue or not keeps_shape(user, producer.output):
             continue
-        merged = user.epilogue.substitute(producer.output, producer.epilogue)
-        if len(merged.formula()) > MOST_OPERATIONS:
+        merged = user.epilogue.substitute({producer.output: producer.epilogue})
+        if len(merged.walk()) > MOST_OPERATIONS:
             continue
         if isinstance(producer, Map):
             matcher.absorb(producer, user)

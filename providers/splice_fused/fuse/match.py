@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,12 +45,14 @@ class Matcher:
 
     def absorb(self, gone: Primitive, into: Primitive) -> None:
         """Note that `into` now reads what `gone` did."""
+        into.take_over(gone)
         for tensor in gone.reads():
             self._users[tensor] = self._users[tensor] - {gone} | {into}
 
     def match(self, pattern: Pattern, root: Map) -> dict[str, Any] | None:
         found = pattern(self, root.epilogue, Match())
         if found and all(self.internal(primitive.output, found.inner | {root}) for primitive in found.inner):
+            root.take_over(*found.inner)
             return found.bound
         return None
 
@@ -67,6 +70,23 @@ def scalar(name: str) -> Pattern:
         return match.binding(name, array.item()) if array is not None and array.size == 1 else None
 
     return test
+
+
+def equal_to(value: float) -> Pattern:
+    """To within float32's rounding."""
+
+    def test(_: Matcher, expr: Expr, match: Match) -> Match | None:
+        array = expr.payload.constant if expr.op == "load" else None
+        given = (
+            array.item() if array is not None and array.size == 1 else expr.payload if expr.op == "number" else math.nan
+        )
+        return match if math.isclose(given, value, rel_tol=1e-7) else None
+
+    return test
+
+
+def either(*patterns: Pattern) -> Pattern:
+    return lambda *given: next(filter(None, (pattern(*given) for pattern in patterns)), None)
 
 
 def op(name: str, *arguments: Pattern) -> Pattern:

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Protocol, TypeVar, get_type_hints
 
 from llvmlite import ir
@@ -15,6 +16,7 @@ from splice_fused.generate.typed import POINTER, Operand, Pointer, Val, intrinsi
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 _I64 = llvm_type("int64")
+_hints = cache(get_type_hints)
 
 
 class Status(enum.IntEnum):
@@ -24,10 +26,14 @@ class Status(enum.IntEnum):
     BAD_INDEX = 1
     ZERO_DIVISOR = 2
     NOT_FINITE = 3
+    DECLINED = 4  # A value that the kernel cannot get right. The next provider takes the run.
 
 
 class Routine(Protocol):
-    """Its `repr` identifies its code. A kernel takes (arguments, task, scratch) and returns a Status."""
+    """Equal routines have the same code, and the same `repr`.
+
+    A kernel takes (arguments, task, scratch) and returns a Status.
+    """
 
     parameters: ClassVar[int]
 
@@ -93,7 +99,7 @@ class Code:
 
     def arguments(self, names: type[Arguments]) -> Arguments:
         """The next arguments, as a NamedTuple of Val and Pointer (to floats) fields."""
-        fields: Any = (self.take().pointer() if t is Pointer else self.take() for t in get_type_hints(names).values())
+        fields: Any = (self.take().pointer() if t is Pointer else self.take() for t in _hints(names).values())
         return names(*fields)
 
     def int(self, value: Operand) -> Val:
@@ -101,6 +107,9 @@ class Code:
 
     def floats(self, value: float) -> Val:
         return literal(self.builder, value, "float32", self.lanes)
+
+    def numbers(self, values: list[Any]) -> Val:
+        return Val(self.builder, ir.Constant(llvm_type("int64", len(values)), values), "int64", len(values))
 
     def var(self, initial: Operand) -> Var:
         return Var(self, self.int(initial))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from splice_fused.expr import Formula
@@ -21,7 +23,8 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
     "sigmoid": functions.sigmoid, "softplus": functions.softplus,
     "abs": lambda x: x.call("fabs") if x.dtype == "float32" else (x < 0).select(-x, x),
     "round": functions.nearest, "floor": functions.floor, "ceil": lambda x: -functions.floor(-x),
-    "sqrt": lambda x: x.call("sqrt"),
+    "sqrt": lambda x: x.call("sqrt"), "gelu": functions.gelu, "expm1": functions.expm1, "shift": operator.rshift,
+    "float16": functions.as_float16, "bfloat16": functions.as_bfloat16,
 }  # fmt: skip
 
 
@@ -65,6 +68,11 @@ class Sink:
 
     def store(self, column: Val, mask: Val | None, result: Val | None = None) -> None:
         """One vector of a row."""
+        value = self.value(column, mask, result)
+        where, stride = self._place(0, column)
+        where.store(value, mask, stride)
+
+    def value(self, column: Val, mask: Val | None, result: Val | None = None) -> Val:
         k, values = self.k, list[Val]()
         for line in self.epilogue.formula:
             args = [values[index] for index in line.args]
@@ -79,12 +87,15 @@ class Sink:
                 values.append(literal(k.builder, line.payload, line.dtype, k.lanes))
             elif line.op == "cast":
                 values.append(args[0].cast(line.dtype))
-            elif line.op == "div":
-                values.append(_divide(k, args[0], args[1], mask))
+            elif line.op == "bits":
+                values.append(args[0].bits(line.dtype))
+            elif line.op == "quantize":
+                values.append(functions.quantized(args[0], args[1], line.dtype))
+            elif line.op in _FALLIBLE:
+                values.append(_FALLIBLE[line.op](partial(_fail_if, k, mask), *args))
             else:
                 values.append(_OPERATIONS[line.op](*args))
-        where, stride = self._place(0, column)
-        where.store(values[-1], mask, stride)
+        return values[-1]
 
     def store_range(self, start: Val, stop: Val, results: Pointer, vectors: int) -> None:
         """Columns of a row from `results`, which is readable up to a whole vector. Unrolled if `vectors` fill it."""
@@ -94,11 +105,11 @@ class Sink:
             for offset in range(0, vectors * k.lanes, k.lanes):
                 self.store(start + offset, None, (results + offset).load(k.lanes))
 
-        def partial() -> None:
+        def ragged() -> None:
             with k.loop(start, stop, k.lanes) as column:
                 self.store(column, k.first_lanes(stop - column), (results + (column - start)).load(k.lanes))
 
-        k.either((stop - start).equals(vectors * k.lanes), whole, partial)
+        k.either((stop - start).equals(vectors * k.lanes), whole, ragged)
 
     def prefetch(self, start: Val, columns: int) -> None:
         """Ask for a row's part of the output and of the operands that differ from row to row."""
@@ -120,12 +131,45 @@ class Sink:
         return where.load(self.k.lanes, mask, stride)
 
 
-def _divide(k: Code, a: Val, b: Val, mask: Val | None) -> Val:
+Fail = Callable[[Val, Status], None]
+
+
+def _fail_if(k: Code, mask: Val | None, bad: Val, status: Status) -> None:
+    k.return_if((bad if mask is None else bad & mask).any(), status)
+
+
+def _position(fail: Fail, index: Val, size: Val) -> Val:
+    """A negative index counts from the end."""
+    index = (index < 0).select(index + size, index)
+    fail((index < 0) | (index >= size), Status.BAD_INDEX)
+    return index
+
+
+def _sine(quarter_turns: int, fail: Fail, x: Val) -> Val:
+    size = x.call("fabs")
+    fail((size > functions.LARGEST_ANGLE) & (size < math.inf), Status.DECLINED)
+    return functions.sine(x, quarter_turns)
+
+
+def _finite(fail: Fail, x: Val) -> Val:
+    fail(~(x.call("fabs") < math.inf), Status.DECLINED)
+    return x
+
+
+def _divide(fail: Fail, a: Val, b: Val) -> Val:
     if a.dtype == "float32":
         return a / b
-    zero = b.equals(0)
-    k.return_if((zero if mask is None else zero & mask).any(), Status.ZERO_DIVISOR)
+    fail(zero := b.equals(0), Status.ZERO_DIVISOR)
     if a.dtype == "uint8":
         return a / zero.select(b.like(1), b)
     minus_one = b.equals(-1)  # The lowest integer over -1 would trap too.
     return minus_one.select(-a, a / (zero | minus_one).select(b.like(1), b))
+
+
+_FALLIBLE: dict[str, Callable[..., Val]] = {
+    "div": _divide,
+    "position": _position,
+    "sin": partial(_sine, 0),
+    "cos": partial(_sine, 1),
+    "finite": _finite,
+}

@@ -116,6 +116,65 @@ def _bounded_exp(x: Val) -> Val:
     return m * _power_of_two(rounded)
 
 
+def _sine_over_angle(square: float) -> float:
+    return math.sin(math.sqrt(square)) / math.sqrt(square)
+
+
+LARGEST_ANGLE = 2.0**27
+_PI_PARTS = (3.1415926218032837, 3.178650942459171e-08, 1.2246467991473532e-16)  # The first two have 25 bits.
+
+
+def sine(x: Val, quarter_turns: int = 0) -> Val:
+    """Of x plus that many quarter turns, up to LARGEST_ANGLE. Half turns are taken off in float64."""
+    angle = x.cast("float64")
+    rounded = angle.fma(1 / math.pi, quarter_turns / 2) + 1.5 * 2**52
+    turns = rounded - 1.5 * 2**52 - quarter_turns / 2
+    for part in _PI_PARTS:
+        angle = turns.fma(-part, angle)
+    r = angle.cast("float32")
+    y = r * _polynomial(r * r, [1.0, *_fit(_sine_over_angle, 0, 2.47, 5)[1:]])
+    return (y.bits("int32") ^ (rounded.bits("int64").cast("int32") << 31)).bits("float32")
+
+
+def expm1(x: Val) -> Val:
+    return (x.call("fabs") < 0.35).select((x * x).fma(_polynomial(x, _fit(_exp_rest, -0.35, 0.35, 5)), x), exp(x) - 1)
+
+
+def as_bfloat16(x: Val) -> Val:
+    """The nearest float32 that the narrower type holds."""
+    bits = x.bits("int32")
+    return x.equals(x).select(((bits + ((bits >> 16) & 1) + 0x7FFF) & -0x10000).bits("float32"), x)
+
+
+def as_float16(x: Val) -> Val:
+    size = x.call("fabs")
+    rounder = (size.at_least(2.0**-14).at_most(2.0**16).bits("int32") & 0x7F800000).bits("float32") * 2.0**13
+    return (size >= 65520).select(x.like(math.inf), size + rounder - rounder).call("copysign", x)
+
+
+def quantized(x: Val, zero: Val, dtype: str) -> Val:
+    """x rounded to even, plus the whole number `zero`, within the limits of an 8-bit type."""
+    limits = np.iinfo(dtype)
+    rounded = x.at_least(limits.min - zero).at_most(limits.max - zero) + _ROUNDER
+    return (rounded + zero).bits("int32").cast(dtype)
+
+
+def _log_normal_tail(beyond: float) -> float:
+    return math.log2(math.erfc(beyond / math.sqrt(2)) / 2)
+
+
+def gelu(x: Val) -> Val:
+    """x times the normal distribution function, whose tail is a power of two of a polynomial."""
+    size = x.call("fabs")
+    power = _polynomial(size.at_most(5.75), _fit(_log_normal_tail, 0, 5.75, 9))
+    rounded = power + _ROUNDER
+    tail = _polynomial(power - (rounded - _ROUNDER), _fit(math.exp2, -0.5, 0.5, 5)) * _power_of_two(
+        rounded.bits("int32")
+    )
+    tail = (size < 5.75).select(tail, 0)  # There 1 + erf has rounded to 0.
+    return x * (x < 0).select(tail, 1 - tail)
+
+
 def maximum(a: Val, b: Val) -> Val:
     """NaN if either is."""
     return b.equals(b).select(a.at_least(b), b) if a.dtype == "float32" else a.at_least(b)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from splice_fused.generate.code import Code, KernelRoutine, share, unravel
 from splice_fused.generate.epilogue import Epilogue
-from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
+from splice_fused.generate.formats import Format
+from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, RowTiles
 from splice_fused.generate.typed import Pointer, Val, iota
 
 MOST_TAPS = 64
@@ -18,11 +19,12 @@ class GemmArguments(NamedTuple):
     """Two batch axes, then rows by columns. The depth is `taps` runs of `run` consecutive floats."""
 
     tile: Val
+    plain_tile: Val  # For narrow weights that were widened into scratch.
     left: Pointer
     left_outer: Val
     left_inner: Val
     left_row: Val
-    weights: Pointer  # As [panel][depth][panel width].
+    weights: Pointer  # As [panel][depth][panel width]. Its strides count bytes.
     weights_outer: Val
     weights_inner: Val
     inner_batch: Val
@@ -38,6 +40,7 @@ class GemmArguments(NamedTuple):
     group: Val  # Panels that each tile of rows visits in turn.
     block_stride: Val  # Between the panels' partial sums in scratch; 0 if the depth is one chunk.
     sums_offset: Val  # Where in scratch they start.
+    widened_offset: Val
 
 
 class WindowArguments(NamedTuple):
@@ -101,6 +104,7 @@ class Gemm(KernelRoutine):
     """A task is a block of rows by a block of panels. Its rows' chunk of the depth stays in the L2 cache."""
 
     vectors: int
+    format: Format
     windows: bool
     epilogue: Epilogue
 
@@ -118,10 +122,15 @@ class Gemm(KernelRoutine):
         first_panel, end_panel = share(a.columns.ceil_div(width), a.column_blocks, by_columns.select(major, minor))
         first_row, sink = tiles.start(first_tile), sink.at(outer, inner)
         left = a.left + outer * a.left_outer + inner * a.left_inner
-        weights = a.weights + outer * a.weights_outer + inner * a.weights_inner
+        weights = a.weights.view("uint8") + outer * a.weights_outer + inner * a.weights_inner
         rows = _Windows(k, window, left, first_row, tiles.start(end_tile)) if window else _Matrix(k, left, a.left_row)
-        panel_size = a.taps * a.run * width
-        pace = k.int(width * 4).ceil_div((end_tile - first_tile).at_least(1))
+
+        def size(depth: Val) -> Val:
+            return depth // self.format.unit * self.format.unit_bytes(width)
+
+        panel_size, widening = size(a.taps * a.run), a.rows > FEW_ROWS
+        step_bytes = -(-self.format.unit_bytes(width) // self.format.unit)
+        pace = k.int(step_bytes).ceil_div((end_tile - first_tile).at_least(1))
 
         with k.loop(0, a.taps, a.chunk_taps) as tap, k.loop(0, a.run, a.chunk_run) as offset:
             taps, run = (a.taps - tap).at_most(a.chunk_taps), (a.run - offset).at_most(a.chunk_run)
@@ -133,22 +142,33 @@ class Gemm(KernelRoutine):
                 onward = (group_end < end_panel).select(
                     a.group * panel_size,
                     last.select(
-                        (end_panel - group) * panel_size - done * width,
-                        (first_panel - group) * panel_size + taps * run * width,
+                        (end_panel - group) * panel_size - size(done),
+                        (first_panel - group) * panel_size + size(taps * run),
                     ),
                 )
+                widened = k.scratch + a.widened_offset
+                if self.format.is_narrow:
+                    with k.when(widening), k.loop(group, group_end) as panel:
+                        target = widened + (panel - group) * taps * run * width
+                        self.format.widen(
+                            k, weights + panel * panel_size + size(done), taps * run, self.vectors, target
+                        )
                 with k.loop(first_tile, end_tile) as tile:
                     row = tiles.start(tile)
                     count = tiles.start(tile + 1) - row
                     rows.fill(table, row, tap, taps, offset)
                     partial = (a.block_stride > 0).select((row - first_row) * width, 0)
                     with k.loop(group, group_end) as panel:
-                        chunk = weights + panel * panel_size + done * width
+                        chunk = weights + panel * panel_size + size(done)
                         sums = k.scratch + a.sums_offset + (panel - first_panel) * a.block_stride + partial
                         ahead = (chunk + onward).address() + (tile - first_tile) * taps * run * pace
                         with k.when(last), k.loop(0, count) as i:
                             sink.at(row + i).prefetch(panel * width, width)
-                        k.call(a.tile, count, table, taps, run, chunk, sums, done, ahead, pace)
+                        routine, source = a.tile, chunk.address()
+                        if self.format.is_narrow:
+                            routine = widening.select(a.plain_tile, routine)
+                            source = widening.select((widened + (panel - group) * taps * run * width).address(), source)
+                        k.call(routine, count, table, taps, run, source, sums, done, ahead, pace)
                         with k.when(last), k.loop(0, count) as i:
                             stop = (panel * width + width).at_most(a.columns)
                             sink.at(row + i).store_range(panel * width, stop, sums + i * width, self.vectors)

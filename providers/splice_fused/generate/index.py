@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from splice_fused.generate.code import Code, KernelRoutine, Status, share
+from splice_fused.generate.combine import combiner
 from splice_fused.generate.typed import Pointer, Val
 
 
@@ -64,3 +65,34 @@ class Sizes(KernelRoutine):
         target, count = k.take().pointer("int64"), k.take()
         with k.loop(0, count) as i:
             target[i] = k.parameters[0].pointer("int64")[i + 2]
+
+
+@dataclass(frozen=True)
+class Scatter(KernelRoutine):
+    """Arguments: target, row numbers that are already checked, their count, the rows, and a row's length."""
+
+    dtype: str
+
+    def emit(self, k: Code) -> None:
+        target, places, count = k.take().pointer(self.dtype), k.take().pointer("int64"), k.take()
+        rows, length = k.take().pointer(self.dtype), k.take()
+        with k.loop(0, count) as row:
+            to, source = target + places[row] * length, rows + row * length
+            k.vectors(0, length, lambda i, mask: (to + i).store((source + i).load(k.lanes, mask), mask))
+
+
+@dataclass(frozen=True)
+class Running(KernelRoutine):
+    """Arguments: target and source as dense [outer][length][inner], and those three sizes."""
+
+    dtype: str
+    kind: str
+
+    def emit(self, k: Code) -> None:
+        target, source = k.take().pointer(self.dtype), k.take().pointer(self.dtype)
+        outer, length, inner = k.take(), k.take(), k.take()
+        with k.loop(0, outer * length) as row, k.loop(row * inner, (row + 1) * inner) as at:
+            total = k.var(source[at])
+            with k.when(row % length > 0):
+                total.set(combiner(self.kind).combine(target[at - inner], total.get))
+            target[at] = total.get

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
+from collections.abc import Iterable
 from functools import cache as memoize
 from pathlib import Path
 from typing import Any
@@ -17,28 +18,34 @@ from splice_fused.generate.code import Code, Routine
 from splice_fused.generate.target import Target
 
 _lock = threading.Lock()
-_addresses: dict[tuple[str, Target], int] = {}
+_addresses: dict[tuple[Routine, Target], int] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def address_of(routine: Routine, target: Target) -> int:
+    if (routine, target) not in _addresses:
+        prepare([routine], target)
+    return _addresses[routine, target]
+
+
+def prepare(routines: Iterable[Routine], target: Target) -> None:
     """Code is shared by all sessions and never unloaded: there is little of it, since sizes are not part of it."""
-    identity = repr(routine), target
     with _lock:
-        if identity not in _addresses:
-            key = hashlib.sha256(repr((_generator_version(), identity)).encode()).hexdigest()[:40]
-            name = f"{type(routine).__name__}_{key}"
-            code = cache.read(name)
-            if code is None:
-                code = object_code(routine, target, name)
-                cache.write(name, code)
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _addresses[identity] = engine.get_function_address(name)
-        return _addresses[identity]
+        names = {each: _name(each, target) for each in set(routines) if (each, target) not in _addresses}
+        for routine, name in names.items():
+            if (code := cache.read(name)) is None:
+                cache.write(name, code := object_code(routine, target, name))
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        if names:
+            _engine().finalize_object()
+        _addresses.update(((routine, target), _engine().get_function_address(name)) for routine, name in names.items())
+
+
+def _name(routine: Routine, target: Target) -> str:
+    key = hashlib.sha256(repr((_generator_version(), routine, target)).encode()).hexdigest()[:40]
+    return f"{type(routine).__name__}_{key}"
 
 
 def object_code(routine: Routine, target: Target, name: str) -> bytes:

@@ -25,6 +25,20 @@ class Target:
         """The width of the widest register tile."""
         return self.registers // 8
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def reads_float16(self) -> bool:
+        return self.has("f16c") or self.cpu in ("x86-64-v3", "x86-64-v4") or not self.triple.startswith("x86")
+
+    @property
+    def byte_products(self) -> str:
+        """How it multiplies unsigned by signed bytes: in exact `quads`, in `pairs` that may saturate, or not."""
+        if (self.lanes == 16 and self.has("avx512vnni")) or (self.lanes == 8 and self.has("avxvnni")):
+            return "quads"
+        return "pairs" if self.has("avx2") or self.has("avx512bw") else ""
+
     def tile_rows(self, vectors: int) -> int:
         """As many as leave registers for one row of weights and a broadcast; 8 row pointers is all that x86 holds."""
         return min(8, (self.registers - vectors - 1) // vectors)

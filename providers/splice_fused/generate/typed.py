@@ -10,14 +10,13 @@ from llvmlite import ir
 
 POINTER = ir.PointerType()
 _I32 = ir.IntType(32)
+_FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 
 Operand: TypeAlias = "Val | float"
 
 
 def llvm_type(dtype: str, lanes: int = 0) -> Any:
-    element = (
-        ir.FloatType() if dtype == "float32" else ir.IntType(1 if dtype == "bool" else np.dtype(dtype).itemsize * 8)
-    )
+    element = _FLOATS.get(dtype) or ir.IntType(1 if dtype == "bool" else np.dtype(dtype).itemsize * 8)
     return ir.VectorType(element, lanes) if lanes else element
 
 
@@ -27,11 +26,11 @@ def intrinsic(builder: Any, name: str, returns: Any, *args: Any) -> Any:
 
 
 def _suffix(dtype: str, lanes: int) -> str:
-    return (f"v{lanes}" if lanes else "") + ("f32" if dtype == "float32" else str(llvm_type(dtype)))
+    return (f"v{lanes}" if lanes else "") + (f"f{dtype[5:]}" if dtype in _FLOATS else str(llvm_type(dtype)))
 
 
 def literal(builder: Any, value: float, dtype: str = "int64", lanes: int = 0) -> Val:
-    element = ir.Constant(llvm_type(dtype), float(np.float32(value)) if dtype == "float32" else int(value))
+    element = ir.Constant(llvm_type(dtype), float(np.dtype(dtype).type(value)) if dtype in _FLOATS else int(value))
     return Val(builder, ir.Constant(llvm_type(dtype, lanes), [element] * lanes) if lanes else element, dtype, lanes)
 
 
@@ -62,12 +61,13 @@ class Val:
 
     def _binary(self, other: Operand, floating: str, signed: str, unsigned: str = "") -> Val:
         right = self.like(other)
-        name = floating if self.dtype == "float32" else unsigned if unsigned and self.dtype == "uint8" else signed
+        name = floating if self.dtype in _FLOATS else unsigned if unsigned and self.dtype == "uint8" else signed
         return right._with(getattr(self.builder, name)(right.like(self).raw, right.raw))
 
     def _compare(self, relation: str, other: Operand) -> Val:
         right, builder = self.like(other), self.builder
-        compare = {"float32": builder.fcmp_ordered, "uint8": builder.icmp_unsigned}.get(self.dtype, builder.icmp_signed)
+        integers = builder.icmp_unsigned if self.dtype == "uint8" else builder.icmp_signed
+        compare = builder.fcmp_ordered if self.dtype in _FLOATS else integers
         return right._with(compare(relation, right.like(self).raw, right.raw), "bool")
 
     def __add__(self, other: Operand) -> Val:
@@ -112,7 +112,7 @@ class Val:
         return self.like(other) / self
 
     def __neg__(self) -> Val:
-        return self._with(self.builder.fneg(self.raw)) if self.dtype == "float32" else 0 - self
+        return self._with(self.builder.fneg(self.raw)) if self.dtype in _FLOATS else 0 - self
 
     def __invert__(self) -> Val:
         return self ^ (1 if self.dtype == "bool" else -1)
@@ -163,17 +163,25 @@ class Val:
         return self._with(self.builder.bitcast(self.raw, llvm_type(dtype, self.lanes)), dtype)
 
     def cast(self, dtype: str) -> Val:
-        builder, wanted, unsigned = self.builder, llvm_type(dtype, self.lanes), self.dtype in ("uint8", "bool")
+        builder, wanted, unsigned = (
+            self.builder,
+            llvm_type(dtype, self.lanes),
+            self.dtype in ("uint8", "uint16", "bool"),
+        )
         if dtype == self.dtype:
             return self
         if dtype == "bool":
             return ~self.equals(0)
-        if dtype == "float32":
+        if dtype in _FLOATS and self.dtype in _FLOATS:
+            return self._with((builder.fpext if dtype > self.dtype else builder.fptrunc)(self.raw, wanted), dtype)
+        if dtype in _FLOATS:
             return self._with((builder.uitofp if unsigned else builder.sitofp)(self.raw, wanted), dtype)
         if self.dtype == "float32":  # A plain fptosi would be undefined out of range.
             wide = "int64" if dtype == "int64" else "int32"
-            name = f"llvm.fptosi.sat.{_suffix(wide, self.lanes)}.{_suffix(self.dtype, self.lanes)}"
-            return self._with(intrinsic(builder, name, llvm_type(wide, self.lanes), self.raw), wide).cast(dtype)
+            most = int(np.iinfo(wide).max)
+            inside = (self < most + 1).select(self.at_least(-most - 1), 0)
+            whole = self._with(builder.fptosi(inside.raw, llvm_type(wide, self.lanes)), wide)
+            return (self >= most + 1).select(whole.like(most), whole).cast(dtype)
         growth = llvm_type(dtype).width - llvm_type(self.dtype).width
         resize = builder.trunc if growth < 0 else builder.zext if unsigned else builder.sext
         return self._with(resize(self.raw, wanted) if growth else self.raw, dtype)
@@ -187,12 +195,26 @@ class Val:
             distance //= 2
         return total
 
+    def lane(self, index: int) -> Val:
+        return Val(self.builder, self.builder.extract_element(self.raw, _I32(index)), self.dtype)
+
     def any(self) -> Val:
         raw = intrinsic(self.builder, f"llvm.vector.reduce.or.v{self.lanes}i1", llvm_type("bool"), self.raw)
         return Val(self.builder, raw, "bool")
 
     def pointer(self, dtype: str = "float32") -> Pointer:
         return Pointer(self.builder, self.builder.inttoptr(self.raw, POINTER), dtype)
+
+
+def transposed(vectors: list[Val]) -> list[Val]:
+    """Of a square, with as many vectors as lanes."""
+    first, half = vectors[0], len(vectors) // 2
+    zips = [[start + i // 2 + i % 2 * 2 * half for i in range(2 * half)] for start in (0, half)]
+    masks = [ir.Constant(ir.VectorType(_I32, 2 * half), each) for each in zips]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [first._with(first.builder.shuffle_vector(a.raw, b.raw, mask)) for a, b in pairs for mask in masks]
+    return vectors
 
 
 def iota(builder: Any, lanes: int, dtype: str = "int64") -> Val:

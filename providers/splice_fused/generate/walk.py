@@ -1,8 +1,8 @@
 """The native side of the thread pool: every thread walks the same table of steps.
 
-A step is [kernel, n, slot, addend, ...] with n pairs. Each pair stands for values[slot] + addend: the first is
-the number of tasks, the rest are the kernel's arguments. So the table never changes, and a run supplies only
-its values.
+A step is [kernel, n, slots, addend, ...] with n pairs. `slots` is two 32-bit numbers, and each pair stands for
+values[first] + addresses[second] + addend: the number of tasks, and then the kernel's arguments. So the table never
+changes, the values change with the shapes, and a run supplies only its arrays.
 
 Tasks are numbered through the whole run. Each thread has a share of each step's tasks and a cursor into it, takes
 its own share first, which keeps its data in its own cache, and then helps with the others'. A step is over when
@@ -22,7 +22,7 @@ LINE = 16  # Words. Two cache lines, since CPUs fetch them in pairs.
 
 # Indices into the shared state.
 OPEN = 0  # The number of the run that workers may join, or 0; negative tells them to stop.
-THREADS, YIELD, RUNS, TABLE, TABLE_END, VALUES, SCRATCH, SCRATCH_STRIDE = range(LINE, LINE + 8)
+THREADS, YIELD, RUNS, TABLE, TABLE_END, VALUES, SCRATCH_STRIDE, ARRAYS, COUNT = range(LINE, LINE + 9)
 INSIDE, DONE, FAILURE, CURSORS = range(2 * LINE, 6 * LINE, LINE)
 
 _SPINS_PER_YIELD = 64
@@ -39,12 +39,14 @@ def _relax(k: Code, state: Pointer, spins: Var) -> None:
 
 def _walk(k: Code, state: Pointer, me: Val) -> None:
     threads, values, end = state[THREADS], state[VALUES].pointer("int64"), state[TABLE_END]
-    scratch = state[SCRATCH] + me * state[SCRATCH_STRIDE]
+    addresses = state[ARRAYS].pointer("int64")
+    scratch = addresses[state[COUNT] - 1] + me * state[SCRATCH_STRIDE]
     resolved, position, first = k.stack(MOST_ARGUMENTS + 1, "int64"), k.var(state[TABLE]), k.var(0)
     with k.while_(lambda: position.get < end):
         step = position.get.pointer("int64")
         with k.loop(0, step[1]) as i:
-            resolved[i] = values[step[i * 2 + 2]] + step[i * 2 + 3]
+            slots = step[i * 2 + 2]
+            resolved[i] = values[slots & 0xFFFFFFFF] + addresses[slots >> 32] + step[i * 2 + 3]
         tasks, finished = resolved[0], k.var(0)
         # A lone task stays with the caller, so that a chain of small steps stays in one cache.
         with k.loop(0, ((tasks > 1) | me.equals(0)).select(threads, 0)) as turn:
@@ -75,17 +77,25 @@ def _walk(k: Code, state: Pointer, me: Val) -> None:
 
 @dataclass(frozen=True)
 class Lead:
-    """(state, table, table end, values, scratch, scratch stride): one run, by the calling thread.
+    """(state, table, table end, values, scratch stride, arrays, count): one run, by the calling thread.
+
+    `arrays` lists 0 and then numpy arrays by `id`, the last of which starts with the scratch. Each is replaced by the
+    address of its data, which Python would take a microsecond to tell.
 
     Returns 0, or the failed step's offset in the table, in bytes, plus its Status.
     """
 
-    parameters: ClassVar[int] = 6
+    data_offset: int = object.__basicsize__
+    """Of the data pointer in an array object. It is part of numpy's ABI."""
+    parameters: ClassVar[int] = 7
 
     def emit(self, k: Code) -> None:
         state = k.parameters[0].pointer("int64")
         for index, value in enumerate(k.parameters[1:], TABLE):
             state[index] = value
+        arrays = state[ARRAYS].pointer("int64")
+        with k.loop(1, state[COUNT]) as i:
+            arrays[i] = (arrays[i] + self.data_offset).pointer("int64").load()
         state[DONE], state[FAILURE], state[RUNS] = 0, 0, state[RUNS] + 1
         with k.loop(0, state[THREADS]) as thread:
             state[thread * LINE + CURSORS] = 0

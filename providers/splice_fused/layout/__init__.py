@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from splice_fused import primitives as p
-from splice_fused.layout import convs, movement, products, rows, windows
+from splice_fused.layout import attention, convs, movement, products, rows, sequential, windows
 from splice_fused.layout.schedule import Machine, Schedule
 from splice_fused.layout.stage import Stage, emit_copy
 from splice_fused.layout.views import dense
@@ -21,6 +21,13 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
     p.Normalize: rows.emit_normalize,
     p.Reduce: rows.emit_reduce,
     p.Product: products.emit_product,
+    p.BlockProduct: products.emit_block_product,
+    p.Attention: attention.emit_attention,
+    p.Recurrence: sequential.emit_recurrence,
+    p.Trees: sequential.emit_trees,
+    p.Running: sequential.emit_running,
+    p.Scatter: movement.emit_scatter,
+    p.Table: movement.emit_table,
     p.Conv: convs.emit_conv,
     p.Pool: windows.emit_pool,
     p.Gather: movement.emit_gather,
@@ -37,12 +44,13 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
 def lay_out(flow: p.Flow, machine: Machine) -> Schedule:
     stage = Stage(flow, machine)
     for primitive in flow.primitives:
-        stage.node = primitive.node
+        stage.node, stage.primitive = primitive.node, primitive
         if product(primitive.output.shape) == 0:  # So no kernel ever meets an empty output.
             stage.bind(primitive.output, stage.fresh(primitive.output.shape, primitive.output.dtype))
         else:
             _EMITTERS[type(primitive)](stage, primitive)
         stage.finish(primitive)
+    stage.node, stage.primitive = "the copy of a result", None
     for tensor, buffer in zip(flow.outputs, stage.schedule.outputs, strict=True):
         if product(tensor.shape) != 0:
             emit_copy(stage, stage.view(tensor), dense(buffer, tensor.shape, tensor.dtype))

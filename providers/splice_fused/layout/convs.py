@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import WindowAxis
+from splice import WindowAxis, reading
 from splice_fused import primitives as p
 from splice_fused.expr import Line
-from splice_fused.layout.products import CHUNK, constant_panels, emit_gemm
+from splice_fused.generate import depthwise
+from splice_fused.layout.panels import constant_panels
+from splice_fused.layout.products import CHUNK, emit_gemm
 from splice_fused.layout.schedule import Argument
-from splice_fused.layout.stage import Stage, emit_copy, emit_formula
+from splice_fused.layout.stage import Stage, emit_copy, emit_formula, named
 from splice_fused.layout.views import View, dense
+from splice_fused.layout.weights import flush
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_window
 from splice_fused.layout.winograd import emit_winograd, winograd_size
-from splice_fused.sizes import product, same
+from splice_fused.sizes import ceil_div, product, same, smaller
 
 _NARROW = 8  # Channels. With fewer, a tap is too short a loop, and a whole row of the window is taken as one.
 
@@ -27,9 +30,8 @@ def emit_conv(stage: Stage, op: p.Conv) -> None:
     source = op.inputs[1].constant
     assert source is not None
     weights = source.reshape(*source.shape[:2], *(axis.kernel for axis in op.axes))
-    filters, depth = weights.shape[:2]
-    if depth == 1 and filters == op.groups > 1:
-        _emit_depthwise(stage, op, weights)
+    if op.is_depthwise and not op.exact:
+        (_emit_depthwise if op.axes[1].kernel <= depthwise.MOST_TAPS else _emit_long_depthwise)(stage, op, weights)
     elif size := winograd_size(stage, op, weights):
         emit_winograd(stage, op, weights, size)
     else:
@@ -37,8 +39,47 @@ def emit_conv(stage: Stage, op: p.Conv) -> None:
 
 
 def _emit_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
+    (down, across), channels, lanes = op.axes, len(weights), stage.target.lanes
+    shape = (-(-channels // lanes), down.kernel, across.kernel, lanes)
+
+    def fill(target: NDArray[Any]) -> None:
+        with reading(weights):
+            padded = np.pad(weights[:, 0], [(0, -channels % lanes), (0, 0), (0, 0)])
+        target[...] = padded.reshape(-1, lanes, *shape[1:3]).transpose(0, 2, 3, 1)
+        flush(target)
+
+    image = channels_last(stage, op.inputs[0])
+    strips = image.shape[0] * down.output * ceil_div(across.output, depthwise.STRIP)
+    blocks = smaller(strips, stage.parts(strips * channels * down.kernel * across.kernel * 2))
+    arguments = named(
+        depthwise.DepthwiseArguments,
+        image=image,
+        image_stride=image.strides[0],
+        y_stride=image.strides[1],
+        x_stride=image.strides[2],
+        height=image.shape[1],
+        width=image.shape[2],
+        channels=channels,
+        weights=dense(stage.machine.weights.packed([weights], "depthwise", shape, fill), shape, "float32"),
+        zeros=dense(stage.machine.weights.zeros(channels), (channels,), "float32"),
+        taps_down=down.kernel,
+        step_y=down.stride,
+        dilation_y=down.dilation,
+        top=down.before,
+        left=across.before,
+        out_height=down.output,
+        out_width=across.output,
+        strips=strips,
+        blocks=blocks,
+    )
+    epilogue, operands = stage.epilogue(op, CHANNELS_LAST, as_pixels)
+    routine = depthwise.Depthwise(across.kernel, across.stride, across.dilation, channels % lanes != 0, epilogue)
+    stage.step(routine, blocks, arguments + operands, 8 * down.kernel * depthwise.table_row(across.kernel))
+
+
+def _emit_long_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
     taps = weights.transpose(1, 2, 3, 0)
-    buffer = stage.machine.weights.packed(weights, "depthwise", taps.shape, lambda target: np.copyto(target, taps))
+    buffer = stage.machine.weights.plain(taps, "float32", flushed=True)
     image = channels_last(stage, op.inputs[0])
     epilogue = stage.epilogue(op, CHANNELS_LAST, as_pixels)
     emit_window(stage, "weighted", image, op.axes, epilogue, dense(buffer, taps.shape, "float32"))
@@ -49,7 +90,7 @@ def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
     groups, (down, across) = op.groups, op.axes
     rows = op.output.shape[0] * down.output * across.output
     factor = weights.reshape(1, groups, filters // groups, *weights.shape[1:]).transpose(0, 1, 4, 5, 3, 2)
-    panels = constant_panels(stage, weights, "direct", factor)
+    panels = constant_panels(stage, "direct", [factor])
 
     if groups == 1 and run < _NARROW and across.dilation == 1 and across.kernel > 1:
         image = _padded(stage, stage.view(op.inputs[0]).transpose(CHANNELS_LAST), op.axes)
@@ -85,7 +126,7 @@ def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
         "left": across.before,
     }
     epilogue = stage.epilogue(op, CHANNELS_LAST, by_group)
-    emit_gemm(stage, left, panels, epilogue, down.kernel * across.kernel, None if matrix else window)
+    emit_gemm(stage, left, panels, epilogue, down.kernel * across.kernel, None if matrix else window, op.exact)
 
 
 def _padded(stage: Stage, image: View, axes: Sequence[WindowAxis]) -> View:

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 from splice_fused import primitives as p
 from splice_fused.generate import index
+from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, concat_parts, emit_copy, named, with_dense_rows
-from splice_fused.layout.views import View
-from splice_fused.sizes import product, smaller
+from splice_fused.layout.views import Buffer, View, dense
+from splice_fused.sizes import Shape, product, same, smaller
 
 
 def emit_reshape(stage: Stage, op: p.Reshape) -> None:
     source = stage.view(op.inputs[0])
     result = source.reshape(op.output.shape)
     if result is None:
-        target = stage.place(op, range(len(op.output.shape)), lambda view: _flat(view) and view.reshape(source.shape))
-        emit_copy(stage, source, target)
+        order = _keeping_innermost(source, op.output.shape)
+        emit_copy(stage, source, stage.place(op, order, lambda view: view.reshape(source.shape)))
     else:
         stage.bind(op.output, result)
+
+
+def _keeping_innermost(source: View, shape: Shape) -> list[int]:
+    """An order for the copy. If the innermost axis survives the reshape, as an image's channels do, it stays so."""
+    order = list(range(len(shape)))
+    last = next(axis for axis in reversed(source.order()) if same(source.strides[axis], 1) or axis == source.order()[0])
+    for axis, size in enumerate(shape):
+        if same(size, source.shape[last]) and same(product(shape[:axis]), product(source.shape[:last])):
+            return [*order[:axis], *order[axis + 1 :], axis]
+    return order
 
 
 def emit_transpose(stage: Stage, op: p.Transpose) -> None:
@@ -36,9 +47,9 @@ def emit_slice(stage: Stage, op: p.Slice) -> None:
 
 def emit_concat(stage: Stage, op: p.Concat) -> None:
     sources = [stage.view(tensor) for tensor in op.inputs]
-    whole = stage.place(op, sources[0].order())
+    whole = stage.place(op, max(sources, key=View.span).order())
     for source, part in zip(sources, concat_parts(op, whole), strict=True):
-        if source.shape[op.axis] != 0:
+        if not same(source.shape[op.axis], 0):  # Without a guard, so that a decoder's empty cache is no special case.
             emit_copy(stage, source, part)
 
 
@@ -58,24 +69,48 @@ def emit_gather(stage: Stage, op: p.Gather) -> None:
         inner=inner,
         indices=stage.arranged(indices, _flat),
         positions=count,
-        target=_place_flat(stage, op),
+        target=dense_output(stage, op),
         rows=outer * count,
         blocks=blocks,
     )
     stage.step(index.Gather(data.dtype, indices.dtype), blocks, arguments)
 
 
+def emit_scatter(stage: Stage, op: p.Scatter) -> None:
+    data, places, rows = op.inputs
+    target = dense_output(stage, op)
+    emit_copy(stage, stage.view(data), stage.view(op.output))
+    if places.shape[0] != 0:
+        arguments: list[Argument] = [
+            target,
+            dense_input(stage, places),
+            places.shape[0],
+            dense_input(stage, rows),
+            data.shape[1],
+        ]
+        stage.step(index.Scatter(data.dtype), 1, arguments)
+
+
+def emit_table(stage: Stage, op: p.Table) -> None:
+    stage.schedule.tables[op] = buffer = Buffer(0, external=True)
+    stage.bind(op.output, dense(buffer, op.output.shape, op.output.dtype))
+
+
 def emit_sizes(stage: Stage, op: p.Sizes) -> None:
-    stage.step(index.Sizes(), 1, [_place_flat(stage, op), len(op.values), *op.values])
+    stage.step(index.Sizes(), 1, [dense_output(stage, op), len(op.values), *op.values])
 
 
 def emit_count(stage: Stage, op: p.Count) -> None:
-    stage.step(index.Count(op.output.dtype), 1, [_place_flat(stage, op), op.output.shape[0], op.start, op.step])
+    stage.step(index.Count(op.output.dtype), 1, [dense_output(stage, op), op.output.shape[0], op.start, op.step])
 
 
 def _flat(view: View) -> View | None:
     return with_dense_rows(view.reshape([product(view.shape)]))
 
 
-def _place_flat(stage: Stage, op: p.Primitive) -> View:
+def dense_input(stage: Stage, tensor: p.Tensor) -> View:
+    return stage.arranged(stage.view(tensor), _flat)
+
+
+def dense_output(stage: Stage, op: p.Primitive) -> View:
     return stage.place(op, range(len(op.output.shape)), _flat)

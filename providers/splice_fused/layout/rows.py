@@ -11,19 +11,15 @@ from splice_fused.generate import rows
 from splice_fused.layout.stage import Arrange, Stage, describe, emit_formula, merged, named, with_dense_rows
 from splice_fused.layout.views import View
 from splice_fused.layout.windows import reduce_columns
-from splice_fused.sizes import Size, product, round_up, same, smaller
+from splice_fused.sizes import Size, product, round_up, smaller
 
 
 def emit_map(stage: Stage, op: p.Map) -> None:
     """The output is laid out like the operand that spans most of it, so a chain of maps changes no layout."""
     operands = stage.operands(op)
-    model = max(operands, key=_span, default=None)
+    model = max(operands, key=View.span, default=None)
     output = stage.place(op, model.order() if model else range(len(op.output.shape)))
     emit_formula(stage, op.epilogue.formula(), [output, *operands])
-
-
-def _span(view: View) -> tuple[int, bool]:
-    return sum(not same(stride, 0) for stride in view.strides), not view.buffer.external
 
 
 def emit_normalize(stage: Stage, op: p.Normalize) -> None:

@@ -10,7 +10,8 @@ from splice_fused.generate.code import Routine
 from splice_fused.generate.target import Target
 from splice_fused.layout.views import Buffer, View
 from splice_fused.layout.weights import Weights
-from splice_fused.sizes import Size
+from splice_fused.primitives import Primitive, Table
+from splice_fused.sizes import Size, Sym
 
 Argument: TypeAlias = "Size | View | Routine"
 """A view or a routine stands for its address."""
@@ -32,6 +33,10 @@ class Step:
     scratch: Size
     """Bytes for each thread."""
     node: str
+    primitive: Primitive | None = None
+
+    def routines(self) -> list[Routine]:
+        return [self.routine, *(each for each in self.arguments if not isinstance(each, int | Sym | View))]
 
 
 @dataclass
@@ -39,3 +44,4 @@ class Schedule:
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     steps: list[Step] = field(default_factory=list)
+    tables: dict[Table, Buffer] = field(default_factory=dict)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from splice import Unsupported
 from splice_fused import primitives as p
@@ -18,10 +17,12 @@ from splice_fused.generate.epilogue import Access, Epilogue
 from splice_fused.generate.walk import MOST_ARGUMENTS
 from splice_fused.layout.schedule import Argument, Machine, Schedule, Step
 from splice_fused.layout.views import Buffer, View, dense, merge_axes
-from splice_fused.sizes import Shape, Size, ceil_div, hint, product, same, same_shape, smaller
+from splice_fused.sizes import Shape, Size, computed, product, same, same_shape, smaller
 
 TASKS_PER_THREAD = 4  # Enough for a thread that is ahead to relieve one that is behind.
 ELEMENTS_PER_TASK = 8192  # A few microseconds: less is not worth handing to another thread.
+
+_MOST_BIASES = 1 << 14
 
 Arrange = Callable[[View], View | None]
 """Turns a view shaped like a primitive's output into the axes that its kernel counts, if that takes no copy."""
@@ -31,6 +32,7 @@ class Stage:
     def __init__(self, flow: p.Flow, machine: Machine) -> None:
         self.machine, self.target = machine, machine.target
         self.node = ""
+        self.primitive: p.Primitive | None = None
         self.schedule = Schedule([_external(t) for t in flow.inputs], [_external(t) for t in flow.outputs])
         self._users = flow.users()
         self._views = {t: dense(b, t.shape, t.dtype) for t, b in zip(flow.inputs, self.schedule.inputs, strict=True)}
@@ -42,17 +44,9 @@ class Stage:
         if tensor not in self._views:
             assert tensor.constant is not None
             order = np.argsort(np.negative(tensor.constant.strides), kind="stable").tolist()  # A folded Transpose.
-            buffer = self.machine.weights.plain(tensor.constant.transpose(order))
+            buffer = self.machine.weights.plain(tensor.constant.transpose(order), tensor.dtype)
             self._views[tensor] = dense(buffer, tensor.shape, tensor.dtype, order)
         return self._views[tensor]
-
-    def constant(self, view: View) -> NDArray[Any] | None:
-        """The view as an array, if it is the same in every run."""
-        array, sizes = view.buffer.array, (view.offset, *view.shape, *view.strides)
-        if array is None or not all(isinstance(size, int) for size in sizes):
-            return None
-        strides = [hint(stride) * view.itemsize for stride in view.strides]
-        return np.ndarray(tuple(map(hint, view.shape)), array.dtype, array, hint(view.offset) * view.itemsize, strides)
 
     def bind(self, tensor: p.Tensor, view: View) -> None:
         self._views[tensor] = view
@@ -74,12 +68,21 @@ class Stage:
         """Copying if need be. `arrange` must accept a dense view in `order`."""
         result = arrange(view) or arrange(self.copy(view, order))
         if result is None:
-            raise Unsupported(f"the sizes at {self.node} are too intricate to lay out")
+            raise Unsupported(f"the sizes at node {self.node!r} are too intricate to lay out")
         return result
 
     def sole_user(self, tensor: p.Tensor) -> p.Primitive | None:
         users = self._users[tensor]
         return users[0] if len(users) == 1 and tensor not in self._outputs else None
+
+    def order_wanted(self, tensor: p.Tensor) -> list[int]:
+        """So that the heads of an attention are written side by side, as their reader wants them."""
+        user, order = self.sole_user(tensor), list(range(len(tensor.shape)))
+        return (
+            list(user.order)
+            if isinstance(user, p.Transpose) and len(order) <= 4 and user.order[-1] == order[-1]
+            else order
+        )
 
     def home(self, tensor: p.Tensor, order: Sequence[int], depth: int = 0) -> View | None:
         """Where the tensor must end up anyway: in an output, or in its part of a Concat."""
@@ -103,7 +106,7 @@ class Stage:
             if (result := arrange(view)) is not None:
                 self.bind(tensor, view)
                 return result
-        raise Unsupported(f"the sizes at {self.node} are too intricate to lay out")
+        raise Unsupported(f"the sizes at node {self.node!r} are too intricate to lay out")
 
     def _spent_operand(self, primitive: p.Primitive, order: Sequence[int]) -> View | None:
         """An operand of the epilogue that nothing reads later. Overwriting it saves fetching the output's lines."""
@@ -117,7 +120,17 @@ class Stage:
         return None
 
     def operands(self, primitive: p.Computation) -> list[View]:
-        return [self.view(tensor).expand(primitive.output.shape) for tensor in primitive.epilogue.loads()]
+        biased = isinstance(primitive, p.Conv | p.Product)
+        views = [self._bias(tensor) if biased else self.view(tensor) for tensor in primitive.epilogue.loads()]
+        return [view.expand(primitive.output.shape) for view in views]
+
+    def _bias(self, tensor: p.Tensor) -> View:
+        """A pruned channel's subnormal bias would slow the next layer down like subnormal weights."""
+        if tensor.constant is None or tensor.dtype != "float32" or not 1 < tensor.constant.size <= _MOST_BIASES:
+            return self.view(tensor)
+        return dense(
+            self.machine.weights.plain(tensor.constant, tensor.dtype, flushed=True), tensor.shape, tensor.dtype
+        )
 
     def epilogue(
         self, primitive: p.Computation, order: Sequence[int], arrange: Arrange
@@ -134,8 +147,8 @@ class Stage:
 
     def step(self, routine: Routine, tasks: Size, arguments: Sequence[Argument], scratch: Size = 0) -> None:
         if len(arguments) > MOST_ARGUMENTS:
-            raise Unsupported(f"{self.node} needs more than {MOST_ARGUMENTS} arguments")
-        self.schedule.steps.append(Step(routine, tasks, arguments, scratch, self.node))
+            raise Unsupported(f"node {self.node!r} needs more than {MOST_ARGUMENTS} arguments")
+        self.schedule.steps.append(Step(routine, tasks, arguments, scratch, self.node, self.primitive))
 
 
 def _external(tensor: p.Tensor) -> Buffer:
@@ -198,16 +211,23 @@ def emit_formula(stage: Stage, formula: Formula, views: Sequence[View]) -> None:
     views = merged([view.transpose(order) for view in views])
     *outer, columns = views[0].shape
     interleaved = 1  # Rows that share cache lines, and so stay with one thread.
-    if isinstance(columns, int) and columns * 2 <= stage.target.lanes and not same(outer[-1], 1):
+    if isinstance(columns, int) and 0 < columns * 2 <= stage.target.lanes and not same(outer[-1], 1):
         swap = [*range(len(outer) - 1), len(outer), len(outer) - 1]  # Strided vectors beat nearly empty ones.
         views, interleaved = [view.transpose(swap) for view in views], columns
         *outer, columns = views[0].shape
     epilogue, arguments = describe(formula, views)
-    count, parts = product(outer), stage.parts(product(views[0].shape))
-    row_blocks = smaller(count // interleaved, parts)
-    column_blocks = ceil_div(parts, row_blocks)
+    count = product(outer)
+    tasks, row_blocks, column_blocks = computed(_map_blocks, stage.machine.threads, count, columns, interleaved)
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=row_blocks, column_blocks=column_blocks)
-    stage.step(rows.Map(epilogue), row_blocks * column_blocks, [*sizes, *outer[1:], *arguments])
+    stage.step(rows.Map(epilogue), tasks, [*sizes, *outer[1:], *arguments])
+
+
+def _map_blocks(threads: int, rows: int, columns: int, interleaved: int) -> tuple[int, int, int]:
+    """No task, if there is no element."""
+    parts = 1 if threads == 1 else min(rows * columns // ELEMENTS_PER_TASK + 1, threads * TASKS_PER_THREAD)
+    row_blocks = max(min(rows // interleaved, parts), 1)
+    column_blocks = -(-parts // row_blocks)
+    return row_blocks * column_blocks * bool(rows * columns), row_blocks, column_blocks
 
 
 def emit_copy(stage: Stage, source: View, target: View) -> None:

@@ -22,8 +22,10 @@ class Buffer:
     """Whether it is a constant, a feed or an output, and so not the arena's."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class View:
+    """Never changed."""
+
     buffer: Buffer
     dtype: str
     shape: Shape
@@ -45,6 +47,10 @@ class View:
     def has_dense_rows(self) -> bool:
         return same(self.strides[-1], 1) or same(self.shape[-1], 1)
 
+    def span(self) -> tuple[int, bool]:
+        """The greater, the better a model for the layout of what is made of it."""
+        return sum(not same(stride, 0) for stride in self.strides), not self.buffer.external
+
     def order(self) -> list[int]:
         """Axes from outermost to innermost in memory. Those without extent in memory keep their position."""
         order = list(range(len(self.shape)))
@@ -59,14 +65,17 @@ class View:
         return order
 
     def transpose(self, order: Sequence[int]) -> View:
-        return replace(self, shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
+        shape, strides = tuple([self.shape[i] for i in order]), tuple([self.strides[i] for i in order])
+        return View(self.buffer, self.dtype, shape, strides, self.offset)
 
     def expand(self, shape: Shape) -> View:
         """Lowering has checked that the shapes broadcast."""
+        if shape is self.shape:
+            return self
         lead = len(shape) - len(self.shape)
         kept = zip(self.shape, self.strides, shape[lead:], strict=True)
         strides = (0 if same(size, 1) or size != wanted else stride for size, stride, wanted in kept)
-        return replace(self, shape=shape, strides=(0,) * lead + tuple(strides))
+        return View(self.buffer, self.dtype, shape, (0,) * lead + tuple(strides), self.offset)
 
     def slice(self, axis: int, start: Size, count: Size, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
@@ -87,7 +96,7 @@ class View:
                 filled = 1
             result.append(filled * (runs[-1][1] if runs else 1))
             filled *= size
-        return replace(self, shape=tuple(shape), strides=tuple(result[::-1])) if len(runs) <= 1 else None
+        return View(self.buffer, self.dtype, tuple(shape), tuple(result[::-1]), self.offset) if len(runs) <= 1 else None
 
 
 def dense(buffer: Buffer, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> View:

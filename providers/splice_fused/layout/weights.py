@@ -5,16 +5,21 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from splice import reading
 from splice_fused import pages
 from splice_fused.layout.views import Buffer
 
-_SLAB = 16 << 20
+_SLAB = 64 << 20
+_PIECE = 4 << 20  # Bytes of a mapped weight that are in memory at once while it is copied.
+_SMALL = 256  # Bytes. Up to this, equal constants are one.
+_SAMPLE = 4096
+_LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
 class Weights:
@@ -24,49 +29,89 @@ class Weights:
         self._guarded = guarded
         self._lock = threading.RLock()
         self._made: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
-        self._sources: weakref.WeakKeyDictionary[Buffer, NDArray[Any]] = weakref.WeakKeyDictionary()
+        self._sources: weakref.WeakKeyDictionary[Buffer, object] = weakref.WeakKeyDictionary()
         self._room: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._total = 0
 
-    def plain(self, array: NDArray[Any]) -> Buffer:
-        """In C order: in place if it already is."""
-        if array.flags.c_contiguous and array.flags.aligned and not self._guarded:
+    def plain(self, array: NDArray[Any], dtype: str, flushed: bool = False) -> Buffer:
+        """In C order: in place if it already is, and no file backs it."""
+        usable = array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype and not _is_mapped(array)
+        if usable and not self._guarded and not flushed:
             return Buffer(array.nbytes, array, external=True)
-        return self.packed(array, "plain", array.shape, lambda target: np.copyto(target, array))
+
+        def fill(target: NDArray[Any]) -> None:
+            for piece in pieces(len(source := np.atleast_1d(array)), array.nbytes):
+                with reading(source[piece]):
+                    np.atleast_1d(target)[piece] = source[piece]
+            if flushed:
+                flush(target)
+
+        return self.packed([array], ("plain", flushed), array.shape, fill, dtype)
 
     def packed(
-        self, source: NDArray[Any], form: Hashable, shape: tuple[int, ...], fill: Callable[[NDArray[Any]], None]
+        self,
+        sources: Sequence[NDArray[Any]],
+        form: Hashable,
+        shape: tuple[int, ...],
+        fill: Callable[[NDArray[Any]], None],
+        dtype: str = "float32",
     ) -> Buffer:
-        """An array of `shape`, zeroed and then set by `fill`, unless `source` was packed in this form before."""
-        key = pages.address(source), source.dtype, source.shape, source.strides, form, shape
+        """An array of `shape`, zeroed and then set by `fill`, unless `sources` were packed in this form before."""
+        key = *map(identity, sources), form, shape, dtype
         with self._lock:
             if (buffer := self._made.get(key)) is None:
-                array = self._allocate(math.prod(shape) * source.itemsize).view(source.dtype).reshape(shape)
+                array = self._allocate(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
                 with np.errstate(all="ignore"):
                     fill(array)
                 self._made[key] = buffer = Buffer(array.nbytes, array, external=True)
-                self._sources[buffer] = source  # While the entry lives, no other array can take the address.
+                self._sources[buffer] = sources  # While the entry lives, no other array can take their addresses.
             return buffer
 
+    def known(self, sources: Sequence[NDArray[Any]], form: Hashable, shape: tuple[int, ...], dtype: str) -> bool:
+        return (*map(identity, sources), form, shape, dtype) in self._made
+
     def zeros(self, count: int) -> Buffer:
-        return self.packed(_NOTHING, "zeros", (count,), lambda _: None)
+        return self.packed([], "zeros", (count,), lambda _: None)
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
         if self._guarded:
             return pages.guarded_copy(np.zeros(size, np.uint8))
-        if size > len(self._room):
-            self._room = pages.allocate(max(size, min(_SLAB, 4 * self._total), 64 << 10))
+        if size > len(self._room):  # What is never touched takes no memory.
+            self._room = pages.allocate(max(size + min(_SLAB, 4 * self._total), 64 << 10))
         self._total += size
         block, self._room = self._room[:size], self._room[size + -size % pages.ALIGNMENT :]
         return block
 
 
-_NOTHING = np.empty(1, np.float32)
+def identity(array: NDArray[Any]) -> Hashable:
+    return (
+        array.tobytes() if array.nbytes <= _SMALL else (pages.address(array), array.strides),
+        array.dtype,
+        array.shape,
+    )
 
 
-def fill_panels(panels: NDArray[Any], matrix: NDArray[Any]) -> None:
-    """Copy [..., columns] into [panel, ..., width]."""
-    width = panels.shape[-1]
-    for i, panel in enumerate(panels):
-        part = matrix[..., i * width : (i + 1) * width]
-        panel.reshape(*part.shape[:-1], width)[..., : part.shape[-1]] = part
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return not isinstance(array.base, bytes | None)
+
+
+def pieces(count: int, size: int) -> Iterator[slice]:
+    """Of `count` items that take `size` bytes together."""
+    step = max(count * _PIECE // max(size, 1), 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def sample(array: NDArray[Any]) -> NDArray[np.float32]:
+    return array.flat[:: array.size // _SAMPLE | 1].astype(np.float32)
+
+
+def flush(weights: NDArray[Any]) -> None:
+    """Zero the subnormal ones among ordinary weights, if they are common: each costs a multiplication 150 cycles.
+
+    Pruning by weight decay leaves them. They are then below 2**-100 of the largest.
+    """
+    sizes = np.abs(sample(weights))
+    if ((sizes < _LEAST_NORMAL) & (sizes > 0)).any() and sizes.max() > 2.0**-26:
+        weights[np.abs(weights) < _LEAST_NORMAL] = 0

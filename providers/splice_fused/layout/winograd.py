@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from splice import reading
 from splice_fused import primitives as p
 from splice_fused.generate import winograd
 from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import Tile
-from splice_fused.layout.products import MULTIPLIES_PER_TASK, panel_vectors
+from splice_fused.layout.panels import panel_vectors
+from splice_fused.layout.products import MULTIPLIES_PER_TASK
 from splice_fused.layout.stage import Stage, named
 from splice_fused.layout.views import dense
+from splice_fused.layout.weights import flush
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last
 from splice_fused.sizes import ceil_div, hint, larger, round_up, smaller
 
@@ -26,7 +29,7 @@ def winograd_size(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> int:
     """The cheapest of F(4,3), F(2,3) and direct (0) for one image, with weights that are not in any cache."""
     plain = all(axis.kernel == 3 and axis.stride == axis.dilation == 1 for axis in op.axes)
     filters, channels = weights.shape[:2]
-    if not stage.machine.winograd or not plain or op.groups != 1 or channels < 8:
+    if not stage.machine.winograd or not plain or op.groups != 1 or op.exact or channels < 8:
         return 0
     height, width = (axis.output if isinstance(axis.output, int) else _ASSUMED_SIDE for axis in op.axes)
     lanes = stage.target.lanes
@@ -50,11 +53,13 @@ def emit_winograd(stage: Stage, op: p.Conv, weights: NDArray[Any], size: int) ->
     def fill(target: NDArray[Any]) -> None:
         transform = np.kron(*[winograd.weight_transform(size)] * 2)
         for i, panel in enumerate(target):
-            part = weights[i * width : (i + 1) * width].transpose(2, 3, 1, 0)
-            panel[..., : part.shape[-1]] = (transform @ part.reshape(9, -1)).reshape(points, channels, -1)
+            with reading(part := weights[i * width : (i + 1) * width]):
+                taps = part.transpose(2, 3, 1, 0).astype(np.float64, order="C").reshape(9, -1)
+            panel[..., : len(part)] = (transform @ taps).reshape(points, channels, -1)
+        flush(target)
 
     shape = (panels, points, channels, width)
-    packed = dense(stage.machine.weights.packed(weights, "winograd", shape, fill), shape, "float32")
+    packed = dense(stage.machine.weights.packed([weights], "winograd", shape, fill), shape, "float32")
 
     # A block's transformed tiles share the L2 cache with the weights if those fit, or else with their stream.
     input_row, weight_bytes = hint(round_up(channels, lanes)), hint(packed.buffer.size)

@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Any, TypeVar
 
+import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
+from splice import reading
 from splice.errors import InvalidArgument
+from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.lower.values import Values
-from splice_fused.primitives import Expand, Map, Primitive, Reshape, Tensor, Transpose
-from splice_fused.sizes import Shape, Size, fixed, same, same_shape
+from splice_fused.primitives import Tensor
+from splice_fused.sizes import Shape, Size, fixed, hint, product, same, same_shape
+
+Made = TypeVar("Made")
+
+HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+"""They are computed in float32, and rounded only by a Cast and where they leave the partition."""
 
 
 class Builder:
-    def __init__(self, values: Values) -> None:
-        self.primitives: list[Primitive] = []
+    def __init__(self, values: Values, kept: dict[Hashable, Any], byte_products: str) -> None:
+        self.primitives: list[p.Primitive] = []
         self.node = ""
         self.version = 0
         """The `since_version` of the node being lowered."""
-        self._values = values
+        self.byte_products = byte_products
+        self._values, self._kept = values, kept
 
-    def add(self, primitive: Primitive) -> Tensor:
+    def add(self, primitive: p.Primitive) -> Tensor:
         primitive.node = self.node
         self.primitives.append(primitive)
         self._values.producers[primitive.output] = primitive
         return primitive.output
+
+    def once(self, name: str, make: Callable[[], Made]) -> Made:
+        """What the node needs of its constants and attributes, for all the partition's programs."""
+        if (self.node, name) not in self._kept:
+            self._kept[self.node, name] = make()
+        return self._kept[self.node, name]
 
     def sizes(self, tensor: Tensor) -> list[Size]:
         """The elements of a small integer tensor."""
@@ -36,23 +53,118 @@ class Builder:
     def ints(self, tensor: Tensor) -> list[int]:
         return [fixed(size) for size in self.sizes(tensor)]
 
+    def size(self, value: Size) -> Expr:
+        """As an int64 operand."""
+        scalar = (
+            constant(np.array(value)) if isinstance(value, int) else self.add(p.Sizes([], Tensor((), "int64"), [value]))
+        )
+        return scalar.load()
+
+    def count(self, length: Size, axes_after: int = 0, start: Size = 0, dtype: str = "int64") -> Expr:
+        """start, start + 1 and so on, along the axis that has `axes_after` behind it."""
+        return self.reshape(
+            self.add(p.Count([], Tensor((length,), dtype), start, 1)), (length, *[1] * axes_after)
+        ).load()
+
     def map(self, expr: Expr, shape: Shape | None = None) -> Tensor:
         if shape is None:
             shape = broadcast(*(tensor.shape for tensor in expr.loads()))
-        return self.add(Map([], Tensor(shape, expr.dtype), epilogue=expr))
+        return self.add(p.Map([], Tensor(shape, expr.dtype), epilogue=expr))
 
     def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
-        return x if same_shape(x.shape, shape) else self.add(Reshape([x], Tensor(tuple(shape), x.dtype)))
+        if same_shape(x.shape, shape):
+            return x
+        if x.constant is not None and x.constant.flags.c_contiguous and all(type(size) is int for size in shape):
+            return Tensor(tuple(shape), x.dtype, x.constant.reshape(list(map(hint, shape))))
+        return self.add(p.Reshape([x], Tensor(tuple(shape), x.dtype)))
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        return self.add(Transpose([x], Tensor(tuple(x.shape[axis] for axis in order), x.dtype), order))
+        result = Tensor(tuple(x.shape[axis] for axis in order), x.dtype)
+        if x.constant is None:
+            return self.add(p.Transpose([x], result, order))
+        result.constant = x.constant.transpose(order)
+        return result
 
     def expand(self, x: Tensor, shape: Shape) -> Tensor:
-        return self.add(Expand([x], Tensor(shape, x.dtype)))
+        return x if same_shape(x.shape, shape) else self.add(p.Expand([x], Tensor(shape, x.dtype)))
+
+    def full(self, value: float, shape: Shape, dtype: str = "float32") -> Tensor:
+        return self.expand(constant(np.array(value, dtype)), shape)
+
+    def scalar(self, x: Tensor) -> Expr:
+        require(product(x.shape) == 1, f"a tensor of shape {list(x.shape)} is not a single number")
+        return self.reshape(x, ()).load()
+
+    def slice(self, x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
+        """The caller has checked the range."""
+        if same(start, 0) and same(count, x.shape[axis]) and step == 1:
+            return x
+        starts: list[Size] = [0] * len(x.shape)
+        steps, shape = [1] * len(x.shape), list(x.shape)
+        starts[axis], steps[axis], shape[axis] = start, step, count
+        return self.add(p.Slice([x], Tensor(tuple(shape), x.dtype), starts, steps))
+
+    def concat(self, inputs: Sequence[Tensor], axis: int) -> Tensor:
+        first = inputs[0].shape
+        before, after = first[:axis], first[axis + 1 :]
+        if not all(
+            len(x.shape) == len(first) and (x.shape[:axis], x.shape[axis + 1 :]) == (before, after) for x in inputs
+        ):
+            raise InvalidArgument(f"the shapes {[list(x.shape) for x in inputs]} differ outside axis {axis}")
+        length: Size = 0
+        for x in inputs:
+            length += x.shape[axis]
+        shape = (*before, length, *after)
+        return inputs[0] if len(inputs) == 1 else self.add(p.Concat(inputs, Tensor(shape, inputs[0].dtype), axis))
+
+    def padded(self, x: Tensor, axis: int, before: Size, after: Size, fill: Tensor | None = None) -> Tensor:
+        """With a single number, by default 0."""
+        value = constant(np.zeros((), x.dtype)) if fill is None else self.reshape(fill, ())
+        first, last = (
+            [self.expand(value, (*x.shape[:axis], size, *x.shape[axis + 1 :]))] if not same(size, 0) else []
+            for size in (before, after)
+        )
+        return self.concat([*first, x, *last], axis)
+
+    def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        require(indices.dtype in ("int64", "int32"), f"its indices must be int64 or int32, but are {indices.dtype}")
+        return self.add(
+            p.Gather([x, indices], Tensor((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype), axis)
+        )
+
+    def reduce(self, x: Tensor, axes: Sequence[int], kind: Any) -> Tensor:
+        shape = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
+        return self.add(p.Reduce([x], Tensor(shape, "float32"), axes, kind)) if axes else x
+
+    def normalize(self, x: Tensor, axes: Sequence[int], kind: Any, epsilon: float = 0) -> Tensor:
+        return self.add(p.Normalize([x], Tensor(x.shape, "float32"), axes, kind, epsilon))
+
+    def table(
+        self, make: Callable[..., NDArray[Any]], sizes: Sequence[Size], like: Tensor, volatile: bool = False
+    ) -> Tensor:
+        """`make` gives a contiguous array of the shape and type of `like`."""
+        return self.add(p.Table([], like, make, sizes, volatile))
+
+
+@cache
+def computing_type(dtype: np.dtype[Any]) -> str:
+    return "float32" if dtype in HALVES else dtype.name
+
+
+@cache
+def type_name(kind: ir.DataType) -> str:
+    return "string" if kind == ir.DataType.STRING else computing_type(kind.numpy())
 
 
 def constant(array: NDArray[Any]) -> Tensor:
-    return Tensor(array.shape, array.dtype.name, array)
+    return Tensor(array.shape, computing_type(array.dtype), array)
+
+
+def contents(x: Tensor) -> NDArray[Any]:
+    """A copy of a constant."""
+    assert x.constant is not None
+    with reading(x.constant):
+        return x.constant.astype(x.dtype)
 
 
 def number(value: float) -> Expr:
@@ -84,3 +196,7 @@ def broadcast(*shapes: Sequence[Size]) -> Shape:
 
 def require_broadcast(tensor: Tensor, shape: Shape) -> None:
     require(broadcast(shape, tensor.shape) == shape, f"{list(tensor.shape)} does not broadcast to {list(shape)}")
+
+
+def require_shape(tensor: Tensor, *shape: Size) -> None:
+    require(tensor.shape == shape, f"an input has the shape {list(tensor.shape)}, where {list(shape)} is needed")

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 import splice
+from splice_fused.lower.builder import type_name
 from splice_fused.lower.rules import ANY, RULES
 from splice_fused.lower.values import MOST_SIZES
 
@@ -19,12 +22,14 @@ def claim(free: Sequence[ir.Node], ctx: splice.Context) -> Iterator[splice.Claim
     # Every shape is settled before the native call. So whatever feeds a shape is either evaluated symbolically,
     # or left to another provider, whose result then arrives as an input.
     shapes: set[ir.Value | None] = set()
+    measured = _made_of_shapes(free, reasons, ctx)
     for node in reversed(free):
         if reasons[node] or node.op_type in ("Shape", "Size"):
             continue
-        rule, inputs = RULES[node.op_type], ctx.inputs(node)
+        rule, inputs = RULES[node.domain, node.op_type], ctx.inputs(node)
         if not shapes.isdisjoint(node.outputs):
-            if not rule.symbolic or not all(map(_may_hold_sizes, filter(None, (*inputs, *node.outputs)))):
+            values = (value for value in (*inputs, *node.outputs) if value and value not in measured)
+            if not rule.symbolic or not all(map(_may_hold_sizes, values)):
                 reasons[node] = "its result sets the shape of another tensor, which native code must know beforehand"
                 continue
             shapes.update(inputs)
@@ -33,12 +38,31 @@ def claim(free: Sequence[ir.Node], ctx: splice.Context) -> Iterator[splice.Claim
         if reason:
             yield splice.Decline(node, reason)
         else:
-            light = RULES[node.op_type].light or all(map(_holds_few_integers, node.outputs))
+            light = RULES[node.domain, node.op_type].light or all(map(_holds_few_integers, node.outputs))
             yield splice.Claim([node], worthwhile=not light)
 
 
+def _made_of_shapes(free: Sequence[ir.Node], reasons: dict[ir.Node, str | None], ctx: splice.Context) -> set[ir.Value]:
+    """They are lists of sizes even where inference has lost track, or a Cast has made floats of them."""
+    measured: set[ir.Value] = set()
+    for node in (node for node in free if not reasons[node]):
+        inputs = [value for value in ctx.inputs(node) if value]
+        listed = all(
+            value in measured or (ctx.constant(value) is not None and _may_hold_sizes(value)) for value in inputs
+        )
+        whole = all(
+            _dtype(value) in _SIZE_TYPES for value in (inputs if node.op_type == "Cast" else (*inputs, node.outputs[0]))
+        )
+        small = len(node.outputs[0].shape or ()) < 2 or node.op_type not in ("Expand", "ConstantOfShape")
+        if node.op_type in ("Shape", "Size") or (
+            RULES[node.domain, node.op_type].symbolic and listed and whole and small
+        ):
+            measured.update(node.outputs)
+    return measured
+
+
 def _objection(node: ir.Node, ctx: splice.Context) -> str | None:
-    rule = None if node.domain else RULES.get(node.op_type)
+    rule = RULES.get((node.domain, node.op_type))
     if rule is None:
         return f"no kernel for {node.domain}{'.' * bool(node.domain)}{node.op_type}"
     if ctx.since_version(node) < rule.since:
@@ -54,16 +78,29 @@ def _objection(node: ir.Node, ctx: splice.Context) -> str | None:
         if i in rule.constants and i < len(inputs) and ctx.constant(value) is None:
             return f"its input {value.name!r} is not a constant"
     if rule.outputs and any(value.uses() or value.is_graph_output() for value in node.outputs[rule.outputs :]):
-        return f"only the first output of {node.op_type} has a kernel"
+        return f"output {rule.outputs + 1} of {node.op_type} has no kernel"
     if rule.keywords is not None:
         for name in node.attributes.keys() & ctx.attributes(node).keys() - set(rule.keywords):
-            return f"no kernel for the attribute {name!r} of {node.op_type}"
+            if not np.array_equal(ctx.attributes(node)[name], _default(node, name, ctx)):
+                return f"no kernel for the attribute {name!r} of {node.op_type}"
+        if missing := [name for name in rule.required if name not in ctx.attributes(node)]:
+            return f"it lacks the attribute {missing[0]!r}"
+    if not rule.arity[0] <= len(inputs) <= rule.arity[1] or None in inputs[: rule.arity[0]]:
+        return f"no kernel for {node.op_type} with these {len(inputs)} inputs"
     return rule.check(node, ctx) if rule.check else None
+
+
+def _default(node: ir.Node, name: str, ctx: splice.Context) -> object:
+    """Without a schema, 0 means off."""
+    if not onnx.defs.has(node.op_type, ctx.since_version(node), node.domain):
+        return 0 if name != "causal" else 1
+    attribute = onnx.defs.get_schema(node.op_type, ctx.since_version(node), node.domain).attributes[name]
+    return onnx.helper.get_attribute_value(attribute.default_value) if attribute.default_value.type else None
 
 
 def _dtype(value: ir.Value) -> str:
     assert value.dtype
-    return "string" if value.dtype == ir.DataType.STRING else value.dtype.numpy().name
+    return type_name(value.dtype)
 
 
 def _static_size(value: ir.Value) -> int | None:

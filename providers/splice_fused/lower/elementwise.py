@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 import splice
 from splice_fused.expr import Expr
-from splice_fused.lower.builder import Builder, number, require, require_broadcast
-from splice_fused.lower.rules import ANY, FLOAT, NUMBERS, rule
+from splice_fused.lower.builder import Builder, number, require, require_broadcast, type_name
+from splice_fused.lower.rules import ANY, FLOAT, MICROSOFT, NUMBERS, rule
 from splice_fused.primitives import Tensor
 
 Formula = Callable[..., Expr]
@@ -26,7 +26,9 @@ def formula(op_type: str, dtypes: Collection[str] = FLOAT, **options: Any) -> Ca
         def lower(b: Builder, *inputs: Tensor, **attributes: Any) -> Tensor:
             return b.map(function(*(tensor.load() for tensor in inputs), **attributes))
 
-        lower.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        parameters = inspect.signature(function).parameters.values()
+        builder = inspect.Parameter("b", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        lower.__signature__ = inspect.Signature([builder, *parameters])  # type: ignore[attr-defined]
         rule(op_type, dtypes, **options)(lower)
         return function
 
@@ -43,7 +45,21 @@ def _variadic(op_type: str, op: str, dtypes: Collection[str]) -> None:
         return reduce(lambda x, y: b.map(x.load().apply(op, y.load())), inputs)
 
 
-for _name in ("Ceil", "Erf", "Exp", "Floor", "Log", "Round", "Sigmoid", "Softplus", "Sqrt", "Tanh"):
+for _name in (
+    "Ceil",
+    "Cos",
+    "Erf",
+    "Exp",
+    "Expm1",
+    "Floor",
+    "Log",
+    "Round",
+    "Sigmoid",
+    "Sin",
+    "Softplus",
+    "Sqrt",
+    "Tanh",
+):
     formula(_name)(_direct(_name.lower()))
 for _name in ("Add", "Sub", "Mul", "Div", "Neg"):
     formula(_name, NUMBERS, symbolic=True)(_direct(_name.lower()))
@@ -87,10 +103,37 @@ def hard_swish(x: Expr) -> Expr:
 
 
 @formula("Gelu")
-def gelu(x: Expr, *, approximate: str) -> Expr:
+def gelu(x: Expr, *, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1)
-    return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
+    return x.apply("gelu")
+
+
+@formula("Gelu", domain=MICROSOFT)
+@formula("BiasGelu", domain=MICROSOFT)
+def bias_gelu(x: Expr, bias: Expr | None = None) -> Expr:
+    return gelu(x + bias if bias else x)
+
+
+@formula("FastGelu", domain=MICROSOFT)
+def fast_gelu(x: Expr, bias: Expr | None = None) -> Expr:
+    return gelu(x + bias if bias else x, approximate="tanh")
+
+
+@formula("Swish")
+@formula("QuickGelu", domain=MICROSOFT)
+def swish(x: Expr, *, alpha: float = 1.702) -> Expr:
+    return x * (x * number(alpha)).apply("sigmoid")
+
+
+@formula("Elu")
+def elu(x: Expr, *, alpha: float) -> Expr:
+    return (x < 0).where(x.apply("expm1") * number(alpha), x)
+
+
+formula("Selu")(lambda x, *, alpha, gamma: elu(x, alpha=alpha) * number(gamma))
+formula("Mish")(lambda x: x * x.apply("softplus").apply("tanh"))
+formula("Softsign")(lambda x: x / (x.apply("abs") + 1))
 
 
 @rule("Clip", NUMBERS)
@@ -131,5 +174,6 @@ def power(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
 def cast(b: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` concern only float8, which is never claimed."""
     require(to in list(ir.DataType), f"{to} is not one of ONNX's element types")
-    dtype = ir.DataType(to).numpy().name
-    return x if dtype == x.dtype else b.map(x.load().apply("cast", dtype=dtype))
+    name, y = ir.DataType(to).numpy().name, x.load().cast(type_name(ir.DataType(to)))
+    y = y.apply(name) if name != y.dtype else y  # To a 16-bit float it only rounds.
+    return x if y.op == "load" else b.map(y)

@@ -13,7 +13,7 @@ from splice_fused import primitives as p
 from splice_fused.lower.builder import Builder, axis_of, broadcast, constant, require
 from splice_fused.lower.rules import ANY, rule
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Size, ceil_div, fixed, larger, product, same, smaller
+from splice_fused.sizes import Size, ceil_div, larger, product, same, smaller
 
 _FAR = 2**31 - 1  # Exporters write "to the end" as this or more.
 
@@ -108,28 +108,31 @@ def constant_of_shape(b: Builder, shape: Tensor, *, value: NDArray[Any] | None =
     return b.expand(constant(element), tuple(_shape_in(b, shape)))
 
 
-@rule("Range", ["int64", "int32"], sizes=[0, 1, 2], light=True)
+def _whole_numbers(node: ir.Node, ctx: splice.Context) -> str | None:
+    for value in filter(None, node.inputs):
+        array, maker = ctx.constant(value), value.producer()
+        source = maker.inputs[0] if array is None and maker and maker.op_type == "Cast" else value
+        integral = bool(source and source.dtype and source.dtype.is_integer()) or (
+            array is not None and not (array % 1).any()
+        )
+        if not integral or value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            return "Range has a kernel only for whole numbers"
+    return None
+
+
+@rule("Range", ["int64", "int32", "float32"], sizes=[0, 1, 2], light=True, check=_whole_numbers)
 def range_(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     values = [b.sizes(each) for each in (start, limit, delta)]
     require(all(len(each) == 1 for each in values), "its inputs must be single numbers")
     (first,), (end,), (step,) = values
     require(step != 0, "its step is 0")
-    return b.add(p.Count([], Tensor((larger(-((first - end) // step), 0),), start.dtype), first, step))
+    count = -((first - end) // step)
+    return b.add(p.Count([], Tensor((count if count >= 0 else 0,), start.dtype), first, step))
 
 
 @rule("Concat", ANY, symbolic=True, light=True)
 def concat(b: Builder, *inputs: Tensor, axis: int = 1) -> Tensor:
-    first = inputs[0].shape
-    axis = axis_of(axis, len(first))
-    before, after = first[:axis], first[axis + 1 :]
-    require(
-        all(len(x.shape) == len(first) and (x.shape[:axis], x.shape[axis + 1 :]) == (before, after) for x in inputs),
-        f"the shapes {[list(x.shape) for x in inputs]} differ outside axis {axis}",
-    )
-    length: Size = 0
-    for x in inputs:
-        length += x.shape[axis]
-    return b.add(p.Concat(inputs, Tensor((*before, length, *after), inputs[0].dtype), axis))
+    return b.concat(inputs, axis_of(axis, len(inputs[0].shape)))
 
 
 def _slice(b: Builder, x: Tensor, ranges: dict[int, tuple[Size, int, Size]]) -> Tensor:
@@ -186,15 +189,3 @@ def split(b: Builder, x: Tensor, split: Tensor | None = None, *, axis: int, num_
         f"the sizes {counts} do not split {length} into {num_outputs} parts",
     )
     return parts
-
-
-@rule("Gather", ANY, symbolic=True)
-def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    axis = axis_of(axis, len(x.shape))
-    require(indices.dtype in ("int64", "int32"), f"its indices must be int64 or int32, but are {indices.dtype}")
-    shape, dim = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.shape[axis]
-    if indices.constant is not None and indices.constant.size == 1:
-        index = fixed(indices.constant.item())
-        require(-dim <= index < dim, f"index {index} is outside an axis of size {dim}")
-        return b.reshape(_slice(b, x, {axis: (index + dim if index < 0 else index, 1, 1)}), shape)
-    return b.add(p.Gather([x, indices], Tensor(shape, x.dtype), axis))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from splice_fused.expr import Expr
 from splice_fused.sizes import Size, Trace, fixed, larger, smaller
 
 MOST_SIZES = 256
+_LIMITS = {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("int64", "int32", "int8", "uint8")}
+_LIMITS["float32"] = (-(2**24), 2**24)
 
 
 def _divide(a: Size, b: Size) -> Size:
@@ -40,6 +43,8 @@ class Values:
 
     def of(self, tensor: p.Tensor) -> NDArray[Any]:
         """An array of Size objects."""
+        if tensor in self._known:
+            return self._known[tensor]
         stack = [tensor]
         while stack:
             top = stack[-1]
@@ -48,18 +53,21 @@ class Values:
                 stack += missing
             elif stack.pop() not in self._known:
                 shape = tuple(map(fixed, top.shape))
-                if top.dtype == "float32" or np.prod(shape, dtype=float) > MOST_SIZES:
+                if math.prod(shape) > MOST_SIZES:
                     raise Unsupported("a shape is computed from the data of a tensor")
                 self._known[top] = np.asarray(self._evaluate(top, shape), object).reshape(shape)
         return self._known[tensor]
 
     def _evaluate(self, tensor: p.Tensor, shape: tuple[int, ...]) -> Any:
         if tensor.constant is not None:
+            if tensor.dtype == "float32" and (tensor.constant % 1 != 0).any():
+                raise Unsupported("a shape is computed from fractions")
             return list(map(int, tensor.constant.flat))
         if tensor in self._feeds:
             position, array = self._feeds[tensor]
             if array is None:
                 raise Unsupported("a shape depends on the values of an input")
+            self._trace.reads_values = True
             return [self._trace.atom(f"int(feeds[{position}].flat[{i}])", (), int(x)) for i, x in enumerate(array.flat)]
         primitive = self.producers[tensor]
         inputs: Sequence[NDArray[Any]] = [self._known[each] for each in primitive.inputs]
@@ -80,23 +88,24 @@ class Values:
             case p.Gather():
                 indices, size = [fixed(index) for index in inputs[1].flat], inputs[0].shape[primitive.axis]
                 if not all(-size <= index < size for index in indices):
-                    raise InvalidArgument(f"{primitive.node} has an index outside an axis of size {size}")
+                    raise InvalidArgument(f"node {primitive.node!r} has an index outside an axis of size {size}")
                 return np.take(inputs[0], np.array(indices, np.intp), primitive.axis)
             case p.Map():
                 return np.broadcast_to(self._interpret(primitive.epilogue), shape)
-        raise Unsupported(f"a shape is computed by {primitive.node}")
+        raise Unsupported(f"a shape is computed by node {primitive.node!r}")
 
     def _interpret(self, expr: Expr) -> NDArray[Any]:
         if expr.op in ("load", "number"):
             return self._known[expr.payload] if expr.op == "load" else np.array(int(expr.payload), object)
-        if expr.op not in _OPERATIONS or expr.dtype == "float32":
+        if expr.op not in _OPERATIONS or (expr.dtype == "float32" and expr.op != "cast"):
             raise Unsupported(f"a shape is computed by {expr.op} in {expr.dtype}")
 
         def element(*args: Size) -> Size:
             value = _OPERATIONS[expr.op](*args)
             if expr.dtype == "bool":
                 return int(bool(value))
-            if not np.iinfo(expr.dtype).min <= value <= np.iinfo(expr.dtype).max:
+            least, most = _LIMITS[expr.dtype]
+            if not least <= value <= most:
                 raise Unsupported(f"a shape overflows {expr.dtype}")
             return value
 

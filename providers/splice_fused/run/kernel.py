@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import Unsupported
+from splice import Timing, Unsupported
 from splice.errors import InvalidArgument
 from splice_fused.fuse import fuse
 from splice_fused.layout import lay_out
-from splice_fused.layout.schedule import Machine
-from splice_fused.lower import Recipe, lower
-from splice_fused.run.program import Program, link
+from splice_fused.layout.schedule import Machine, Step
+from splice_fused.lower import HALVES, Recipe, lower
+from splice_fused.run.profile import time_steps
+from splice_fused.run.program import Program, Setup, link
 from splice_fused.run.runtime import Runtime
 from splice_fused.sizes import Trace
 
-MOST_PROGRAMS = 16
+MOST_PROGRAMS = MOST_SETUPS = 16
 _ASSUMED_SIZE = 64  # For an open dimension, until a run shows a real one.
 
 
@@ -28,40 +29,66 @@ class FusedKernel:
     def __init__(self, recipe: Recipe, machine: Machine, runtime: Runtime, fusing: bool) -> None:
         self._recipe, self._machine, self._runtime, self._fusing = recipe, machine, runtime, fusing
         self._inputs = [(port.position, np.dtype(port.dtype)) for port in recipe.inputs]
+        self._narrow = [
+            (i, dtype) for i, dtype in enumerate(recipe.output_types) if dtype is not None and dtype in HALVES
+        ]
         self._programs: dict[bool, list[Program]] = {False: [], True: []}
+        self._setups: dict[tuple[tuple[int, ...], ...], Setup] = {}
+        self._profiled: tuple[list[tuple[int, ...]], Program, Sequence[Step]] | None = None
         self._compile_ahead()
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         feeds = [_readable(inputs[position], dtype) for position, dtype in self._inputs]
-        outputs = self._run(feeds, self._machine.winograd)
+        if (setup := self._setups.get(shapes := tuple([feed.shape for feed in feeds]))) is None:
+            setup = self._setup(feeds, self._machine.winograd)
+            if not setup.program.reads_values:
+                if len(self._setups) >= MOST_SETUPS:
+                    self._setups = {}
+                self._setups[shapes] = setup
+        outputs = self._runtime.run(setup, feeds)
         if outputs is None:
-            outputs = self._run(feeds, winograd=False)
+            outputs = self._runtime.run(self._setup(feeds, winograd=False), feeds)
         assert outputs is not None
+        for i, dtype in self._narrow:
+            with np.errstate(over="ignore"):
+                outputs[i] = outputs[i].astype(dtype)
         return outputs
 
-    def _run(self, feeds: Sequence[NDArray[Any]], winograd: bool) -> list[NDArray[Any]] | None:
-        ranks = [feed.ndim for feed in feeds]
+    def profile(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[Timing]]:
+        """It lowers the partition anew for these very shapes, whose primitives then tell each step's work."""
+        outputs, feeds = self(inputs), [_readable(inputs[position], dtype) for position, dtype in self._inputs]
+        if not self._profiled or self._profiled[0] != [feed.shape for feed in feeds]:
+            self._profiled = (
+                (shapes := [feed.shape for feed in feeds]),
+                *self._compile(shapes, feeds, self._machine.winograd),
+            )
+        _, program, steps = self._profiled
+        timings: list[Timing] = []
+        if setup := program.setup(feeds):
+            self._runtime.run(setup, feeds, lambda call: timings.extend(time_steps(steps, setup, call)))
+        return outputs, timings
+
+    def _setup(self, feeds: Sequence[NDArray[Any]], winograd: bool) -> Setup:
         for program in self._programs[winograd]:
-            if program.ranks == ranks and (sizes := program.measure(feeds)):
-                return self._runtime.run(program, sizes, feeds)
-        program = self._compile([feed.shape for feed in feeds], feeds, winograd)
-        sizes = program.measure(feeds)
-        assert sizes
-        return self._runtime.run(program, sizes, feeds)
+            if setup := program.setup(feeds):
+                return setup
+        setup = self._compile([feed.shape for feed in feeds], feeds, winograd)[0].setup(feeds)
+        assert setup
+        return setup
 
     def _compile(
         self, shapes: Sequence[tuple[int, ...]], feeds: Sequence[NDArray[Any] | None], winograd: bool
-    ) -> Program:
+    ) -> tuple[Program, Sequence[Step]]:
         trace, machine = Trace(), replace(self._machine, winograd=winograd)
-        flow = lower(self._recipe, trace, shapes, feeds)
+        flow = lower(self._recipe, trace, shapes, feeds, machine.target.byte_products)
         if self._fusing:
             fuse(flow)
         try:
-            program = link(flow, lay_out(flow, machine), trace, machine, self._runtime.guarded)
+            program = link(flow, schedule := lay_out(flow, machine), trace, machine, self._runtime.guarded)
         except OverflowError:
             raise Unsupported("a size does not fit in 64 bits") from None
         self._programs[winograd] = [program, *self._programs[winograd]][:MOST_PROGRAMS]
-        return program
+        return program, schedule.steps
 
     def _compile_ahead(self) -> None:
         """Generate code and pack weights at load time. If the guessed shapes do not work, the first run does it."""
@@ -77,5 +104,7 @@ def _readable(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     array = np.asarray(tensor)
     if array.dtype != dtype:
         raise Unsupported(f"an input arrived as {array.dtype}, where the model says {dtype}")
+    if dtype.itemsize == 2:  # A 16-bit float.
+        return array.astype(np.float32, order="C")
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()

@@ -1,92 +1,135 @@
-"""A schedule made runnable: a fixed table of steps, and two small functions that give its values for any shapes."""
+"""A schedule made runnable: a fixed table of steps, and a small function that gives its values for any shapes."""
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from splice import Unsupported
 from splice_fused import pages
-from splice_fused.generate.jit import address_of
+from splice_fused.generate.jit import address_of, prepare
 from splice_fused.layout.arena import plan_slots
 from splice_fused.layout.schedule import Argument, Machine, Schedule
 from splice_fused.layout.views import Buffer, View
-from splice_fused.primitives import Flow
+from splice_fused.primitives import Flow, Table
 from splice_fused.sizes import Size, Sym, Trace, largest, round_up, same, split_constant
 
 _PAGE_STAGGER = 5 * pages.ALIGNMENT  # Between slots, so that a load and a store do not alias at multiples of 4 KiB.
 
 
 @dataclass(frozen=True)
+class Setup:
+    """All that a program needs for one set of shapes."""
+
+    program: Program
+    job: tuple[int, int, int, int]
+    """The table's bounds, the values' address and the scratch stride."""
+    values: array[int]
+    outputs: Sequence[tuple[tuple[int, ...], str]]
+    blocks: Sequence[int]
+    """In bytes. The last starts with the scratch."""
+    tables: Sequence[Callable[[], NDArray[Any]]]
+
+
+@dataclass(frozen=True)
 class Program:
+    """A run's arrays are the feeds, the tables, the outputs and the blocks."""
+
     ranks: list[int]
     measure: Callable[[Sequence[NDArray[Any]]], tuple[int, ...] | None]
-    """From the feeds: None if a guard fails; else the scratch stride, each block's bytes and the outputs' sizes."""
-    values: Callable[[Sequence[NDArray[Any]], Sequence[int]], tuple[int, ...]]
-    """From the feeds and the addresses of feeds, outputs and blocks. The first block starts with the scratch."""
+    """From the feeds: None if a guard fails, and else the sizes that `setup` reads."""
+    reads_values: bool
     blocks: int
-    outputs: Sequence[tuple[slice, str]]
-    """Where in the result of `measure` each output's shape is, and its type."""
+    outputs: Sequence[tuple[int, str]]
+    """Rank and type."""
+    tables: Sequence[tuple[Callable[..., NDArray[Any]], int, bool]]
     table: NDArray[np.int64]
-    bounds: tuple[int, int]
-    """The table's first address, and the one after its last."""
     nodes: dict[int, str]
     """By each step's offset in the table."""
     parallel: bool
     constants: Sequence[Buffer]
     """Keeps alive what the table points to."""
 
+    def setup(self, feeds: Sequence[NDArray[Any]]) -> Setup | None:
+        if self.ranks != [feed.ndim for feed in feeds] or (measured := self.measure(feeds)) is None:
+            return None
+        sizes = iter(measured)
+        scratch, blocks = next(sizes), list(islice(sizes, self.blocks))
+        outputs = [(tuple(islice(sizes, rank)), dtype) for rank, dtype in self.outputs]
+        makers = [(partial(make, *islice(sizes, count)), volatile) for make, count, volatile in self.tables]
+        try:
+            values = array("q", sizes)
+        except OverflowError:
+            raise Unsupported("a size does not fit in 64 bits") from None
+        start = pages.address(self.table)
+        job = start, start + self.table.nbytes, values.buffer_info()[0], scratch
+        return Setup(
+            self, job, values, outputs, blocks, [make if volatile else cache(make) for make, volatile in makers]
+        )
+
 
 def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded: bool) -> Program:
     """If `guarded`, every buffer is a block of its own. Otherwise there is one block, the arena."""
-    addresses = (trace.atom(f"addresses[{i}]", (), 0) for i in range(1 << 62))
-    bases: dict[Buffer, Size] = {buffer: next(addresses) for buffer in (*schedule.inputs, *schedule.outputs)}
+    tables: Sequence[Table] = list(schedule.tables)
+    outside = (*schedule.inputs, *schedule.tables.values(), *schedule.outputs)
+    bases: dict[Buffer, tuple[int, Size]] = {buffer: (i, 0) for i, buffer in enumerate(outside, 1)}
     scratch = round_up(largest(step.scratch for step in schedule.steps), pages.ALIGNMENT)
-    arena, blocks = next(addresses), [scratch * machine.threads]
+    arena, blocks = scratch * machine.threads, list[Size]()
     for slot in plan_slots(schedule, share=not guarded):
-        bases.update(dict.fromkeys(slot.buffers, next(addresses) if guarded else arena + blocks[0]))
+        bases.update(dict.fromkeys(slot.buffers, (len(outside) + len(blocks) + 1, 0 if guarded else arena)))
         if guarded:
             blocks.append(slot.size)
         else:
-            blocks[0] += round_up(slot.size, pages.ALIGNMENT) + _PAGE_STAGGER
+            arena = trace.named(arena + round_up(slot.size, pages.ALIGNMENT) + _PAGE_STAGGER)
+    blocks.append(arena)
 
-    constants: dict[Buffer, None] = {}
+    constants: dict[Buffer, int] = {}
 
-    def value(argument: Argument) -> Size:
+    def value(argument: Argument) -> tuple[int, Size]:
+        """The number of the array whose address is added, or 0; and the rest."""
         if isinstance(argument, int | Sym):
-            return argument
+            return 0, argument
         if not isinstance(argument, View):
-            return address_of(argument, machine.target)
-        if (array := argument.buffer.array) is not None:
-            constants[argument.buffer] = None
-            return pages.address(array) + argument.offset * argument.itemsize
-        return bases[argument.buffer] + argument.offset * argument.itemsize
+            return 0, address_of(argument, machine.target)
+        buffer, offset = argument.buffer, argument.offset * argument.itemsize
+        if buffer.array is None:
+            return bases[buffer][0], bases[buffer][1] + offset
+        if buffer not in constants:
+            constants[buffer] = pages.address(buffer.array)
+        return 0, constants[buffer] + offset
 
-    slots: dict[str, tuple[int, Size]] = {}
+    prepare([each for step in schedule.steps for each in step.routines()], machine.target)
+    slots: dict[str, tuple[int, Size]] = {"0": (0, 0)}
     words: list[int] = []
     nodes = {}
     for step in schedule.steps:
         nodes[len(words) * 8] = step.node
         words += [address_of(step.routine, machine.target), len(step.arguments) + 1]
         for argument in (step.tasks, *step.arguments):
-            key, varying, addend = split_constant(value(argument))
-            words += [slots.setdefault(key, (len(slots), varying))[0], addend]
-    table = np.array(words, np.int64)
+            if type(argument) is int:
+                words += (0, argument)
+            else:
+                number, rest = value(argument)
+                key, varying, addend = split_constant(rest)
+                words += (slots.setdefault(key, (len(slots), varying))[0] | number << 32, addend)
 
-    shapes = [tensor.shape for tensor in flow.outputs]
-    spans = pairwise(accumulate(map(len, shapes), initial=1 + len(blocks)))
+    sizes = [scratch, *blocks, *(size for tensor in flow.outputs for size in tensor.shape)]
+    sizes += [*(size for table in tables for size in table.sizes), *(size for _, size in slots.values())]
     return Program(
         ranks=[len(tensor.shape) for tensor in flow.inputs],
-        measure=trace.function("feeds", [scratch, *blocks, *(size for s in shapes for size in s)], guarded=True),
-        values=trace.function("feeds, addresses", [size for _, size in slots.values()], guarded=False),
+        measure=trace.function("feeds", sizes, guarded=True),
+        reads_values=trace.reads_values,
         blocks=len(blocks),
-        outputs=[(slice(*span), tensor.dtype) for span, tensor in zip(spans, flow.outputs, strict=True)],
-        table=table,
-        bounds=(pages.address(table), pages.address(table) + table.nbytes),
+        outputs=[(len(tensor.shape), tensor.dtype) for tensor in flow.outputs],
+        tables=[(table.make, len(table.sizes), table.volatile) for table in tables],
+        table=np.array(words, np.int64),
         nodes=nodes,
         parallel=not all(same(step.tasks, 1) for step in schedule.steps),
         constants=list(constants),

@@ -31,7 +31,7 @@ def _channels_last(constants: Sequence[Tensor | None], _: Mapping[str, Any]) -> 
     weights = constants[1]
     if weights is None or weights.ndim not in (3, 4):
         return {}
-    return {1: lambda: weights.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)}
+    return {1: lambda: weights.movedim(1, -1).contiguous().movedim(-1, 1)}
 
 
 def _check_weights(x: Tensor, w: Tensor, window: Mapping[str, Any]) -> None:

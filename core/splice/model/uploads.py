@@ -1,4 +1,4 @@
-"""Constants on devices."""
+"""Constants where kernels read them: on a device, or on the host in memory that no file backs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from splice.contract import HOST, Device
+from splice.model.mapped import mapping_of, private
 
 
 class Uploads:
@@ -17,7 +18,7 @@ class Uploads:
         self._copies: dict[tuple[int, Device], tuple[weakref.ref[Any], Any]] = {}
 
     def of(self, constant: NDArray[Any], device: Device) -> Any:
-        if device == HOST:
+        if device == HOST and mapping_of(constant) is None:
             return constant
         key, owner = (id(constant), device), weakref.ref(self)
 
@@ -26,5 +27,5 @@ class Uploads:
                 uploads._copies.pop(key, None)
 
         if key not in self._copies:
-            self._copies[key] = weakref.ref(constant, forget), device.upload(constant)
+            self._copies[key] = weakref.ref(constant, forget), device.upload(private(constant))
         return self._copies[key][1]

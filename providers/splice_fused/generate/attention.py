@@ -1,0 +1,194 @@
+"""Attention, a few queries at a time, so that their scores never leave the cache."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splice_fused.generate import functions
+from splice_fused.generate.code import Code, KernelRoutine, share, unravel
+from splice_fused.generate.epilogue import Epilogue, Sink
+from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
+from splice_fused.generate.typed import Pointer, Val, iota, transposed
+
+_LOWEST = -3.4028234663852886e38
+FEW_QUERIES = 2
+"""Up to this many, as in decoding, K and V are read where they lie. More repay packing them."""
+
+
+class Heads(NamedTuple):
+    """[batch][head][position][size], with the last axis dense."""
+
+    data: Pointer
+    batch: Val
+    head: Val
+    position: Val
+    size: Val
+    sharing: Val  # How many heads of the result read each of its heads.
+
+    def at(self, batch: Val, head: Val) -> Pointer:
+        return self.data + batch * self.batch + head // self.sharing * self.head
+
+
+class AttentionArguments(NamedTuple):
+    """After these come Q, K and V, and the tiles that are 1, 2 and more vectors wide."""
+
+    heads: Val
+    queries: Val
+    keys: Val
+    blocks: Val
+    score_row: Val  # Scratch holds a tile's rows of scores, then K transposed and V, both in panels.
+    keys_offset: Val
+    values_offset: Val
+
+
+@dataclass(frozen=True)
+class Attention(KernelRoutine):
+    scores: Epilogue
+    zeroed: str
+    epilogue: Epilogue
+
+    def emit(self, k: Code) -> None:
+        a, q, keys, values = k.arguments(AttentionArguments), k.arguments(Heads), k.arguments(Heads), k.arguments(Heads)
+        tiles = k.stack(k.target.tile_vectors + 1, "int64")
+        for vectors in range(k.target.tile_vectors):
+            tiles[vectors + 1] = k.take()
+        scores, sink = self.scores.bind(k), self.epilogue.bind(k)
+        batch, head, block = unravel(k.task, [a.heads, a.blocks])
+        q, keys, values = (each._replace(data=each.at(batch, head)) for each in (q, keys, values))
+        task = _Task(k, a, q, keys, values, tiles, scores.at(batch, head), sink.at(batch, head), self.zeroed)
+        k.either(a.queries > FEW_QUERIES, lambda: task.in_tiles(block), lambda: task.directly(block))
+
+
+@dataclass(frozen=True)
+class _Task:
+    k: Code
+    a: AttentionArguments
+    q: Heads
+    keys: Heads
+    values: Heads
+    tiles: Pointer
+    scores: Sink
+    sink: Sink
+    zeroed: str
+
+    def directly(self, block: Val) -> None:
+        k, keys, values, row = self.k, self.keys, self.values, self.k.scratch
+        with k.loop(*share(self.a.queries, self.a.blocks, block)) as query:
+            q = self.q.data + query * self.q.position
+            with k.loop(0, self.a.keys) as key:
+                total, own = k.var(k.floats(0)), keys.data + key * keys.position
+                k.vectors(
+                    0,
+                    keys.size,
+                    lambda i, m: total.set((q + i).load(k.lanes, m).fma((own + i).load(k.lanes, m), total.get)),
+                )
+                row[key] = total.get.across(operator.add).lane(0)
+            self._score(query, k.int(0), self.a.keys, row, row)
+            scale, width = self._softmax(row), k.target.tile_vectors * k.lanes
+            with k.loop(0, values.size, width) as start:
+                columns = [start + offset for offset in range(0, width, k.lanes)]
+                masks, totals = (
+                    [k.first_lanes(values.size - at) for at in columns],
+                    [k.var(k.floats(0)) for _ in columns],
+                )
+                with k.loop(0, self.a.keys) as key:
+                    for at, mask, total in zip(columns, masks, totals, strict=True):
+                        total.set(
+                            (values.data + key * values.position + at).load(k.lanes, mask).fma(row[key], total.get)
+                        )
+                sums = k.stack(width)
+                for i, total in enumerate(totals):
+                    (sums + i * k.lanes).store(total.get)
+                self._store(query, start, (start + width).at_most(values.size), sums, scale)
+
+    def in_tiles(self, block: Val) -> None:
+        k, a, width = self.k, self.a, self.k.target.tile_vectors * self.k.lanes
+        packed_keys, packed_values = k.scratch + a.keys_offset, k.scratch + a.values_offset
+        self._pack_keys(packed_keys, width)
+        self._pack_values(packed_values, width)
+        most = k.target.tile_rows(k.target.tile_vectors)
+        tiles, table = RowTiles.of(a.queries, most), k.stack(TABLE_WIDTH, "int64")
+        sums, scales = k.stack(most * width), k.stack(most)
+        with k.loop(*share(tiles.count, a.blocks, block)) as tile:
+            first = tiles.start(tile)
+            count = tiles.start(tile + 1) - first
+
+            def multiply(rows: Pointer, stride: Val, depth: Val, panel: Pointer, columns: Val) -> None:
+                table.store(iota(k.builder, TABLE_WIDTH) * (stride * 4) + rows.address())
+                k.call(self.tiles[columns // k.lanes], count, table, 1, depth, panel, sums, 0, panel, 0)
+
+            with k.loop(0, a.keys, width) as start:
+                columns, stop = self._panel_width(a.keys - start, width), (start + width).at_most(a.keys)
+                queries = self.q.data + first * self.q.position
+                multiply(
+                    queries, self.q.position, self.q.size, packed_keys + start * self._padded(self.q.size), columns
+                )
+                with k.loop(0, count) as i:
+                    self._score(first + i, start, stop, sums + i * columns, k.scratch + i * a.score_row)
+            with k.loop(0, count) as i:
+                scales[i] = self._softmax(k.scratch + i * a.score_row)
+            with k.loop(0, self.values.size, width) as start:
+                columns = self._panel_width(self.values.size - start, width)
+                multiply(k.scratch, a.score_row, a.keys, packed_values + start * a.keys, columns)
+                with k.loop(0, count) as i:
+                    self._store(
+                        first + i, start, (start + width).at_most(self.values.size), sums + i * columns, scales[i]
+                    )
+
+    def _padded(self, size: Val) -> Val:
+        return (size + (self.k.lanes - 1)) & -self.k.lanes
+
+    def _panel_width(self, left: Val, width: int) -> Val:
+        """The last panel is no wider than it has to be."""
+        return self._padded(left).at_most(width)
+
+    def _pack_keys(self, target: Pointer, width: int) -> None:
+        k, keys, count = self.k, self.keys, self.a.keys
+        with k.loop(0, count, k.lanes) as first, k.loop(0, keys.size, k.lanes) as at:
+            start, mask = first & -width, k.first_lanes(keys.size - at)
+            rows = [keys.data + (first + i).at_most(count - 1) * keys.position + at for i in range(k.lanes)]
+            columns = self._panel_width(count - start, width)
+            where = target + start * self._padded(keys.size) + at * columns + (first - start)
+            for i, vector in enumerate(transposed([row.load(k.lanes, mask) for row in rows])):
+                (where + columns * i).store(vector)
+
+    def _pack_values(self, target: Pointer, width: int) -> None:
+        k, values = self.k, self.values
+        with k.loop(0, self.a.keys) as key, k.loop(0, values.size, k.lanes) as at:
+            start = at & -width
+            where = target + start * self.a.keys + key * self._panel_width(values.size - start, width) + (at - start)
+            where.store((values.data + key * values.position + at).load(k.lanes, k.first_lanes(values.size - at)))
+
+    def _score(self, query: Val, start: Val, stop: Val, products: Pointer, row: Pointer) -> None:
+        """Lanes beyond the last key get -inf, so that the softmax needs no mask."""
+        k, formula = self.k, self.scores.at(query)
+
+        def store(at: Val, mask: Val | None) -> None:
+            score = formula.value(at, mask, (products + (at - start)).load(k.lanes))
+            (row + at).store(score if mask is None else mask.select(score, -math.inf))
+
+        k.vectors(start, stop, store)
+
+    def _softmax(self, row: Pointer) -> Val:
+        """Leaves the exponentials in place, and returns one over their sum."""
+        k, peak, total = self.k, self.k.var(self.k.floats(-math.inf)), self.k.var(self.k.floats(0))
+        with k.loop(0, self.a.keys, k.lanes) as at:
+            peak.set(peak.get.at_least((row + at).load(k.lanes)))
+        highest = peak.get.across(Val.at_least)
+        highest = highest.at_least(_LOWEST) if self.zeroed == "masked" else highest
+        with k.loop(0, self.a.keys, k.lanes) as at:
+            (row + at).store(power := functions.exp_nonpositive((row + at).load(k.lanes) - highest))
+            total.add(power)
+        scale = 1 / total.get.across(operator.add).lane(0)
+        if self.zeroed != "nan":
+            return scale.equals(math.inf).select(scale.like(0), scale)
+        with k.when(~scale.equals(scale)), k.loop(0, self.a.keys, k.lanes) as at:
+            (row + at).store(k.floats(0))
+        return scale.equals(scale).select(scale, 1)
+
+    def _store(self, query: Val, start: Val, stop: Val, sums: Pointer, scale: Val) -> None:
+        k, row = self.k, self.sink.at(query)
+        k.vectors(start, stop, lambda at, mask: row.store(at, mask, (sums + (at - start)).load(k.lanes) * scale))

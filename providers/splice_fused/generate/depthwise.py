@@ -1,0 +1,86 @@
+"""Depthwise convolution of a channels-last image: a strip of outputs at a time, with each input loaded once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splice_fused.generate.code import Code, KernelRoutine, share
+from splice_fused.generate.epilogue import Epilogue
+from splice_fused.generate.typed import Pointer, Val
+
+STRIP = 8  # Pixels: as many sums as hide the latency of a multiplication.
+MOST_TAPS = 15  # Across. The code is unrolled over them.
+
+
+class DepthwiseArguments(NamedTuple):
+    image: Pointer
+    image_stride: Val
+    y_stride: Val
+    x_stride: Val
+    height: Val
+    width: Val
+    channels: Val
+    weights: Pointer  # As [vector of channels][tap down][tap across][lane].
+    zeros: Pointer
+    taps_down: Val
+    step_y: Val
+    dilation_y: Val
+    top: Val
+    left: Val
+    out_height: Val
+    out_width: Val
+    strips: Val
+    blocks: Val
+
+
+@dataclass(frozen=True)
+class Depthwise(KernelRoutine):
+    """The first three fields describe the window across."""
+
+    taps: int
+    step: int
+    dilation: int
+    ragged: bool
+    """Whether the channels end in a partial vector."""
+    epilogue: Epilogue
+
+    def emit(self, k: Code) -> None:
+        a, sink = k.arguments(DepthwiseArguments), self.epilogue.bind(k)
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for pixel in range(STRIP):
+            for tap in range(self.taps):
+                uses.setdefault(pixel * self.step + tap * self.dilation, []).append((pixel, tap))
+        reads, results = sorted(uses), k.stack(STRIP * k.lanes)
+        table = k.scratch.view("int64")  # For each tap down, the address of each pixel that the strip reads.
+        extents = [a.out_height, a.out_width.ceil_div(STRIP)]
+        with k.positions(*share(a.strips, a.blocks, k.task), extents) as (_, (n, y, strip)):
+            left = strip * (STRIP * self.step) - a.left
+            with k.loop(0, a.taps_down) as down:
+                line = y * a.step_y - a.top + down * a.dilation_y
+                width = ((line >= 0) & (line < a.height)).select(a.width, 0)
+                start = (a.image + n * a.image_stride + line * a.y_stride).address()
+                for first in range(0, len(reads), 8):
+                    xs = k.numbers([*reads[first : first + 8], *[0] * 8][:8]) + left
+                    places = ((xs >= 0) & (xs < width)).select(xs * (a.x_stride * 4) + start, a.zeros.address())
+                    (table + down * table_row(self.taps) + first).store(places)
+            count = (a.out_width - strip * STRIP).at_most(STRIP)
+            first_pixel = (n * a.out_height + y) * a.out_width + strip * STRIP
+            with k.loop(0, a.channels, k.lanes) as channel:
+                mask = k.first_lanes(a.channels - channel) if self.ragged else None
+                totals = [k.var(k.floats(0)) for _ in range(STRIP)]
+                with k.loop(0, a.taps_down) as down:
+                    row = a.weights + (channel * a.taps_down + down * k.lanes) * self.taps
+                    weights = [(row + tap * k.lanes).load(k.lanes) for tap in range(self.taps)]
+                    for i, read in enumerate(reads):
+                        value = (table[down * table_row(self.taps) + i].pointer() + channel).load(k.lanes, mask)
+                        for pixel, tap in uses[read]:
+                            totals[pixel].set(value.fma(weights[tap], totals[pixel].get))
+                for pixel, total in enumerate(totals):
+                    (results + pixel * k.lanes).store(total.get)
+                with k.loop(0, count) as i:
+                    sink.at(first_pixel + i).store(channel, mask, (results + i * k.lanes).load(k.lanes))
+
+
+def table_row(taps: int) -> int:
+    return STRIP * taps

@@ -1,0 +1,113 @@
+"""RNN, GRU and LSTM. A task takes a tile of the batch through all the steps of one direction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splice_fused.generate.code import Code, KernelRoutine, unravel
+from splice_fused.generate.functions import sigmoid, tanh
+from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
+from splice_fused.generate.typed import Pointer, Val, iota
+
+GATES = {"rnn": 1, "gru": 3, "linear_gru": 3, "lstm": 4}
+PLANES = 4
+"""In scratch, each [row][padded hidden]: h, the next h, c or the update gate, and h after the reset gate."""
+
+
+class RecurrenceArguments(NamedTuple):
+    """All dense."""
+
+    tile: Val
+    inputs: Pointer  # As [time][batch][direction][gate][hidden].
+    weights: Pointer  # As [direction][gate][panel][hidden][panel width].
+    bias: Pointer  # As [direction][gate][hidden].
+    lengths: Pointer
+    first_h: Pointer  # As [direction][batch][hidden].
+    first_c: Pointer
+    output: Pointer
+    steps: Val
+    batch: Val
+    directions: Val
+    first_backward: Val
+    hidden: Val
+
+
+@dataclass(frozen=True)
+class Recurrence(KernelRoutine):
+    cell: str
+    vectors: int
+
+    def emit(self, k: Code) -> None:
+        a, gates, width = k.arguments(RecurrenceArguments), GATES[self.cell], self.vectors * k.lanes
+        most = k.target.tile_rows(self.vectors)
+        tiles, padded = RowTiles.of(a.batch, most), a.hidden.ceil_div(width) * width
+        direction, tile = unravel(k.task, [tiles.count])
+        first = tiles.start(tile)
+        count, own = tiles.start(tile + 1) - first, (direction * a.batch + first) * a.hidden
+        h, next_h, c, reset_h = (k.scratch + padded * (most * plane) for plane in range(PLANES))
+        sums, table = k.stack(gates * most * width), k.stack(TABLE_WIDTH, "int64")
+        states = [(h, a.first_h), (c, a.first_c)][: 1 + (self.cell == "lstm")]
+
+        def copy(target: Pointer, target_row: Val, source: Pointer, source_row: Val) -> None:
+            with k.loop(0, count) as i, k.loop(0, a.hidden, k.lanes) as at:
+                mask = k.first_lanes(a.hidden - at)
+                (target + i * target_row + at).store((source + i * source_row + at).load(k.lanes, mask), mask)
+
+        def result(step: Val) -> Pointer:
+            return a.output + step * a.directions * a.batch * a.hidden + own
+
+        for plane, initial in states:
+            copy(plane, padded, initial + own, a.hidden)
+        with k.loop(0, a.steps) as step:
+            time = (direction < a.first_backward).select(step, a.steps - 1 - step)
+
+            def sweep(left: Pointer, which: Sequence[int], update: Callable[..., Val | None]) -> None:
+                """`update` gets a vector's place, and each gate's share of the input and of `left`. It may give h."""
+                table.store(iota(k.builder, TABLE_WIDTH) * (padded * 4) + left.address())
+                with k.loop(0, a.hidden, width) as start:
+                    for gate in which:
+                        panel = a.weights + ((direction * gates + gate) * padded + start) * a.hidden
+                        k.call(a.tile, count, table, 1, a.hidden, panel, sums + gate * most * width, 0, panel, 0)
+                    with k.loop(0, count) as i, k.loop(start, (start + width).at_most(a.hidden), k.lanes) as at:
+                        mask, place = k.first_lanes(a.hidden - at), i * padded + at
+                        inputs = a.inputs + ((time * a.batch + first + i) * a.directions + direction) * gates * a.hidden
+                        shares = [
+                            (
+                                (inputs + a.hidden * gate + at).load(k.lanes, mask),
+                                (sums + (i + gate * most) * width + (at - start)).load(k.lanes)
+                                + (a.bias + (direction * gates + gate) * a.hidden + at).load(k.lanes, mask),
+                            )
+                            for gate in which
+                        ]
+                        live = time < a.lengths.view("int32")[first + i].cast("int64")
+                        if (new := update(place, live, *shares)) is not None:
+                            (next_h + place).store(live.select(new, (h + place).load(k.lanes)))
+                            (result(time) + i * a.hidden + at).store(live.select(new, 0), mask)
+
+            def lstm(place: Val, live: Val, *shares: tuple[Val, Val]) -> Val:
+                (i, o, forget, candidate), old = (x + r for x, r in shares), (c + place).load(k.lanes)
+                new = sigmoid(forget).fma(old, sigmoid(i) * tanh(candidate))
+                (c + place).store(live.select(new, old))
+                return sigmoid(o) * tanh(new)
+
+            def blend(place: Val, update: Val, candidate: Val) -> Val:
+                return update.fma((h + place).load(k.lanes), (1 - update) * tanh(candidate))
+
+            def linear_gru(place: Val, _: Val, z: tuple[Val, Val], r: tuple[Val, Val], n: tuple[Val, Val]) -> Val:
+                return blend(place, sigmoid(z[0] + z[1]), sigmoid(r[0] + r[1]).fma(n[1], n[0]))
+
+            def reset(place: Val, _: Val, z: tuple[Val, Val], r: tuple[Val, Val]) -> None:
+                (c + place).store(sigmoid(z[0] + z[1]))
+                (reset_h + place).store(sigmoid(r[0] + r[1]) * (h + place).load(k.lanes))
+
+            if self.cell == "gru":
+                sweep(h, [0, 1], reset)
+                sweep(reset_h, [2], lambda place, _, n: blend(place, (c + place).load(k.lanes), n[0] + n[1]))
+            else:
+                cells: dict[str, Callable[..., Val]] = {"lstm": lstm, "linear_gru": linear_gru}
+                sweep(h, range(gates), cells.get(self.cell, lambda _, __, n: tanh(n[0] + n[1])))
+            copy(h, padded, next_h, padded)
+        for i, (plane, _) in enumerate(states):
+            copy(result(a.steps + i), a.hidden, plane, padded)

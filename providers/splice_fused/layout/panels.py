@@ -1,0 +1,186 @@
+"""A product's right factor, cut into panels as wide as the register tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splice import reading
+from splice_fused import primitives as p
+from splice_fused.generate import gemm
+from splice_fused.generate.formats import PLAIN, Format
+from splice_fused.generate.target import Target
+from splice_fused.layout.stage import Stage, named
+from splice_fused.layout.views import View, dense
+from splice_fused.layout.weights import flush, pieces
+from splice_fused.sizes import Size, ceil_div, product, same
+
+_LEAST_NARROWED = 1 << 16  # Elements. Fewer stay in the cache anyway.
+_HALVES = {"bfloat16": Format("bfloat16", bits=16), "float16": Format("float16", bits=16)}
+
+
+def panel_vectors(target: Target, columns: Size) -> int:
+    """The width of tile that wastes least. A narrower one loads more per multiplication."""
+    if not isinstance(columns, int):
+        return target.tile_vectors
+
+    def cost(vectors: int) -> float:
+        return -(-columns // (vectors * target.lanes)) * (vectors + 0.3)
+
+    return min(range(target.tile_vectors, 0, -1), key=cost)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """`view` is [outer][inner][panel][depth][width]. For blocks, its last two axes are units and their words."""
+
+    view: View
+    vectors: int
+    columns: Size
+    format: Format = PLAIN
+
+
+class _Inexact(Exception):
+    pass
+
+
+def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]], narrow: bool = False) -> Panels:
+    """`factors` lie side by side, each as [outer][inner][depth, in any number of axes][column].
+
+    With `narrow`, weights that all fit 16 bits are stored so.
+    """
+    first, columns = factors[0], sum(factor.shape[-1] for factor in factors)
+    vectors = panel_vectors(stage.target, columns)
+    width = vectors * stage.target.lanes
+    shape = (*first.shape[:2], -(-columns // width), int(np.prod(first.shape[2:-1])), width)
+    kinds = ["bfloat16", *["float16"] * stage.target.reads_float16] if narrow and first.size >= _LEAST_NARROWED else []
+    options = [*((_HALVES[kind], "uint16") for kind in kinds), (PLAIN, "float32")]
+    weights = stage.machine.weights
+    known = [each for each in options if weights.known(factors, (form, each[0]), shape, each[1])]
+    for format_, dtype in known or [each for each in options if _fits(first, each[0].kind)]:
+        try:
+            buffer = weights.packed(
+                factors, (form, format_), shape, lambda to, f=format_: _fill(to, factors, f.kind), dtype
+            )  # type: ignore[misc]
+        except _Inexact:
+            continue
+        return Panels(dense(buffer, shape, dtype), vectors, columns, format_)
+    raise AssertionError("float32 holds any weights")
+
+
+def _fits(factor: NDArray[Any], kind: str) -> bool:
+    """A quick look, before any memory is spent."""
+    if kind != "float32":
+        with reading(factor), np.errstate(all="ignore"):
+            try:
+                _narrowed(factor[(0,) * (factor.ndim - 2)][:16, :16], kind)
+            except _Inexact:
+                return False
+    return True
+
+
+def _narrowed(part: NDArray[Any], kind: str) -> NDArray[Any]:
+    if kind == "float32" or part.dtype.name == kind:
+        return part if kind == "float32" else part.view(np.uint16)
+    wide = part.astype(np.float32, copy=False)
+    if kind == "bfloat16":
+        if np.bitwise_or.reduce(wide.view(np.uint32), None) & 0xFFFF:
+            raise _Inexact
+        return wide.view(np.uint32) >> 16
+    if not np.array_equal(halves := wide.astype(np.float16), wide):
+        raise _Inexact
+    return halves.view(np.uint16)
+
+
+def _fill(panels: NDArray[Any], factors: Sequence[NDArray[Any]], kind: str) -> None:
+    width, start = panels.shape[-1], 0
+    for factor in factors:
+        columns = factor.shape[-1]
+        by_columns = factor.strides[-1] == max(factor.strides)  # Then a range of columns is one piece of the file.
+        for piece in pieces(columns, factor.nbytes) if by_columns else [slice(0, columns)]:
+            at, stop = piece.start, min(piece.stop, columns)
+            with reading(factor[..., piece]):
+                while at < stop:
+                    panel, lane = divmod(start + at, width)
+                    part = factor[..., at : min(at + width - lane, stop)]
+                    target = panels[:, :, panel].reshape(*part.shape[:-1], width)
+                    target[..., lane : lane + part.shape[-1]] = _narrowed(part, kind)
+                    at += part.shape[-1]
+        start += columns
+    if kind == "float32":
+        flush(panels)
+
+
+def byte_panels(stage: Stage, matrix: NDArray[np.int8]) -> Panels:
+    """Four steps of the depth to a word."""
+    depth, columns = matrix.shape
+    vectors = panel_vectors(stage.target, columns)
+    shape = (1, 1, -(-columns // (width := vectors * stage.target.lanes)), depth // 4, width)
+
+    def fill(panels: NDArray[Any]) -> None:
+        with reading(matrix):
+            quads = matrix.view(np.uint8).reshape(1, 1, -1, 4, columns)
+            words = sum(quads[..., i, :].astype(np.uint32) << 8 * i for i in range(4))
+        _fill_words(panels, np.asarray(words))
+
+    view = dense(stage.machine.weights.packed([matrix], "bytes", shape, fill, "uint32"), shape, "uint32")
+    return Panels(view, vectors, columns, Format("quads" if stage.target.byte_products == "quads" else "pairs"))
+
+
+def _fill_words(panels: NDArray[Any], words: NDArray[Any]) -> None:
+    width = panels.shape[-1]
+    for i in range(panels.shape[2]):
+        part = words[..., i * width : (i + 1) * width]
+        panels[:, :, i, :, : part.shape[-1]] = part
+
+
+def block_panels(stage: Stage, op: p.BlockProduct) -> Panels:
+    sources = [tensor.constant for tensor in op.inputs[1:] if tensor.constant is not None]
+    columns = op.output.shape[-1]
+    assert isinstance(columns, int)
+    vectors, per_block = panel_vectors(stage.target, columns), 2 + op.block * op.bits // 32
+    count = sources[1].size // columns
+    shape = (1, 1, -(-columns // (width := vectors * stage.target.lanes)), count * per_block, width)
+
+    def fill(panels: NDArray[Any]) -> None:
+        packed, scales, *given = sources
+        words = np.empty((columns, count, per_block), np.uint32)
+        with reading(packed), reading(scales), reading(sources[-1]):
+            zeros = given[0].reshape(columns, -1) if given else np.float32(2 ** (op.bits - 1))
+            if zeros.dtype == np.uint8:
+                zeros = (zeros[..., None] >> np.arange(0, 8, op.bits, np.uint8) & 2**op.bits - 1).reshape(columns, -1)
+            factors = scales.reshape(columns, count).astype(np.float32)
+            words[..., 0] = factors.view(np.uint32)
+            words[..., 1] = (-factors * (zeros[:, :count] if given else zeros)).astype(np.float32).view(np.uint32)
+            words[..., 2:] = np.ascontiguousarray(packed).reshape(columns, count, -1).view("<u4")
+        _fill_words(panels, words.reshape(columns, -1).T)
+
+    view = dense(stage.machine.weights.packed(sources, ("blocks", op.bits), shape, fill, "uint32"), shape, "uint32")
+    return Panels(view, vectors, columns, Format("blocks", op.block, op.bits))
+
+
+def packed_at_run_time(stage: Stage, right: View) -> Panels:
+    for axis in (0, 1):  # What is broadcast is packed once.
+        right = right.slice(axis, 0, 1) if same(right.strides[axis], 0) else right
+    outer, inner, depth, columns = right.shape
+    vectors = panel_vectors(stage.target, columns)
+    width = vectors * stage.target.lanes
+    target = stage.fresh((outer, inner, ceil_div(columns, width), depth, width))
+    arguments = named(
+        gemm.PackArguments,
+        source=right,
+        outer_stride=right.strides[0],
+        inner_stride=right.strides[1],
+        depth_stride=right.strides[2],
+        column_stride=right.strides[3],
+        target=target,
+        inner_batch=inner,
+        depth=depth,
+        columns=columns,
+    )
+    stage.step(gemm.Pack(vectors, not right.has_dense_rows()), product(target.shape[:3]), arguments)
+    return Panels(target, vectors, columns)

@@ -1,0 +1,66 @@
+"""Primitives whose steps depend on one another: recurrences, trees and running totals."""
+
+from __future__ import annotations
+
+from splice_fused import primitives as p
+from splice_fused.generate import index, recurrence, trees
+from splice_fused.generate.tile import Tile
+from splice_fused.layout.movement import dense_input, dense_output
+from splice_fused.layout.panels import constant_panels
+from splice_fused.layout.stage import Stage, named
+from splice_fused.sizes import ceil_div, product, round_up, smaller
+
+
+def emit_recurrence(stage: Stage, op: p.Recurrence) -> None:
+    inputs, r, bias, lengths, *initial = op.inputs
+    assert r.constant is not None
+    directions, _, hidden = r.constant.shape
+    steps, batch = inputs.shape[:2]
+    panels = constant_panels(stage, "recurrent", [r.constant.reshape(directions, -1, hidden, hidden).swapaxes(2, 3)])
+    arguments = named(
+        recurrence.RecurrenceArguments,
+        tile=Tile(panels.vectors),
+        inputs=dense_input(stage, inputs),
+        weights=panels.view,
+        bias=dense_input(stage, bias),
+        lengths=dense_input(stage, lengths),
+        first_h=dense_input(stage, initial[0]),
+        first_c=dense_input(stage, initial[1]) if op.cell == "lstm" else 0,
+        output=dense_output(stage, op),
+        steps=steps,
+        batch=batch,
+        directions=directions,
+        first_backward=op.first_backward,
+        hidden=hidden,
+    )
+    rows = stage.target.tile_rows(panels.vectors)
+    scratch = 4 * recurrence.PLANES * rows * round_up(hidden, panels.vectors * stage.target.lanes)
+    stage.step(recurrence.Recurrence(op.cell, panels.vectors), directions * ceil_div(batch, rows), arguments, scratch)
+
+
+def emit_trees(stage: Stage, op: p.Trees) -> None:
+    features, roots, depths, nodes, votes = op.inputs
+    rows, targets = op.output.shape
+    blocks = smaller(rows, stage.parts(rows * roots.shape[0], 1024))
+    arguments = named(
+        trees.TreeArguments,
+        features=dense_input(stage, features),
+        width=features.shape[1],
+        rows=rows,
+        blocks=blocks,
+        roots=stage.view(roots),
+        depths=stage.view(depths),
+        groups=depths.shape[0],
+        nodes=stage.view(nodes),
+        votes=stage.view(votes),
+        padded=votes.shape[1],
+        targets=targets,
+        output=dense_output(stage, op),
+    )
+    stage.step(trees.Trees(), blocks, arguments, 8 * trees.ROWS_AT_ONCE * votes.shape[1])
+
+
+def emit_running(stage: Stage, op: p.Running) -> None:
+    shape, source = op.output.shape, dense_input(stage, op.inputs[0])
+    sizes = product(shape[: op.axis]), shape[op.axis], product(shape[op.axis + 1 :])
+    stage.step(index.Running(source.dtype, op.kind), 1, [dense_output(stage, op), source, *sizes])

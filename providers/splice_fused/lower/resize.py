@@ -1,0 +1,122 @@
+"""Resize and Upsample: repetition where that is all they do, and else gathers along one axis at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+import splice
+from splice import Unsupported, resize_axes
+from splice_fused.expr import Expr
+from splice_fused.lower.builder import Builder, axis_of, contents, require
+from splice_fused.lower.index import repeated
+from splice_fused.lower.rules import rule, unless_set
+from splice_fused.primitives import Tensor
+from splice_fused.sizes import Size, computed, product, same
+
+_TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4}
+_PROBED_SIZES = (1, 2, 7)
+
+
+@dataclass(frozen=True, eq=False)
+class _Axis:
+    attributes: Mapping[str, Any]
+    scale: float | None
+
+    def taps(self, size: int, output: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Always as many as the mode has. One that is not needed repeats the first, with no weight."""
+        found = resize_axes([size], self.attributes, **{"scales": [self.scale]} if self.scale else {"sizes": [output]})
+        places = found[0].places if found else np.arange(size)[None]
+        weights = found[0].weights if found and found[0].weights is not None else np.ones((1, output))
+        more = _TAPS[self.attributes["mode"]] - len(places)
+        return np.concatenate([places, places[[0] * more]]), np.pad(weights, [(0, more), (0, 0)]).astype(np.float32)
+
+    def part(self, which: int, size: int, output: int) -> NDArray[Any]:
+        return np.ascontiguousarray(self.taps(size, output)[which])
+
+    def output(self, size: int) -> tuple[int]:
+        return (int(np.float32(self.scale or 0) * np.float32(size)),)
+
+    def repeats(self, times: int) -> bool:
+        """Only align_corners maps the pixels of a larger image otherwise than those of a small one."""
+        if (
+            self.attributes["mode"] != "nearest"
+            or self.attributes.get("coordinate_transformation_mode") == "align_corners"
+        ):
+            return False
+        return all(np.array_equal(self.taps(n, n * times)[0][0], np.arange(n * times) // times) for n in _PROBED_SIZES)
+
+
+def _resized(b: Builder, x: Tensor, scales: Any, sizes: Sequence[Size] | None, attributes: dict[str, Any]) -> Tensor:
+    rank = len(x.shape)
+    chosen = [axis_of(axis, rank) for axis in attributes.pop("axes", None) or range(rank)]
+    wanted = list(sizes) if sizes else [float(each) for each in np.ravel(scales)]
+    require(len(wanted) == len(chosen) == len(set(chosen)), "it needs one size or one scale for each axis")
+    require(attributes["mode"] in _TAPS, f"its mode must be one of {list(_TAPS)}")
+    if product(x.shape) == 0 or not all(0 < each < 2**24 for each in wanted):
+        raise Unsupported("no kernel for resizing from or to nothing")
+    times: list[Size] = [1] * rank
+    gathered = []
+    for axis, target in zip(chosen, wanted, strict=True):
+        size, scale = x.shape[axis], target if isinstance(target, float) else None
+        way = b.once(f"axis {axis}", partial(_Axis, attributes, scale))
+        output = (
+            target
+            if not isinstance(target, float)
+            else size * int(target)
+            if target.is_integer()
+            else computed(way.output, size)[0]
+        )
+        require(output > 0, "an axis is resized to nothing")
+        whole = next((n for n in (1, 2, 3, 4, 8, 16) if same(size * n, output) and scale in (None, n)), 0)
+        if whole == 1 or (whole and b.once(f"repeats {axis} {whole}", partial(way.repeats, whole))):
+            times[axis] = whole
+        else:
+            gathered.append((axis, way, output))
+    if gathered:
+        order = [0, *range(2, rank), 1] if rank > 2 else list(range(rank))  # So that images stay channels-last.
+        x = b.transpose(x, order)
+        for axis, way, output in reversed(gathered):
+            x = _gathered(b, x, order.index(axis), way, output)
+        x = b.transpose(x, np.argsort(order).tolist())
+    return repeated(b, x, times, inner=True) if not all(same(n, 1) for n in times) else x
+
+
+def _gathered(b: Builder, x: Tensor, axis: int, way: _Axis, output: Size) -> Tensor:
+    count = _TAPS[way.attributes["mode"]]
+    places, weights = (
+        b.table(partial(way.part, i), [x.shape[axis], output], Tensor((count, output), dtype))
+        for i, dtype in enumerate(("int64", "float32"))
+    )
+    taps = [b.gather(x, b.reshape(b.slice(places, 0, i, 1), (output,)), axis) for i in range(count)]
+    along = (output, *[1] * (len(x.shape) - 1 - axis))
+    terms = [tap.load() * b.reshape(b.slice(weights, 0, i, 1), along).load() for i, tap in enumerate(taps)]
+    # A weight of 0 would make a NaN of an infinity that the output does not depend on.
+    return taps[0] if count == 1 else b.map(reduce(Expr.__add__, terms).apply("finite"), taps[0].shape)
+
+
+def _plain(node: ir.Node, ctx: splice.Context) -> str | None:
+    scales = (*ctx.inputs(node), None, None)[2 if ctx.since_version(node) >= 11 else 1]
+    if scales and ctx.constant(scales) is None:
+        return "its scales are not a constant"
+    if ctx.attributes(node).get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return "no kernel for cropping"
+    return unless_set(antialias=0, keep_aspect_ratio_policy="stretch")(node, ctx)
+
+
+@rule("Resize", since=10, sizes=[3], check=_plain)
+def resize(b: Builder, x: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+    scales, sizes = (*inputs, None, None, None)[b.version >= 11 :][:2]
+    return _resized(b, x, contents(scales) if scales else [], b.sizes(sizes) if sizes else None, attributes)
+
+
+@rule("Upsample", since=7, check=_plain)
+def upsample(b: Builder, x: Tensor, scales: Any, *, mode: str) -> Tensor:
+    """Opset 7 has the scales as an attribute."""
+    return _resized(b, x, contents(scales) if isinstance(scales, Tensor) else scales, None, {"mode": mode})

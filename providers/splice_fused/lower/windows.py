@@ -1,0 +1,155 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+import splice
+from splice import Unsupported, WindowAxis, transposed_window_axes, window_axes
+from splice_fused import primitives as p
+from splice_fused.expr import RESULT, Expr
+from splice_fused.lower.builder import (
+    Builder,
+    constant,
+    contents,
+    require,
+)
+from splice_fused.lower.rules import Check, rule
+from splice_fused.primitives import Tensor
+from splice_fused.sizes import Shape, product
+
+_NO_AXIS = WindowAxis(kernel=1, stride=1, dilation=1, before=0, after=0, output=1)
+_MOST_PHASES = 1024
+
+
+def one_or_two_axes(position: int | None) -> Check:
+    """`position` is that of the weights."""
+
+    def check(node: ir.Node, ctx: splice.Context) -> str | None:
+        value = None if position is None else node.inputs[position]
+        weights = ctx.constant(value) if value else None
+        if weights is not None and not weights.size:
+            return "its weights are empty"
+        rank = len(ctx.attributes(node)["kernel_shape"]) if weights is None else weights.ndim - 2
+        return None if rank in (1, 2) else f"no kernel for {node.op_type} over {rank} spatial axes"
+
+    return check
+
+
+def _window(
+    b: Builder, x: Tensor, kernel: Sequence[int], attributes: dict[str, Any]
+) -> tuple[Tensor, list[WindowAxis]]:
+    """The input as NCHW, and the window on its H and W."""
+    require(len(x.shape) == len(kernel) + 2, f"an input of shape {list(x.shape)} does not suit a {list(kernel)} window")
+    axes = window_axes(x.shape[2:], kernel, attributes)
+    if max(max(axis.kernel, axis.stride, axis.dilation) for axis in axes) > 1 << 24:
+        raise Unsupported("the window is too large for the kernel's address arithmetic")
+    if len(axes) == 1:
+        return b.reshape(x, (*x.shape[:2], 1, x.shape[2])), [_NO_AXIS, *axes]
+    return x, axes
+
+
+def _unwindow(b: Builder, y: Tensor, rank: int) -> Tensor:
+    return y if rank == 4 else b.reshape(y, (*y.shape[:2], y.shape[3]))
+
+
+def per_channel(b: Builder, values: Tensor, shape: Shape) -> Expr:
+    require(len(shape) > 1 and values.shape == shape[1:2], f"{list(values.shape)} is not one value per channel")
+    return b.reshape(values, values.shape + (1,) * (len(shape) - 2)).load()
+
+
+def convolve(b: Builder, x: Tensor, w: Tensor, window: dict[str, Any], exact: bool = False) -> Tensor:
+    assert w.constant is not None
+    (filters, depth, *kernel), group = w.constant.shape, window.get("group", 1)
+    require((window.get("kernel_shape") or kernel) == kernel, "kernel_shape contradicts the weights")
+    image, axes = _window(b, x, kernel, window)
+    require(
+        group > 0 and filters % group == 0 and x.shape[1] == depth * group,
+        f"its input has {x.shape[1]} channels, and weights {list(w.shape)} in {group} group(s) take {depth * group}",
+    )
+    conv = p.Conv([image, w], Tensor((x.shape[0], filters, axes[0].output, axes[1].output), "float32"), axes, group)
+    if exact:  # A short depthwise sum is exact as a float.
+        conv.exact, conv.output.dtype = not conv.is_depthwise or math.prod(kernel) > 256, "int32"
+        conv.epilogue = RESULT.apply("bits" if conv.exact else "cast", dtype="int32")
+    return _unwindow(b, b.add(conv), len(x.shape))
+
+
+@rule("Conv", constants=[1], check=one_or_two_axes(1))
+def conv(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
+    y = convolve(b, x, w, window)
+    return b.map(y.load() + per_channel(b, bias, y.shape)) if bias else y
+
+
+def _by_phase(w: NDArray[Any], groups: int, axes: Sequence[WindowAxis]) -> Tensor:
+    """A transposed convolution's weights as those of a plain one, whose filters are [group, phases, filter]."""
+    depth, filters, rank = len(w) // groups, w.shape[1], len(axes)
+    taps = [-(-((a.kernel - 1) * a.dilation + 1) // a.stride) for a in axes]
+    spread = np.zeros((groups, depth, filters, *(n * a.stride for n, a in zip(taps, axes, strict=True))), np.float32)
+    spread[(..., *(slice(0, a.kernel * a.dilation, a.dilation) for a in axes))] = w.reshape(
+        *spread.shape[:3], *w.shape[2:]
+    )
+    split = spread.reshape(
+        *spread.shape[:3], *(n for count, a in zip(taps, axes, strict=True) for n in (count, a.stride))
+    )
+    turned = np.flip(split, range(3, 3 + 2 * rank, 2)).transpose(
+        0, *range(4, 4 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)
+    )
+    return constant(turned.reshape(-1, depth, *taps))
+
+
+@rule("ConvTranspose", constants=[1], check=one_or_two_axes(1))
+def conv_transpose(
+    b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int, **window: Any
+) -> Tensor:
+    """The outputs at each offset within the stride are a convolution's, and all of those run as one."""
+    assert w.constant is not None
+    channels, each, *kernel = w.constant.shape
+    require(len(x.shape) == len(w.shape) and x.shape[1] == channels, "its input does not match the weights")
+    require(group > 0 and channels % group == 0, "its groups do not divide the channels")
+    sizes: Any = x.shape[2:]
+    axes, outputs = transposed_window_axes(sizes, kernel, window)
+    if product(x.shape) == 0 or math.prod(a.stride * a.dilation for a in axes) > _MOST_PHASES:
+        raise Unsupported("no kernel for an empty input, or for so long a stride")
+    weights, rank, strides = (
+        b.once("phases", lambda: _by_phase(contents(w), group, axes)),
+        len(axes),
+        [a.stride for a in axes],
+    )
+    y = convolve(b, x, weights, {"group": group, "pads": [size - 1 for size in weights.shape[2:]] * 2})
+    if any(
+        a.dilation > 1 or a.kernel % a.stride for a in axes
+    ):  # The zeros that fill up the weights would spread a NaN.
+        y = b.map(y.load().apply("finite"))
+    spans = y.shape[2:]
+    y = b.reshape(y, (x.shape[0], group, *strides, each, *spans))
+    y = b.transpose(y, (0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i))))
+    y = b.reshape(y, (x.shape[0], group * each, *(span * stride for span, stride in zip(spans, strides, strict=True))))
+    for axis, (a, output) in enumerate(zip(axes, outputs, strict=True), 2):
+        if y.shape[axis] < a.before + output:
+            y = b.padded(y, axis, 0, a.before + output - y.shape[axis])
+    y = b.map(y.load() + per_channel(b, bias, y.shape)) if bias else y
+    for axis, (a, output) in enumerate(zip(axes, outputs, strict=True), 2):
+        y = b.slice(y, axis, a.before, output)
+    return y
+
+
+def _pool(b: Builder, x: Tensor, kind: Any, window: dict[str, Any]) -> Tensor:
+    image, axes = _window(b, x, window["kernel_shape"], window)
+    shape = (*x.shape[:2], axes[0].output, axes[1].output)
+    return _unwindow(b, b.add(p.Pool([image], Tensor(shape, "float32"), axes, kind)), len(x.shape))
+
+
+@rule("MaxPool", check=one_or_two_axes(None))
+def max_pool(b: Builder, x: Tensor, **window: Any) -> Tensor:
+    return _pool(b, x, "max", window)
+
+
+@rule("AveragePool", check=one_or_two_axes(None))
+def average_pool(b: Builder, x: Tensor, *, count_include_pad: int = 0, **window: Any) -> Tensor:
+    return _pool(b, x, "padded_mean" if count_include_pad else "mean", window)
