@@ -1,8 +1,25 @@
-"""Hand freed memory back to the operating system."""
+"""Collect garbage at the right times, and hand freed memory back to the operating system."""
 
 import ctypes
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_RARELY = 200_000  # New objects between collections.
+
+
+@contextmanager
+def few_collections() -> Iterator[None]:
+    """While a graph is built nearly every new object stays, so collecting is wasted time."""
+    young, *older = before = gc.get_threshold()
+    if changed := 0 < young < _RARELY:
+        gc.set_threshold(_RARELY, *older)
+    try:
+        yield
+    finally:
+        if changed:
+            gc.set_threshold(*before)
 
 
 def release_memory() -> None:

@@ -15,7 +15,7 @@ from splice.engine import Engine, Parts
 from splice.errors import InvalidArgument, SessionClosed
 from splice.explanation import Explanation
 from splice.log import Log
-from splice.memory import release_memory
+from splice.memory import few_collections, release_memory
 from splice.model.context import Settings
 from splice.model.load import ModelArgument, load
 from splice.model.prepare import Preparer
@@ -63,7 +63,8 @@ class InferenceSession:
             )
             log = Log(options.log_severity_level)
             parts = Parts(load(path_or_bytes), members, preparer, registry.partition, log)
-            self._engine: Engine | None = Engine(parts, {})
+            with few_collections():
+                self._engine: Engine | None = Engine(parts, {})
         except BaseException:
             self._close_providers()
             raise

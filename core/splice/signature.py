@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -39,6 +39,8 @@ class Port:
     """None if not even the rank is known."""
     element: Port | None = None
     """Of a sequence or an optional."""
+    accepted: list[tuple[int, ...] | None] = field(default_factory=lambda: [None], init=False, compare=False)
+    """The last shape that passed the check."""
 
     def node_arg(self) -> NodeArg:
         return NodeArg(self.name, list(self.shape or ()), self.type)
@@ -101,7 +103,7 @@ def check_feeds(
 
     Arrays are read-only, contiguous and aligned. Those that already are stay in place.
     """
-    if not isinstance(feeds, Mapping):
+    if type(feeds) is not dict and not isinstance(feeds, Mapping):
         raise InvalidArgument(
             f"The feeds must be a dict from input name to array, but got {type(feeds).__name__}. "
             f"The inputs are {listed(required)}."
@@ -111,13 +113,22 @@ def check_feeds(
         port = required.get(name) or optional.get(name)
         if port is None:
             raise no_such_input(name, required)
-        if type(feed) is not np.ndarray and isinstance(feed := _shared(feed, port), OrtValue):
+        if (
+            type(feed) is np.ndarray
+            and feed.dtype is port.dtype
+            and feed.shape == port.accepted[0]
+            and feed.flags.carray
+        ):
+            checked[name] = view = feed.view()
+            view.setflags(False)
+        elif type(feed) is not np.ndarray and isinstance(feed := _shared(feed, port), OrtValue):
             checked[name], sides[name] = _resident(feed, port), feed._device
         else:
             checked[name] = _value(feed, port)
     if len(checked) < len(required):
         checked = {name: None for name, port in required.items() if port.type.startswith("optional")} | checked
-    if missing := [name for name in required if name not in checked]:
+    if not required.keys() <= checked.keys():
+        missing = [name for name in required if name not in checked]
         raise InvalidArgument(f"The feeds lack {listed(missing)}. Feed every input: {listed(required)}.")
     return checked, sides
 
@@ -187,6 +198,7 @@ def _tensor(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
             )
         array = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(dtype)
     _check_shape(array.shape, port)
+    port.accepted[0] = array.shape
     flags = array.flags
     array = array.view() if flags.c_contiguous and flags.aligned else array.copy()
     array.flags.writeable = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -26,10 +26,10 @@ class NumpyProvider:
         uses_blas = any(node.op_type in BLAS_OPERATORS for node in partition.nodes)
 
         def run(inputs: Sequence[Any]) -> Sequence[Any]:
-            with np.errstate(all="ignore"), _blas().limited(threads) if uses_blas else nullcontext():
+            with _blas().limited(threads):
                 return kernel(inputs)
 
-        return run
+        return np.errstate(all="ignore")(run if uses_blas else kernel)
 
 
 class _Blas:

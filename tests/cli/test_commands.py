@@ -15,7 +15,7 @@ def splice(tmp_path, monkeypatch, capsys):
     """Runs a command in a folder of small models. Returns its output, or its error if it is to fail."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "one.onnx").write_bytes(model("(float[n, 3] x) => (y) { y = Identity(x) }"))
-    (tmp_path / "two.onnx").write_bytes(model("(float[n, 3] a, float[n, 3] b) => (y) { d = Sub(a, b) y = Sin(d) }"))
+    (tmp_path / "two.onnx").write_bytes(model("(float[n, 3] a, float[n, 3] b) => (y) { d = Sub(a, b) y = Atan(d) }"))
     (tmp_path / "ids.onnx").write_bytes(model("(int64[n, m] x) => (y) { y = Identity(x) }"))
     (tmp_path / "odd.onnx").write_bytes(model("(float[n, 3] x) => (y) { y = test.Odd(x) }"))
     np.save("x.npy", X)
@@ -36,7 +36,7 @@ def test_the_demo_reads_all_ten_digits_and_shows_partitions_and_times(splice):
 
 def test_providers_and_explain(splice):
     assert [line.split()[0] for line in splice("providers").splitlines()[1:3]] == ["fused", "numpy"]
-    assert "no kernel for Sin" in splice("explain two.onnx")
+    assert "no kernel for Atan" in splice("explain two.onnx")
     assert [each["provider"] for each in json.loads(splice("explain two.onnx --json"))["partitions"]] == [
         "fused",
         "numpy",

@@ -19,6 +19,7 @@ from splice.model.order import bodies, reads
 
 MOST_GROWTH = 1 << 18  # Elements that folding one node may add to the model: 1 MiB of float32.
 
+_SHAPE_KEEPING = {"Cast", "Exp", "Neg", "Relu", "ScatterElements", "ScatterND", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
 RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
            "RandomUniformLike"}  # fmt: skip
 
@@ -52,6 +53,15 @@ def fold(node: ir.Node, ctx: GraphContext, evaluator: Provider, checked: bool) -
     except (Unsupported, InvalidArgument):  # Left for the run, which reports it if no other provider does better.
         return None
     return results if all(isinstance(result, np.ndarray) for result in results) else None
+
+
+def measure_earliest(node: ir.Node) -> None:
+    """Let a Shape read the first tensor that is bound to have that shape, so that it waits for less."""
+    while not node.domain and node.op_type == "Shape" and len(node.inputs) == 1 and (value := node.inputs[0]):
+        maker = value.producer()
+        if maker is None or maker.domain or maker.op_type not in _SHAPE_KEEPING or value.const_value is not None:
+            return
+        node.replace_input_with(0, maker.inputs[0])
 
 
 def _static_shape(value: ir.Value) -> tuple[int, ...] | None:

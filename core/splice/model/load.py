@@ -112,6 +112,22 @@ def detach_weights(
     return weights
 
 
+def detach_constants(graph: onnx.GraphProto) -> dict[str, NDArray[Any]]:
+    """Take out the Constant nodes of the usual form."""
+    constants = {}
+    for i in reversed(range(len(graph.node))):
+        node = graph.node[i]
+        plain = (
+            node.op_type == "Constant"
+            and not (node.domain or node.input)
+            and len(node.output) == len(node.attribute) == 1
+        )
+        if plain and node.output[0] and node.attribute[0].name == "value" and node.attribute[0].HasField("t"):
+            constants[node.output[0]] = _array(node.attribute[0].t, None)
+            del graph.node[i]
+    return constants
+
+
 def graphs_of(root: Any) -> Iterator[Any]:
     """A graph or a function, and all the bodies within it."""
     graphs = [root]

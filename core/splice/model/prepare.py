@@ -14,10 +14,10 @@ from splice.contract import Provider, Subgraph
 from splice.errors import InvalidModel
 from splice.model.check import check_node
 from splice.model.context import GraphContext, Settings
-from splice.model.fold import fold
+from splice.model.fold import fold, measure_earliest
 from splice.model.functions import check_expansion, function_of, inline, may_have_function
 from splice.model.infer import Inference
-from splice.model.load import Source, graphs_of
+from splice.model.load import Source, detach_constants, graphs_of
 from splice.model.mapped import mapping_of
 from splice.model.names import node_names
 from splice.model.opsets import find_schema
@@ -85,12 +85,12 @@ def _prepare(
     resized: bool,
     checked: bool,
 ) -> Prepared:
-    model, warnings = _deserialize(source), list[str]()
+    (model, weights), warnings = _deserialize(source), list[str]()
     graph = model.graph
     ctx = GraphContext(**asdict(settings), opsets=_opsets(model, warnings))
     values = {value.name: value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
-    for name in source.weights.keys() - shapes.keys():
-        _make_constant(values[name], source.weights[name], ctx)
+    for name in weights.keys() - shapes.keys():
+        _make_constant(values[name], weights[name], ctx)
     for name, dims in shapes.items():
         values[name].shape = None if dims is None else ir.Shape(dims)
 
@@ -105,6 +105,8 @@ def _prepare(
         declared = [(value.type, None if resized else value.shape) for value in node.outputs]
         for value in node.outputs:
             value.type = value.shape = None
+        if settings.optimization_level > 0:
+            measure_earliest(node)
         check_node(node, ctx.opsets[node.domain])
         if conflict := inference.infer(node):
             conflicts.add(str(node.name))
@@ -119,7 +121,8 @@ def _prepare(
     return Prepared(source, _without_folded(graph, nodes, wanted, ctx), ctx, warnings, conflicts)
 
 
-def _deserialize(source: Source) -> ir.Model:
+def _deserialize(source: Source) -> tuple[ir.Model, dict[str, NDArray[Any]]]:
+    """With the weights. Constant nodes, which are half of some graphs, become weights too."""
     proto = onnx.ModelProto()
     proto.CopyFrom(source.skeleton)
     graph = proto.graph
@@ -141,8 +144,10 @@ def _deserialize(source: Source) -> ir.Model:
     used = {*(name for node in graph.node for name in node.input if name), *(value.name for value in graph.output)}
     if missing := sorted(used - defined):
         raise InvalidModel(f"The graph uses {listed(missing)}, which no input, initializer or node defines.")
+    constants = detach_constants(graph)
+    graph.input.extend(onnx.ValueInfoProto(name=name) for name in constants)
     try:
-        return ir.serde.deserialize_model(proto)
+        return ir.serde.deserialize_model(proto), {**source.weights, **constants}
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:

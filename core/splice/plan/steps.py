@@ -12,6 +12,8 @@ from splice.contract import HOST, Device, Kernel, Partition
 from splice.errors import InvalidArgument, PluginError, SpliceError, Unsupported
 from splice.plugins.lineup import Member, blaming, failure
 
+_ARRAYS = (np.ndarray, np.generic)
+
 Sides = tuple[tuple[str, Device], ...]
 """The feeds that are not on the host, by name."""
 
@@ -45,15 +47,18 @@ class Compute:
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
         try:
-            with self.member.turn:
+            if self.member.turn is None:
                 outputs = self.kernel(inputs)
+            else:
+                with self.member.turn:
+                    outputs = self.kernel(inputs)
         except Unsupported as refusal:
             return self.fall_back(inputs, refusal)
         except SpliceError:
             raise
         except Exception as error:
             raise failure(self.member.name, "running", self.partition.nodes, error) from error
-        if not isinstance(outputs, list | tuple) or len(outputs) != len(self.writes):
+        if not isinstance(outputs, (list, tuple)) or len(outputs) != len(self.writes):
             raise PluginError(f"A kernel of provider {self.member.name!r} must return a list of {len(self.writes)}.")
         return outputs
 
@@ -93,10 +98,11 @@ def owned(value: Any, given: set[int]) -> Any:
     Feeds and constants are read-only inside a run, so a writable array that owns its memory was made by it.
     """
     if isinstance(value, list):
-        return [owned(item, given) for item in value]
+        maps = value and type(value[0]) is dict  # A classifier gives one for each row.
+        return list(map(dict.copy, value)) if maps else [owned(item, given) for item in value]
     if isinstance(value, dict):
         return dict(value)
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _ARRAYS):
         flags = value.flags
         if not (flags.owndata and flags.writeable and flags.c_contiguous) or id(value) in given:
             try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,8 +23,8 @@ class Member:
     name: str
     provider: Provider
     device: Device
-    turn: AbstractContextManager[Any]
-    """Held while one of its kernels runs. A kernel may run a body that holds another."""
+    turn: AbstractContextManager[Any] | None
+    """Held while one of its kernels runs, unless it is reentrant. A kernel may run a body that holds another."""
 
     def close(self) -> None:
         if close := getattr(self.provider, "close", None):
@@ -96,5 +96,5 @@ def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
     if not all(callable(getattr(provider, method, None)) for method in ("claim", "compile")):
         raise PluginError(f"Provider {spec.name!r} lacks claim or compile: its `create` returned {provider!r}.")
     device = getattr(provider, "device", None)
-    turn: AbstractContextManager[Any] = nullcontext() if spec.reentrant else threading.RLock()
+    turn = None if spec.reentrant else threading.RLock()
     return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn)

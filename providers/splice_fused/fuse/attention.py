@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from splice_fused import primitives as p
 from splice_fused.expr import RESULT, Expr
 from splice_fused.fuse.match import Matcher, keeps_shape
@@ -67,6 +69,17 @@ def _zeroes_nan(epilogue: Expr) -> bool:
     return is_nan and rest is RESULT and array is not None and array.size == 1 and array.item() == 0
 
 
+def _without_division(scores: Expr) -> Expr:
+    """Dividing by a constant takes longer than the rest of a softmax."""
+    if scores.op == "div" and (divisor := scores.args[1]).op == "load":
+        array = divisor.payload.constant
+        if array is not None and not array.ndim and 2.0**-20 < abs(float(array)) < 2.0**20:
+            return scores.args[0] * Tensor((), "float32", np.array(1 / float(array), np.float32)).load()
+    if scores.op not in ("add", "where"):
+        return scores
+    return Expr(scores.op, scores.dtype, tuple(map(_without_division, scores.args)))
+
+
 def _attention(matcher: Matcher, last: p.Product) -> list[p.Primitive] | None:
     rank, softmax = len(last.output.shape), matcher.producers.get(last.inputs[0])
     if not isinstance(softmax, p.Normalize) or softmax.kind != "softmax" or list(softmax.axes) != [rank - 1]:
@@ -93,7 +106,9 @@ def _attention(matcher: Matcher, last: p.Product) -> list[p.Primitive] | None:
     ]
     output = last.output if rank == 4 else Tensor((1, *last.output.shape), last.output.dtype)
     zeroed = "never" if softmax.epilogue is RESULT else "nan"
-    rewriter.add(p.Attention(inputs, output, first.epilogue.of_result(scaled), zeroed, epilogue=last.epilogue))  # type: ignore[arg-type]
+    rewriter.add(
+        p.Attention(inputs, output, _without_division(first.epilogue).of_result(scaled), zeroed, epilogue=last.epilogue)
+    )  # type: ignore[arg-type]
     rewriter.added[-1].take_over(first, softmax, last)
     if rank == 3:
         rewriter.add(p.Reshape([output], last.output))

@@ -10,7 +10,9 @@ from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.fuse.match import Matcher
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Shape, Size, hint, same, same_shape
+from splice_fused.sizes import Shape, Size, hint, product, same, same_shape
+
+_MOST_REPEATED = 4096
 
 
 def hoist_maps(flow: p.Flow) -> None:
@@ -47,11 +49,9 @@ class _Hoister:
                 moved = {x: self._transposed(x, back).load() for x in expr.loads()}
                 inner = self.map(expr.substitute(moved), Tensor(source.shape, output.dtype), source)
                 return self.add(p.Transpose([inner], output, view.order))
-            shapes = [_regrouped(x.shape, output.shape, source.shape) for x in expr.loads()]
-            if isinstance(view, p.Reshape) and None not in shapes:
-                moved = {
-                    x: self._reshaped(x, shape or ()).load() for x, shape in zip(expr.loads(), shapes, strict=True)
-                }
+            operands = {x: _regrouped(x, output.shape, source.shape) for x in expr.loads()}
+            if isinstance(view, p.Reshape) and all(operands.values()):
+                moved = {x: self._reshaped(*each).load() for x, each in operands.items() if each}
                 return self.add(
                     p.Reshape([self.map(expr.substitute(moved), Tensor(source.shape, output.dtype), source)], output)
                 )
@@ -92,25 +92,50 @@ class _Hoister:
         if not x.shape:
             return x
         x = self._reshaped(x, (1,) * (len(order) - len(x.shape)) + x.shape)
-        return self.add(p.Transpose([x], Tensor(tuple(x.shape[axis] for axis in order), x.dtype), order))
+        result = Tensor(tuple(x.shape[axis] for axis in order), x.dtype)
+        if x.constant is None:
+            return self.add(p.Transpose([x], result, order))
+        result.constant = x.constant.transpose(order)
+        return result
 
 
-def _regrouped(operand: Shape, old: Shape, new: Shape) -> Shape | None:
-    """Its shape once what it broadcasts to is reshaped. It must span each group of axes wholly or not at all."""
-    pairs = [(a, b) for a, b in zip((1,) * (len(old) - len(operand)) + operand, old, strict=True) if not same(b, 1)]
-    result: list[Size] = []
-    left: Size = 1
-    right: Size = 1
-    spans = False
-    for size in new:
-        if not same(size, 1):
-            if same(left, right):
-                spans = bool(pairs) and not same(pairs[0][0], 1)
-            right *= size
-            while pairs and (hint(left) < hint(right) or (hint(left) == hint(right) and not same(left, right))):
-                own, full = pairs.pop(0)
-                left *= full
-                if not same(own, full if spans else 1):
+def _groups(old: Shape, new: Shape) -> list[tuple[range, range]] | None:
+    """The shortest runs of axes that hold the same elements before and after a reshape."""
+    groups, i, j = [], 0, 0
+    while i < len(old) or j < len(new):
+        first, start = i, j
+        if i < len(old) and same(old[i], 1):
+            i += 1
+        elif j < len(new) and same(new[j], 1):
+            j += 1
+        else:
+            while i == first or not same(left := product(old[first:i]), right := product(new[start:j])):
+                grow_old = i == first or (i < len(old) and hint(left) <= hint(right))
+                i, j = i + grow_old, j + (not grow_old)
+                if i > len(old) or j > len(new):
                     return None
-        result.append(size if spans else 1)
-    return tuple(result) if not pairs and same(left, right) else None
+        groups.append((range(first, i), range(start, j)))
+    return groups
+
+
+def _regrouped(x: Tensor, old: Shape, new: Shape) -> tuple[Tensor, Shape] | None:
+    """An operand and its shape, once what it broadcasts to is reshaped.
+
+    It must span each group of axes wholly or not at all. A small constant is repeated until it does.
+    """
+    own, groups = (1,) * (len(old) - len(x.shape)) + x.shape, _groups(old, new)
+    if not x.shape or groups is None:
+        return None if x.shape else (x, ())
+    before: list[Size] = []
+    after: list[Size] = []
+    for old_axes, new_axes in groups:
+        spans = not all(same(own[axis], 1) for axis in old_axes)
+        before += [old[axis] if spans else 1 for axis in old_axes]
+        after += [new[axis] if spans else 1 for axis in new_axes]
+    if same_shape(before, own):
+        return x, tuple(after)
+    count = product(before)
+    if x.constant is None or not isinstance(count, int) or count > _MOST_REPEATED:
+        return None
+    array = np.broadcast_to(x.constant, list(map(hint, before))).copy()
+    return Tensor(array.shape, x.dtype, array), tuple(after)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -86,8 +88,9 @@ class _Task:
                     lambda i, m: total.set((q + i).load(k.lanes, m).fma((own + i).load(k.lanes, m), total.get)),
                 )
                 row[key] = total.get.across(operator.add).lane(0)
-            self._score(query, k.int(0), self.a.keys, row, row)
-            scale, width = self._softmax(row), k.target.tile_vectors * k.lanes
+            self._score(query, k.int(0), self.a.keys, row, row, statistics := k.stack(k.lanes))
+            self._softmax(k.int(1), statistics)
+            scale, width = statistics.load(), k.target.tile_vectors * k.lanes
             with k.loop(0, values.size, width) as start:
                 columns = [start + offset for offset in range(0, width, k.lanes)]
                 masks, totals = (
@@ -111,7 +114,7 @@ class _Task:
         self._pack_values(packed_values, width)
         most = k.target.tile_rows(k.target.tile_vectors)
         tiles, table = RowTiles.of(a.queries, most), k.stack(TABLE_WIDTH, "int64")
-        sums, scales = k.stack(most * width), k.stack(most)
+        sums, statistics = k.stack(most * width), k.stack(most * k.lanes)
         with k.loop(*share(tiles.count, a.blocks, block)) as tile:
             first = tiles.start(tile)
             count = tiles.start(tile + 1) - first
@@ -127,15 +130,25 @@ class _Task:
                     queries, self.q.position, self.q.size, packed_keys + start * self._padded(self.q.size), columns
                 )
                 with k.loop(0, count) as i:
-                    self._score(first + i, start, stop, sums + i * columns, k.scratch + i * a.score_row)
-            with k.loop(0, count) as i:
-                scales[i] = self._softmax(k.scratch + i * a.score_row)
+                    self._score(
+                        first + i,
+                        start,
+                        stop,
+                        sums + i * columns,
+                        k.scratch + i * a.score_row,
+                        statistics + i * k.lanes,
+                    )
+            self._softmax(count, statistics)
             with k.loop(0, self.values.size, width) as start:
                 columns = self._panel_width(self.values.size - start, width)
                 multiply(k.scratch, a.score_row, a.keys, packed_values + start * a.keys, columns)
                 with k.loop(0, count) as i:
                     self._store(
-                        first + i, start, (start + width).at_most(self.values.size), sums + i * columns, scales[i]
+                        first + i,
+                        start,
+                        (start + width).at_most(self.values.size),
+                        sums + i * columns,
+                        statistics[i * k.lanes],
                     )
 
     def _padded(self, size: Val) -> Val:
@@ -162,32 +175,45 @@ class _Task:
             where = target + start * self.a.keys + key * self._panel_width(values.size - start, width) + (at - start)
             where.store((values.data + key * values.position + at).load(k.lanes, k.first_lanes(values.size - at)))
 
-    def _score(self, query: Val, start: Val, stop: Val, products: Pointer, row: Pointer) -> None:
+    def _score(self, query: Val, start: Val, stop: Val, products: Pointer, row: Pointer, peak: Pointer) -> None:
         """Lanes beyond the last key get -inf, so that the softmax needs no mask."""
         k, formula = self.k, self.scores.at(query)
+        highest = k.var((start > 0).select(peak.load(k.lanes), _LOWEST if self.zeroed == "masked" else -math.inf))
 
         def store(at: Val, mask: Val | None) -> None:
             score = formula.value(at, mask, (products + (at - start)).load(k.lanes))
-            (row + at).store(score if mask is None else mask.select(score, -math.inf))
+            (row + at).store(score := score if mask is None else mask.select(score, -math.inf))
+            highest.set(highest.get.at_least(score))
 
-        k.vectors(start, stop, store)
+        k.unrolled(start, stop, k.target.tile_vectors, store)
+        peak.store(highest.get)
 
-    def _softmax(self, row: Pointer) -> Val:
-        """Leaves the exponentials in place, and returns one over their sum."""
-        k, peak, total = self.k, self.k.var(self.k.floats(-math.inf)), self.k.var(self.k.floats(0))
-        with k.loop(0, self.a.keys, k.lanes) as at:
-            peak.set(peak.get.at_least((row + at).load(k.lanes)))
-        highest = peak.get.across(Val.at_least)
-        highest = highest.at_least(_LOWEST) if self.zeroed == "masked" else highest
-        with k.loop(0, self.a.keys, k.lanes) as at:
-            (row + at).store(power := functions.exp_nonpositive((row + at).load(k.lanes) - highest))
-            total.add(power)
-        scale = 1 / total.get.across(operator.add).lane(0)
-        if self.zeroed != "nan":
-            return scale.equals(math.inf).select(scale.like(0), scale)
-        with k.when(~scale.equals(scale)), k.loop(0, self.a.keys, k.lanes) as at:
-            (row + at).store(k.floats(0))
-        return scale.equals(scale).select(scale, 1)
+    def _softmax(self, count: Val, statistics: Pointer) -> None:
+        """Turns scores into exponentials, and each row's vector of peaks into one over their sum.
+
+        The loops are apart so that the rows' long chains of dependent steps overlap.
+        """
+        k = self.k
+
+        @contextmanager
+        def rows() -> Iterator[tuple[Pointer, Pointer]]:
+            with k.loop(0, count) as i:
+                yield k.scratch + i * self.a.score_row, statistics + i * k.lanes
+
+        with rows() as (_, own):
+            own.store(own.load(k.lanes).across(Val.at_least))
+        with rows() as (row, own):
+            highest, total = own.load(k.lanes), k.var(k.floats(0))
+            with k.loop(0, self.a.keys, k.lanes) as at:
+                (row + at).store(power := functions.exp_nonpositive((row + at).load(k.lanes) - highest))
+                total.add(power)
+            own.store(total.get)
+        with rows() as (row, own):
+            scale = 1 / own.load(k.lanes).across(operator.add).lane(0)
+            if self.zeroed == "nan":
+                with k.when(~scale.equals(scale)), k.loop(0, self.a.keys, k.lanes) as at:
+                    (row + at).store(k.floats(0))
+            own.store((scale < math.inf if self.zeroed == "nan" else ~scale.equals(math.inf)).select(scale, 0))
 
     def _store(self, query: Val, start: Val, stop: Val, sums: Pointer, scale: Val) -> None:
         k, row = self.k, self.sink.at(query)

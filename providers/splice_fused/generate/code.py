@@ -182,6 +182,19 @@ class Code:
         with self.when(whole < stop):
             body(whole, self.first_lanes(stop - whole))
 
+    def unrolled(self, start: Val, stop: Val, count: int, body: Callable[[Val, Val | None], None]) -> None:
+        """Like `vectors`, for a range that usually has `count` whole ones."""
+
+        def whole() -> None:
+            for offset in range(0, count * self.lanes, self.lanes):
+                body(start + offset, None)
+
+        def ragged() -> None:
+            with self.loop(start, stop, self.lanes) as index:
+                body(index, self.first_lanes(stop - index))
+
+        self.either((stop - start).equals(count * self.lanes), whole, ragged)
+
     def call(self, address: Val, *args: Operand | Pointer) -> Val:
         raws = [(arg.address() if isinstance(arg, Pointer) else self.int(arg)).raw for arg in args]
         function = self.builder.inttoptr(address.raw, ir.FunctionType(_I64, [_I64] * len(raws)).as_pointer())

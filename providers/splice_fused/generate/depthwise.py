@@ -1,4 +1,4 @@
-"""Depthwise convolution of a channels-last image: a strip of outputs at a time, with each input loaded once."""
+"""Depthwise convolution and max pooling of a channels-last image, a strip of outputs at a time."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from splice_fused.generate.code import Code, KernelRoutine, share
+from splice_fused.generate.combine import combiner
 from splice_fused.generate.epilogue import Epilogue
 from splice_fused.generate.typed import Pointer, Val
 
@@ -22,7 +23,7 @@ class DepthwiseArguments(NamedTuple):
     width: Val
     channels: Val
     weights: Pointer  # As [vector of channels][tap down][tap across][lane].
-    zeros: Pointer
+    padding: Pointer  # A pixel of it.
     taps_down: Val
     step_y: Val
     dilation_y: Val
@@ -36,17 +37,18 @@ class DepthwiseArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Depthwise(KernelRoutine):
-    """The first three fields describe the window across."""
-
+    kind: str
+    """weighted or max."""
     taps: int
     step: int
     dilation: int
+    """These three describe the window across."""
     ragged: bool
     """Whether the channels end in a partial vector."""
     epilogue: Epilogue
 
     def emit(self, k: Code) -> None:
-        a, sink = k.arguments(DepthwiseArguments), self.epilogue.bind(k)
+        a, sink, how = k.arguments(DepthwiseArguments), self.epilogue.bind(k), combiner(self.kind)
         uses: dict[int, list[tuple[int, int]]] = {}
         for pixel in range(STRIP):
             for tap in range(self.taps):
@@ -62,20 +64,23 @@ class Depthwise(KernelRoutine):
                 start = (a.image + n * a.image_stride + line * a.y_stride).address()
                 for first in range(0, len(reads), 8):
                     xs = k.numbers([*reads[first : first + 8], *[0] * 8][:8]) + left
-                    places = ((xs >= 0) & (xs < width)).select(xs * (a.x_stride * 4) + start, a.zeros.address())
+                    places = ((xs >= 0) & (xs < width)).select(xs * (a.x_stride * 4) + start, a.padding.address())
                     (table + down * table_row(self.taps) + first).store(places)
             count = (a.out_width - strip * STRIP).at_most(STRIP)
             first_pixel = (n * a.out_height + y) * a.out_width + strip * STRIP
             with k.loop(0, a.channels, k.lanes) as channel:
                 mask = k.first_lanes(a.channels - channel) if self.ragged else None
-                totals = [k.var(k.floats(0)) for _ in range(STRIP)]
+                totals = [k.var(k.floats(how.neutral)) for _ in range(STRIP)]
                 with k.loop(0, a.taps_down) as down:
                     row = a.weights + (channel * a.taps_down + down * k.lanes) * self.taps
-                    weights = [(row + tap * k.lanes).load(k.lanes) for tap in range(self.taps)]
+                    weights = [
+                        (row + tap * k.lanes).load(k.lanes) for tap in range(self.taps * (self.kind == "weighted"))
+                    ]
                     for i, read in enumerate(reads):
                         value = (table[down * table_row(self.taps) + i].pointer() + channel).load(k.lanes, mask)
                         for pixel, tap in uses[read]:
-                            totals[pixel].set(value.fma(weights[tap], totals[pixel].get))
+                            total = totals[pixel].get
+                            totals[pixel].set(value.fma(weights[tap], total) if weights else how.combine(total, value))
                 for pixel, total in enumerate(totals):
                     (results + pixel * k.lanes).store(total.get)
                 with k.loop(0, count) as i:

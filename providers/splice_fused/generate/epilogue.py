@@ -99,17 +99,10 @@ class Sink:
 
     def store_range(self, start: Val, stop: Val, results: Pointer, vectors: int) -> None:
         """Columns of a row from `results`, which is readable up to a whole vector. Unrolled if `vectors` fill it."""
-        k = self.k
-
-        def whole() -> None:
-            for offset in range(0, vectors * k.lanes, k.lanes):
-                self.store(start + offset, None, (results + offset).load(k.lanes))
-
-        def ragged() -> None:
-            with k.loop(start, stop, k.lanes) as column:
-                self.store(column, k.first_lanes(stop - column), (results + (column - start)).load(k.lanes))
-
-        k.either((stop - start).equals(vectors * k.lanes), whole, ragged)
+        lanes = self.k.lanes
+        self.k.unrolled(
+            start, stop, vectors, lambda at, mask: self.store(at, mask, (results + (at - start)).load(lanes))
+        )
 
     def prefetch(self, start: Val, columns: int) -> None:
         """Ask for a row's part of the output and of the operands that differ from row to row."""

@@ -16,12 +16,12 @@ from splice_fused.generate import depthwise
 from splice_fused.layout.panels import constant_panels
 from splice_fused.layout.products import CHUNK, emit_gemm
 from splice_fused.layout.schedule import Argument
-from splice_fused.layout.stage import Stage, emit_copy, emit_formula, named
+from splice_fused.layout.stage import Stage, emit_copy, emit_formula
 from splice_fused.layout.views import View, dense
 from splice_fused.layout.weights import flush
-from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_window
+from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_strips, emit_window
 from splice_fused.layout.winograd import emit_winograd, winograd_size
-from splice_fused.sizes import ceil_div, product, same, smaller
+from splice_fused.sizes import product, same
 
 _NARROW = 8  # Channels. With fewer, a tap is too short a loop, and a whole row of the window is taken as one.
 
@@ -48,33 +48,12 @@ def _emit_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
         target[...] = padded.reshape(-1, lanes, *shape[1:3]).transpose(0, 2, 3, 1)
         flush(target)
 
-    image = channels_last(stage, op.inputs[0])
-    strips = image.shape[0] * down.output * ceil_div(across.output, depthwise.STRIP)
-    blocks = smaller(strips, stage.parts(strips * channels * down.kernel * across.kernel * 2))
-    arguments = named(
-        depthwise.DepthwiseArguments,
-        image=image,
-        image_stride=image.strides[0],
-        y_stride=image.strides[1],
-        x_stride=image.strides[2],
-        height=image.shape[1],
-        width=image.shape[2],
-        channels=channels,
-        weights=dense(stage.machine.weights.packed([weights], "depthwise", shape, fill), shape, "float32"),
-        zeros=dense(stage.machine.weights.zeros(channels), (channels,), "float32"),
-        taps_down=down.kernel,
-        step_y=down.stride,
-        dilation_y=down.dilation,
-        top=down.before,
-        left=across.before,
-        out_height=down.output,
-        out_width=across.output,
-        strips=strips,
-        blocks=blocks,
+    emit_strips(
+        stage,
+        op,
+        "weighted",
+        dense(stage.machine.weights.packed([weights], "depthwise", shape, fill), shape, "float32"),
     )
-    epilogue, operands = stage.epilogue(op, CHANNELS_LAST, as_pixels)
-    routine = depthwise.Depthwise(across.kernel, across.stride, across.dilation, channels % lanes != 0, epilogue)
-    stage.step(routine, blocks, arguments + operands, 8 * down.kernel * depthwise.table_row(across.kernel))
 
 
 def _emit_long_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
@@ -109,7 +88,7 @@ def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
 
     left = replace(image, shape=(1, groups, rows, run), strides=(0, run, matrix.strides[0] if matrix else 0, 1))
     window: dict[str, Argument] = {
-        "zeros": dense(stage.machine.weights.zeros(CHUNK), (CHUNK,), "float32"),
+        "zeros": dense(stage.machine.weights.filled(CHUNK), (CHUNK,), "float32"),
         "image_stride": image.strides[0],
         "y_stride": image.strides[1],
         "x_stride": image.strides[2],

@@ -88,9 +88,10 @@ def _narrowed(part: NDArray[Any], kind: str) -> NDArray[Any]:
         return part if kind == "float32" else part.view(np.uint16)
     wide = part.astype(np.float32, copy=False)
     if kind == "bfloat16":
-        if np.bitwise_or.reduce(wide.view(np.uint32), None) & 0xFFFF:
+        words = wide.view(np.uint32).copy(order="K")  # The checks are faster on a dense copy.
+        if np.bitwise_or.reduce(words, None) & 0xFFFF:
             raise _Inexact
-        return wide.view(np.uint32) >> 16
+        return np.right_shift(words, 16, out=words)
     if not np.array_equal(halves := wide.astype(np.float16), wide):
         raise _Inexact
     return halves.view(np.uint16)

@@ -70,8 +70,8 @@ class Weights:
     def known(self, sources: Sequence[NDArray[Any]], form: Hashable, shape: tuple[int, ...], dtype: str) -> bool:
         return (*map(identity, sources), form, shape, dtype) in self._made
 
-    def zeros(self, count: int) -> Buffer:
-        return self.packed([], "zeros", (count,), lambda _: None)
+    def filled(self, count: int, value: float = 0) -> Buffer:
+        return self.packed([], value, (count,), lambda target: target.fill(value))
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
         if self._guarded:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from splice import WindowAxis
 from splice_fused import primitives as p
-from splice_fused.generate import pool
-from splice_fused.generate.combine import TERMS_PER_BLOCK
+from splice_fused.generate import depthwise, pool
+from splice_fused.generate.combine import TERMS_PER_BLOCK, combiner
 from splice_fused.generate.epilogue import Epilogue
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, named, with_dense_rows
-from splice_fused.layout.views import View
-from splice_fused.sizes import ceil_div, hint, product, same, smaller
+from splice_fused.layout.views import View, dense
+from splice_fused.sizes import ceil_div, fixed, hint, product, same, smaller
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -28,7 +28,43 @@ def as_pixels(view: View) -> View | None:
     return view.transpose(CHANNELS_LAST).reshape((n * height * width, channels))
 
 
+def emit_strips(stage: Stage, op: p.Conv | p.Pool, kind: str, weights: Argument = 0) -> None:
+    (down, across), channels = op.axes, fixed(op.output.shape[1])
+    image = channels_last(stage, op.inputs[0])
+    strips = image.shape[0] * down.output * ceil_div(across.output, depthwise.STRIP)
+    blocks = smaller(strips, stage.parts(strips * channels * down.kernel * across.kernel * 2))
+    arguments = named(
+        depthwise.DepthwiseArguments,
+        image=image,
+        image_stride=image.strides[0],
+        y_stride=image.strides[1],
+        x_stride=image.strides[2],
+        height=image.shape[1],
+        width=image.shape[2],
+        channels=channels,
+        weights=weights,
+        padding=dense(stage.machine.weights.filled(channels, combiner(kind).neutral), (channels,), "float32"),
+        taps_down=down.kernel,
+        step_y=down.stride,
+        dilation_y=down.dilation,
+        top=down.before,
+        left=across.before,
+        out_height=down.output,
+        out_width=across.output,
+        strips=strips,
+        blocks=blocks,
+    )
+    epilogue, operands = stage.epilogue(op, CHANNELS_LAST, as_pixels)
+    routine = depthwise.Depthwise(
+        kind, across.kernel, across.stride, across.dilation, channels % stage.target.lanes != 0, epilogue
+    )
+    stage.step(routine, blocks, arguments + operands, 8 * down.kernel * depthwise.table_row(across.kernel))
+
+
 def emit_pool(stage: Stage, op: p.Pool) -> None:
+    if op.kind == "max" and op.axes[1].kernel <= depthwise.MOST_TAPS and isinstance(op.output.shape[1], int):
+        emit_strips(stage, op, op.kind)
+        return
     image = channels_last(stage, op.inputs[0])
     emit_window(stage, op.kind, image, op.axes, stage.epilogue(op, CHANNELS_LAST, as_pixels))
 

@@ -91,7 +91,7 @@ def emit_winograd(stage: Stage, op: p.Conv, weights: NDArray[Any], size: int) ->
         channels=channels,
         top=down.before,
         left=across.before,
-        zeros=dense(stage.machine.weights.zeros(channels), (channels,), "float32"),
+        zeros=dense(stage.machine.weights.filled(channels), (channels,), "float32"),
         weights=packed,
         out_height=down.output,
         out_width=across.output,

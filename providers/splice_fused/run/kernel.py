@@ -101,10 +101,11 @@ class FusedKernel:
 
 def _readable(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Another provider may hand over any view."""
+    if type(tensor) is np.ndarray and tensor.dtype == dtype and dtype.itemsize != 2:
+        flags = tensor.flags
+        if flags.c_contiguous and flags.aligned:
+            return tensor
     array = np.asarray(tensor)
     if array.dtype != dtype:
         raise Unsupported(f"an input arrived as {array.dtype}, where the model says {dtype}")
-    if dtype.itemsize == 2:  # A 16-bit float.
-        return array.astype(np.float32, order="C")
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy()
+    return array.astype(np.float32 if dtype in HALVES else dtype, order="C")

@@ -32,7 +32,7 @@ class Setup:
     job: tuple[int, int, int, int]
     """The table's bounds, the values' address and the scratch stride."""
     values: array[int]
-    outputs: Sequence[tuple[tuple[int, ...], str]]
+    outputs: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
     blocks: Sequence[int]
     """In bytes. The last starts with the scratch."""
     tables: Sequence[Callable[[], NDArray[Any]]]
@@ -47,7 +47,7 @@ class Program:
     """From the feeds: None if a guard fails, and else the sizes that `setup` reads."""
     reads_values: bool
     blocks: int
-    outputs: Sequence[tuple[int, str]]
+    outputs: Sequence[tuple[int, np.dtype[Any]]]
     """Rank and type."""
     tables: Sequence[tuple[Callable[..., NDArray[Any]], int, bool]]
     table: NDArray[np.int64]
@@ -127,7 +127,7 @@ def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded
         measure=trace.function("feeds", sizes, guarded=True),
         reads_values=trace.reads_values,
         blocks=len(blocks),
-        outputs=[(len(tensor.shape), tensor.dtype) for tensor in flow.outputs],
+        outputs=[(len(tensor.shape), np.dtype(tensor.dtype)) for tensor in flow.outputs],
         tables=[(table.make, len(table.sizes), table.volatile) for table in tables],
         table=np.array(words, np.int64),
         nodes=nodes,

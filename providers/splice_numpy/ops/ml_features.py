@@ -114,10 +114,20 @@ def feature_vectorizer(*inputs: Array, inputdimensions: list[int]) -> Array:
     )
 
 
-@op("ZipMap", domain=ML)
-def zip_map(x: Array, **attributes: Any) -> list[dict[Any, float]]:
+@op("ZipMap", domain=ML, factory=True)
+def zip_map(**attributes: Any) -> Callable[[Array], list[dict[Any, float]]]:
     labels = listed(attributes, "classlabels").tolist()
-    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+
+    def run(x: Array) -> list[dict[Any, float]]:
+        if x.shape[-1] != len(labels) or x.ndim > 2:
+            raise ValueError(f"it needs rows of {len(labels)} scores")
+        rows: list[dict[Any, float]] = [{} for _ in range(len(x) if x.ndim == 2 else 1)]
+        for label, column in zip(labels, x.reshape(len(rows), len(labels)).T.tolist(), strict=True):
+            for row, score in zip(rows, column, strict=True):  # Twice as fast as a dict of a zip per row.
+                row[label] = score
+        return rows
+
+    return run
 
 
 def _dense(x: Mapping[Any, Any], keys: Sequence[Any], text: bool) -> list[Any]:
