@@ -19,7 +19,7 @@ class GemmArguments(NamedTuple):
     """Two batch axes, then rows by columns. The depth is `taps` runs of `run` consecutive floats."""
 
     tile: Val
-    plain_tile: Val  # For narrow weights that were widened into scratch.
+    streaming_tile: Val  # For few rows. For more, narrow weights are first widened into scratch.
     left: Pointer
     left_outer: Val
     left_inner: Val
@@ -117,7 +117,7 @@ class Gemm(KernelRoutine):
         outer, inner, block = unravel(k.task, [a.inner_batch, a.row_blocks * a.column_blocks])
         by_columns = a.columns_first > 0
         major, minor = unravel(block, [by_columns.select(a.row_blocks, a.column_blocks)])
-        tiles = RowTiles.of(a.rows, k.target.tile_rows(self.vectors))
+        tiles = RowTiles.of(a.rows, self.format.tile_rows(k.target, self.vectors))
         first_tile, end_tile = share(tiles.count, a.row_blocks, by_columns.select(minor, major))
         first_panel, end_panel = share(a.columns.ceil_div(width), a.column_blocks, by_columns.select(major, minor))
         first_row, sink = tiles.start(first_tile), sink.at(outer, inner)
@@ -128,7 +128,7 @@ class Gemm(KernelRoutine):
         def size(depth: Val) -> Val:
             return depth // self.format.unit * self.format.unit_bytes(width)
 
-        panel_size, widening = size(a.taps * a.run), a.rows > FEW_ROWS
+        panel_size, many = size(a.taps * a.run), a.rows > FEW_ROWS
         step_bytes = -(-self.format.unit_bytes(width) // self.format.unit)
         pace = k.int(step_bytes).ceil_div((end_tile - first_tile).at_least(1))
 
@@ -148,7 +148,7 @@ class Gemm(KernelRoutine):
                 )
                 widened = k.scratch + a.widened_offset
                 if self.format.is_narrow:
-                    with k.when(widening), k.loop(group, group_end) as panel:
+                    with k.when(many), k.loop(group, group_end) as panel:
                         target = widened + (panel - group) * taps * run * width
                         self.format.widen(
                             k, weights + panel * panel_size + size(done), taps * run, self.vectors, target
@@ -164,10 +164,9 @@ class Gemm(KernelRoutine):
                         ahead = (chunk + onward).address() + (tile - first_tile) * taps * run * pace
                         with k.when(last), k.loop(0, count) as i:
                             sink.at(row + i).prefetch(panel * width, width)
-                        routine, source = a.tile, chunk.address()
+                        routine, source = many.select(a.tile, a.streaming_tile), chunk.address()
                         if self.format.is_narrow:
-                            routine = widening.select(a.plain_tile, routine)
-                            source = widening.select((widened + (panel - group) * taps * run * width).address(), source)
+                            source = many.select((widened + (panel - group) * taps * run * width).address(), source)
                         k.call(routine, count, table, taps, run, source, sums, done, ahead, pace)
                         with k.when(last), k.loop(0, count) as i:
                             stop = (panel * width + width).at_most(a.columns)

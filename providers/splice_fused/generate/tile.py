@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
-from splice_fused.generate.code import Code, Var
+from splice_fused.generate.code import Code
 from splice_fused.generate.formats import PLAIN, Format
 from splice_fused.generate.typed import Pointer, Val
 
 TABLE_WIDTH = 8
 """Addresses per tap in a tile's table: the most rows that a tile has."""
 FEW_ROWS = 3
-"""Up to this many, a product is bound by memory, and narrow weights are widened in registers."""
-_STREAM_DISTANCE = 4096  # Bytes: what memory delivers within its latency, and some more.
+"""Up to this many, a product uses each weight once, and is bound by memory."""
 _UNROLL = 4
 _BYTES_PER_PREFETCH = 256  # Of weights used. With four tiles to a panel, that asks for every line of the next one.
+_STREAMS = 4  # One core reads a tenth faster from several places at once.
+_IN_FLIGHT = 4096  # Bytes, over all streams: what memory delivers within its latency, and some more.
+
+Advance = Callable[[Pointer, list[Pointer]], None]
+"""Multiplies one unit of weights by the rows from the given places on."""
 
 
 @dataclass(frozen=True)
@@ -32,65 +36,77 @@ class Tile:
     format: Format = PLAIN
     exact: bool = False
     """The floats are integers. One call's sums stay exact, and `sums` holds int32."""
+    streaming: bool = False
+    """For FEW_ROWS and one tap. It prefetches its own weights, and ignores `ahead`."""
     parameters: ClassVar[int] = 9
 
     def emit(self, k: Code) -> None:
-        most = k.target.tile_rows(self.vectors)
-        for rows in range(min(most, FEW_ROWS) if self.format.is_narrow else most, 0, -1):
+        for rows in range(FEW_ROWS if self.streaming else self.format.tile_rows(k.target, self.vectors), 0, -1):
             wanted = k.parameters[0].equals(rows)
             with k.when(wanted):
                 self._emit_rows(k, rows)
             k.return_if(wanted, 0)
 
     def _emit_rows(self, k: Code, rows: int) -> None:
-        _, table, taps, depth, first_weights, sums_address, resume, first_ahead, pace = k.parameters
-        form, sums = self.format, sums_address.pointer()
+        sums, resume = k.parameters[5].pointer(), k.parameters[6] > 0
         totals = [[k.var(k.floats(0)) for _ in range(self.vectors)] for _ in range(rows)]
         slots = [(total, sums + i * k.lanes) for i, total in enumerate(total for row in totals for total in row)]
         if not self.exact:
-            with k.when(resume > 0):
+            with k.when(resume):
                 for total, where in slots:
                     total.set(where.load(k.lanes))
+        streams = 1 if self.format.kind == "blocks" else _STREAMS
+        distance = _IN_FLIGHT // streams if self.streaming else 0
 
-        weights, ahead, unit_bytes = k.var(first_weights), k.var(first_ahead), form.unit_bytes(self.vectors * k.lanes)
+        def advance(weights: Pointer, inputs: list[Pointer]) -> None:
+            self.format.multiply(k, weights, inputs, totals, distance)
+
+        self._stream(k, rows, streams, advance) if self.streaming else self._walk(k, rows, advance)
+        for total, where in slots:
+            if self.exact:
+                before = resume.select(where.view("int32").load(k.lanes), 0)
+                total.set((total.get.cast("int32") + before).bits("float32"))
+            where.store(total.get)
+
+    def _walk(self, k: Code, rows: int, advance: Advance) -> None:
+        _, table, taps, depth, first_weights, _, _, first_ahead, pace = k.parameters
+        unit, unit_bytes = self.format.unit, self.format.unit_bytes(self.vectors * k.lanes)
+        weights, ahead = k.var(first_weights), k.var(first_ahead)
 
         def units(inputs: list[Pointer], start: Val, count: int) -> None:
-            for unit in range(count):
-                at = [row + start + unit for row in inputs]
-                form.read(
-                    k,
-                    weights.get.pointer("uint8") + unit * unit_bytes,
-                    self.vectors,
-                    partial(self._step, k, totals, at),
-                )
-                if rows <= FEW_ROWS:  # Each weight is used once, so all that matters is to keep memory busy.
-                    for offset in range(-unit * unit_bytes % 64, unit_bytes, 64):
-                        (weights.get.pointer("uint8") + (unit * unit_bytes + offset + _STREAM_DISTANCE)).prefetch()
-                elif unit % (period := min(count, max(1, _BYTES_PER_PREFETCH // unit_bytes))) == 0:
+            period = min(count, max(1, _BYTES_PER_PREFETCH // unit_bytes))
+            for i in range(count):
+                advance(weights.get.pointer("uint8") + i * unit_bytes, [row + start + i for row in inputs])
+                if i % period == 0:
                     ahead.get.pointer().prefetch()
-                    ahead.add(pace * period)
+                    ahead.add(pace * (period * unit))
             weights.add(count * unit_bytes)
 
-        unroll = _UNROLL if form.unit == 1 else 1
+        unroll = _UNROLL if unit == 1 else 1
         whole = depth & -unroll
         with k.loop(0, taps) as tap:
             inputs = [table.pointer("int64")[tap * TABLE_WIDTH + row].pointer() for row in range(rows)]
-            with k.loop(0, whole, unroll * form.unit) as i:
+            with k.loop(0, whole, unroll * unit) as i:
                 units(inputs, i, unroll)
             if unroll > 1:
                 with k.loop(whole, depth) as i:
                     units(inputs, i, 1)
-        for total, where in slots:
-            if self.exact:
-                before = (resume > 0).select(where.view("int32").load(k.lanes), 0)
-                total.set((total.get.cast("int32") + before).bits("float32"))
-            where.store(total.get)
 
-    def _step(self, k: Code, totals: list[list[Var]], inputs: list[Pointer], i: Val | int, columns: list[Val]) -> None:
-        for row, where in zip(totals, inputs, strict=True):
-            value = where[i].spread(k.lanes)
-            for total, column in zip(row, columns, strict=True):
-                total.set(self.format.accumulate(value, column, total.get))
+    def _stream(self, k: Code, rows: int, streams: int, advance: Advance) -> None:
+        _, table, _, depth, weights, *_ = k.parameters
+        inputs, units = [table.pointer("int64")[row].pointer() for row in range(rows)], depth // self.format.unit
+
+        def at(unit: Val) -> None:
+            start = weights.pointer("uint8") + unit * self.format.unit_bytes(self.vectors * k.lanes)
+            advance(start, [row + unit * self.format.unit for row in inputs])
+
+        length = units // streams
+        with k.loop(0, length) as i:
+            for stream in range(streams):
+                at(i + length * stream)
+        if streams > 1:
+            with k.loop(length * streams, units) as i:
+                at(i)
 
 
 @dataclass(frozen=True)

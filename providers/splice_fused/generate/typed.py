@@ -286,9 +286,9 @@ class Pointer:
         where = self.builder.inttoptr(addresses.raw, ir.VectorType(POINTER, lanes))
         return f"llvm.masked.{strided}.{_suffix(self._stored, lanes)}.v{lanes}p0", where, on
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. Never faults."""
-        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, _I32(0), _I32(2), _I32(1))
+    def prefetch(self, nearest: bool = False) -> None:
+        """Into the second-level cache, or the `nearest`. Never faults."""
+        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, _I32(0), _I32(2 + nearest), _I32(1))
 
     def atomic_load(self) -> Val:
         raw = self.builder.load_atomic(self.raw, "seq_cst", self._size, typ=llvm_type(self.dtype))

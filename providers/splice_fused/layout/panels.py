@@ -36,7 +36,7 @@ def panel_vectors(target: Target, columns: Size) -> int:
 
 @dataclass(frozen=True)
 class Panels:
-    """`view` is [outer][inner][panel][depth][width]. For blocks, its last two axes are units and their words."""
+    """`view` is [outer][inner][panel][depth][width]. For blocks and bytes, the last two only give the size."""
 
     view: View
     vectors: int
@@ -118,18 +118,24 @@ def _fill(panels: NDArray[Any], factors: Sequence[NDArray[Any]], kind: str) -> N
 
 def byte_panels(stage: Stage, matrix: NDArray[np.int8]) -> Panels:
     """Four steps of the depth to a word."""
-    depth, columns = matrix.shape
-    vectors = panel_vectors(stage.target, columns)
-    shape = (1, 1, -(-columns // (width := vectors * stage.target.lanes)), depth // 4, width)
+    (depth, columns), flagged = matrix.shape, stage.target.byte_products == "pairs"
+    vectors, form = panel_vectors(stage.target, columns), Format("pairs", 2) if flagged else Format("quads")
+    count = -(-columns // (width := vectors * stage.target.lanes))
+    shape = (1, 1, count, depth // 4 // form.unit, form.unit_bytes(width) // 4)
 
     def fill(panels: NDArray[Any]) -> None:
         with reading(matrix):
-            quads = matrix.view(np.uint8).reshape(1, 1, -1, 4, columns)
-            words = sum(quads[..., i, :].astype(np.uint32) << 8 * i for i in range(4))
-        _fill_words(panels, np.asarray(words))
+            padded = np.pad(matrix, [(0, 0), (0, count * width - columns)])
+        quads = padded.view(np.uint8).reshape(-1, 4, count, width)
+        words = np.bitwise_or.reduce([quads[:, i].astype(np.uint32) << 8 * i for i in range(4)])
+        panels[0, 0, ..., : form.unit * width] = words.swapaxes(0, 1).reshape(count, -1, form.unit * width)
+        if flagged:  # 255 times four weights of one sign must fit 16 bits.
+            octets = padded.reshape(-1, 2, 2, 2, count, width)
+            sums = [part.sum((1, 3), np.int16) for part in (octets.clip(min=0), octets.clip(max=0))]
+            panels[0, 0, ..., 2 * width] = (np.maximum(sums[0], -sums[1]).max((1, 3)) <= 128).T
 
     view = dense(stage.machine.weights.packed([matrix], "bytes", shape, fill, "uint32"), shape, "uint32")
-    return Panels(view, vectors, columns, Format("quads" if stage.target.byte_products == "quads" else "pairs"))
+    return Panels(view, vectors, columns, form)
 
 
 def _fill_words(panels: NDArray[Any], words: NDArray[Any]) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from splice_fused import primitives as p
 from splice_fused.generate import gemm
 from splice_fused.generate.epilogue import Epilogue
+from splice_fused.generate.formats import PLAIN
 from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, Tile
 from splice_fused.layout.panels import Panels, block_panels, byte_panels, constant_panels, packed_at_run_time
@@ -157,15 +158,16 @@ def emit_gemm(
 ) -> None:
     """`left` is [outer][inner][row][run]. With a window, its rows are pixels and their stride does not count."""
     outer, inner, rows, run = left.shape
-    form, tile = panels.format, Tile(panels.vectors, panels.format, exact)
-    shape = panels.vectors * stage.target.lanes, stage.target.tile_rows(panels.vectors)
+    form, tile = panels.format, Tile(panels.vectors, PLAIN if panels.format.is_narrow else panels.format, exact)
+    shape = panels.vectors * stage.target.lanes, form.tile_rows(stage.target, panels.vectors)
     blocking = _Blocking(stage.machine.threads, *shape, form.unit, form.is_narrow, bool(window), exact, taps)
     tasks, scratch, list_length, *rest = computed(blocking, outer * inner, rows, run, panels.columns)
+    many = isinstance(rows, int) and rows > FEW_ROWS
     outer_stride, inner_stride = panels.view.expand((outer, inner, *panels.view.shape[2:])).strides[:2]
     arguments = named(
         gemm.GemmArguments,
         tile=tile,
-        plain_tile=replace(tile, format=Tile.format) if form.is_narrow else 0,
+        streaming_tile=tile if window or many else Tile(panels.vectors, form, exact, streaming=True),
         left=left,
         left_outer=left.strides[0],
         left_inner=left.strides[1],

@@ -93,7 +93,7 @@ def _centred(weights: Tensor, zero: Tensor | None, axis: int) -> NDArray[Any]:
 
 def _column_sums(matrix: NDArray[Any], byte_products: str) -> NDArray[np.int32] | None:
     """None unless the CPU can multiply any bytes by the matrix exactly."""
-    if not byte_products or matrix.dtype != np.int8 or len(matrix) % 4:
+    if not byte_products or matrix.dtype != np.int8 or len(matrix) % 8:
         return None
     with reading(matrix):
         if byte_products == "pairs":  # 255 times two neighbours of one sign must fit 16 bits.
