@@ -108,7 +108,7 @@ def check_feeds(
             f"The feeds must be a dict from input name to array, but got {type(feeds).__name__}. "
             f"The inputs are {listed(required)}."
         )
-    checked, sides = {}, {}
+    checked, sides = dict[str, Any](), dict[str, Device]()
     for name, feed in feeds.items():
         port = required.get(name) or optional.get(name)
         if port is None:
@@ -120,7 +120,7 @@ def check_feeds(
             and feed.flags.carray
         ):
             checked[name] = view = feed.view()
-            view.setflags(False)
+            view.setflags(write=False)
         elif type(feed) is not np.ndarray and isinstance(feed := _shared(feed, port), OrtValue):
             checked[name], sides[name] = _resident(feed, port), feed._device
         else:

@@ -48,7 +48,7 @@ def assert_same(got, want, case):
         np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, case.atol)
 
 
-@pytest.mark.parametrize("provider", ["numpy", "fused", "torch"])
+@pytest.mark.parametrize("provider", ["numpy", "fused"])  # The conformance kit runs them on torch.
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(case, provider):
     model, data_sets = contents(case)

@@ -6,6 +6,7 @@ import onnx.parser
 import onnxruntime
 
 import splice
+from splice.cli.profile import measure
 
 Level = splice.GraphOptimizationLevel
 PROVIDERS = ["numpy", "fused", "torch"]
@@ -82,3 +83,8 @@ def programs(opened):
     """Those of the session's first partition, newest first."""
     made = opened._engine._plan.steps[0].kernel._programs
     return made[True] + made[False]
+
+
+def kernels(opened, feeds):
+    """The kinds of kernel that a run goes through."""
+    return [timing.name.split()[0] for _, timing in measure(opened, feeds, 1)]

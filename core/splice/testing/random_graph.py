@@ -157,4 +157,48 @@ def _concat(g: RandomGraph, x: str, shape: Shape) -> None:
         g.add(f"Concat<axis = {axis}>", *g.rng.permutation([x, *(g.pick(alike) for _ in range(g.pick([1, 2])))]))
 
 
-_MOVES = [_unary, _binary, _binary, _conv, _conv, _pool, _matmul, _statistic, _move, _move, _concat]
+def _stretch(g: RandomGraph, x: str, shape: Shape) -> None:
+    if len(shape) not in (3, 4) or np.prod(shape) > 5000:
+        return
+    rank = len(shape) - 2
+    match g.rng.integers(3):
+        case 0:
+            scales = np.array([1, 1, *(g.pick([1, 2, 2, 3]) for _ in range(rank))], np.float32)
+            roi = g.constant(np.zeros(0, np.float32))
+            g.add(f'Resize<mode = "{g.pick(["nearest", "nearest", "linear"])}">', x, roi, g.constant(scales))
+        case 1:
+            kernel, strides = ([g.pick([1, 2, 2, 3]) for _ in range(rank)] for _ in range(2))
+            weights = g.weight(shape[1], filters := g.pick([1, 5, 16]), *kernel, scale=shape[1] ** -0.5)
+            g.add(f"ConvTranspose<strides = {strides}>", x, weights, *[g.weight(filters)] * g.pick([0, 1]))
+        case 2:
+            pads = [int(g.rng.integers(min(size, 3))) for size in shape * 2]
+            g.add(f'Pad<mode = "{g.pick(["constant", "edge", "reflect"])}">', x, g.constant(_ints(*pads)))
+
+
+def _attend(g: RandomGraph, x: str, shape: Shape) -> None:
+    if len(shape) in (3, 4) and shape[-2] < 80:
+        alike = [name for name, value in g.values.items() if value.shape == shape]
+        order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+        scores = g.add("MatMul", g.add("Tanh", x), g.add(f"Transpose<perm = {order}>", g.add("Tanh", g.pick(alike))))
+        for _ in range(g.rng.integers(3)):
+            _binary(g, scores, g.values[scores].shape)
+            scores = list(g.values)[-1]
+        g.add("MatMul", g.add("Softmax", scores), g.pick(alike))
+
+
+_MOVES = [
+    _stretch,
+    _attend,
+    _move,
+    _unary,
+    _binary,
+    _binary,
+    _conv,
+    _conv,
+    _pool,
+    _matmul,
+    _statistic,
+    _move,
+    _move,
+    _concat,
+]

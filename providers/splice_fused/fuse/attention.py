@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -105,10 +106,10 @@ def _attention(matcher: Matcher, last: p.Product) -> list[p.Primitive] | None:
         rewriter.heads(v, lead, False, True),
     ]
     output = last.output if rank == 4 else Tensor((1, *last.output.shape), last.output.dtype)
-    zeroed = "never" if softmax.epilogue is RESULT else "nan"
+    zeroed: Any = "never" if softmax.epilogue is RESULT else "nan"
     rewriter.add(
         p.Attention(inputs, output, _without_division(first.epilogue).of_result(scaled), zeroed, epilogue=last.epilogue)
-    )  # type: ignore[arg-type]
+    )
     rewriter.added[-1].take_over(first, softmax, last)
     if rank == 3:
         rewriter.add(p.Reshape([output], last.output))

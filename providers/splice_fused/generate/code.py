@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -182,7 +183,7 @@ class Code:
         with self.when(whole < stop):
             body(whole, self.first_lanes(stop - whole))
 
-    def unrolled(self, start: Val, stop: Val, count: int, body: Callable[[Val, Val | None], None]) -> None:
+    def unrolled(self, start: Val, stop: Val, count: builtins.int, body: Callable[[Val, Val | None], None]) -> None:
         """Like `vectors`, for a range that usually has `count` whole ones."""
 
         def whole() -> None:

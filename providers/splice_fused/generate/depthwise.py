@@ -79,12 +79,12 @@ class Depthwise(KernelRoutine):
                     for i, read in enumerate(reads):
                         value = (table[down * table_row(self.taps) + i].pointer() + channel).load(k.lanes, mask)
                         for pixel, tap in uses[read]:
-                            total = totals[pixel].get
-                            totals[pixel].set(value.fma(weights[tap], total) if weights else how.combine(total, value))
+                            old = totals[pixel].get
+                            totals[pixel].set(value.fma(weights[tap], old) if weights else how.combine(old, value))
                 for pixel, total in enumerate(totals):
                     (results + pixel * k.lanes).store(total.get)
-                with k.loop(0, count) as i:
-                    sink.at(first_pixel + i).store(channel, mask, (results + i * k.lanes).load(k.lanes))
+                with k.loop(0, count) as at:
+                    sink.at(first_pixel + at).store(channel, mask, (results + at * k.lanes).load(k.lanes))
 
 
 def table_row(taps: int) -> int:

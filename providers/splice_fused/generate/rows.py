@@ -10,13 +10,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 from splice_fused.generate import functions
 from splice_fused.generate.code import Code, KernelRoutine, share, unravel
 from splice_fused.generate.combine import SUM, TERMS_PER_BLOCK, Combiner, combiner
 from splice_fused.generate.epilogue import Epilogue, Sink
-from splice_fused.generate.typed import Pointer, Val
+from splice_fused.generate.typed import Pointer, Val, transposed
 
 _CHUNK = 64  # Columns are shared out in multiples of this, so that no two threads write one cache line.
 
@@ -133,3 +134,34 @@ class Rows(KernelRoutine):
             else:
                 result = row.mean() if self.kind == "mean" else row.fold(combiner(self.kind))
                 row.sink.store(k.int(0), k.first_lanes(k.int(1)), result)
+
+
+@dataclass(frozen=True)
+class Turn(KernelRoutine):
+    """Copies matrices whose source has dense columns and whose target dense rows, by squares in registers.
+
+    Arguments: the number of strips of rows and of blocks of them; the extents of the leading axes but the first; rows
+    and columns; then for target and source the address, the leading strides, and the stride that is not 1.
+    """
+
+    leading: int
+
+    def emit(self, k: Code) -> None:
+        strips, blocks, extents = k.take(), k.take(), [k.take() for _ in range(self.leading - 1)]
+        rows, columns = k.take(), k.take()
+        sides = [(k.take().pointer(), [k.take() for _ in range(self.leading)], k.take()) for _ in range(2)]
+        with k.positions(*share(strips, blocks, k.task), [*extents, rows.ceil_div(k.lanes)]) as (_, (*indices, strip)):
+            (target, row_stride), (source, column_stride) = (
+                (base + reduce(Val.__add__, map(Val.__mul__, indices, strides)), stride)
+                for base, strides, stride in sides
+            )
+            first, square = strip * k.lanes, k.stack(k.lanes * k.lanes)
+            with k.loop(0, columns, k.lanes) as start:
+                places = [source + first + (start + i).at_most(columns - 1) * column_stride for i in range(k.lanes)]
+                for i, row in enumerate(
+                    transposed([each.load(k.lanes, k.first_lanes(rows - first)) for each in places])
+                ):
+                    (square + i * k.lanes).store(row)
+                with k.loop(0, (rows - first).at_most(k.lanes)) as at:
+                    where = target + (first + at) * row_stride + start
+                    where.store((square + at * k.lanes).load(k.lanes), k.first_lanes(columns - start))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,9 +64,7 @@ def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]],
     known = [each for each in options if weights.known(factors, (form, each[0]), shape, each[1])]
     for format_, dtype in known or [each for each in options if _fits(first, each[0].kind)]:
         try:
-            buffer = weights.packed(
-                factors, (form, format_), shape, lambda to, f=format_: _fill(to, factors, f.kind), dtype
-            )  # type: ignore[misc]
+            buffer = weights.packed(factors, (form, format_), shape, partial(_fill, factors, format_.kind), dtype)
         except _Inexact:
             continue
         return Panels(dense(buffer, shape, dtype), vectors, columns, format_)
@@ -97,7 +96,7 @@ def _narrowed(part: NDArray[Any], kind: str) -> NDArray[Any]:
     return halves.view(np.uint16)
 
 
-def _fill(panels: NDArray[Any], factors: Sequence[NDArray[Any]], kind: str) -> None:
+def _fill(factors: Sequence[NDArray[Any]], kind: str, panels: NDArray[Any]) -> None:
     width, start = panels.shape[-1], 0
     for factor in factors:
         columns = factor.shape[-1]
@@ -126,13 +125,16 @@ def byte_panels(stage: Stage, matrix: NDArray[np.int8]) -> Panels:
     def fill(panels: NDArray[Any]) -> None:
         with reading(matrix):
             padded = np.pad(matrix, [(0, 0), (0, count * width - columns)])
-        quads = padded.view(np.uint8).reshape(-1, 4, count, width)
-        words = np.bitwise_or.reduce([quads[:, i].astype(np.uint32) << 8 * i for i in range(4)])
-        panels[0, 0, ..., : form.unit * width] = words.swapaxes(0, 1).reshape(count, -1, form.unit * width)
-        if flagged:  # 255 times four weights of one sign must fit 16 bits.
-            octets = padded.reshape(-1, 2, 2, 2, count, width)
-            sums = [part.sum((1, 3), np.int16) for part in (octets.clip(min=0), octets.clip(max=0))]
-            panels[0, 0, ..., 2 * width] = (np.maximum(sums[0], -sums[1]).max((1, 3)) <= 128).T
+        target = panels[0, 0, ..., : form.unit * width].view(np.int8).reshape(count, -1, form.unit, width, 4)
+        quads = padded.reshape(-1, form.unit, 4, count, width)
+        for i in range(4):
+            target[..., i] = quads[:, :, i].transpose(2, 0, 1, 3)
+        if flagged:  # 255 times four weights of one sign must fit 16 bits. They add up to half of sizes + |total|.
+            total, sizes = np.zeros((2, len(quads), 2, count, width), np.int16)
+            for word, byte in np.ndindex(2, 2):
+                total += (part := quads[:, word, byte::2])
+                sizes += np.abs(part).view(np.uint8)
+            panels[0, 0, ..., 2 * width] = ((sizes + np.abs(total)).max((1, 3)) <= 256).T
 
     view = dense(stage.machine.weights.packed([matrix], "bytes", shape, fill, "uint32"), shape, "uint32")
     return Panels(view, vectors, columns, form)
@@ -157,12 +159,14 @@ def block_panels(stage: Stage, op: p.BlockProduct) -> Panels:
         packed, scales, *given = sources
         words = np.empty((columns, count, per_block), np.uint32)
         with reading(packed), reading(scales), reading(sources[-1]):
-            zeros = given[0].reshape(columns, -1) if given else np.float32(2 ** (op.bits - 1))
+            zeros = given[0].reshape(columns, -1) if given else np.full((1, 1), 2.0 ** (op.bits - 1))
             if zeros.dtype == np.uint8:
-                zeros = (zeros[..., None] >> np.arange(0, 8, op.bits, np.uint8) & 2**op.bits - 1).reshape(columns, -1)
+                zeros = (zeros[..., None] >> np.arange(0, 8, op.bits, dtype=np.uint8) & 2**op.bits - 1).reshape(
+                    columns, -1
+                )
             factors = scales.reshape(columns, count).astype(np.float32)
             words[..., 0] = factors.view(np.uint32)
-            words[..., 1] = (-factors * (zeros[:, :count] if given else zeros)).astype(np.float32).view(np.uint32)
+            words[..., 1] = (-factors * zeros[:, :count]).astype(np.float32).view(np.uint32)
             words[..., 2:] = np.ascontiguousarray(packed).reshape(columns, count, -1).view("<u4")
         _fill_words(panels, words.reshape(columns, -1).T)
 

@@ -17,7 +17,7 @@ from splice_fused.generate.epilogue import Access, Epilogue
 from splice_fused.generate.walk import MOST_ARGUMENTS
 from splice_fused.layout.schedule import Argument, Machine, Schedule, Step
 from splice_fused.layout.views import Buffer, View, dense, merge_axes
-from splice_fused.sizes import Shape, Size, computed, product, same, same_shape, smaller
+from splice_fused.sizes import Shape, Size, ceil_div, computed, product, same, same_shape, smaller
 
 TASKS_PER_THREAD = 4  # Enough for a thread that is ahead to relieve one that is behind.
 ELEMENTS_PER_TASK = 8192  # A few microseconds: less is not worth handing to another thread.
@@ -231,5 +231,27 @@ def _map_blocks(threads: int, rows: int, columns: int, interleaved: int) -> tupl
 
 
 def emit_copy(stage: Stage, source: View, target: View) -> None:
-    if not source.is_same(target):
+    if not source.is_same(target) and not _emit_turn(stage, source, target):
         emit_formula(stage, (Line("load", source.dtype, (), 0),), [target, source])
+
+
+def _emit_turn(stage: Stage, source: View, target: View) -> bool:
+    """If the two are dense along different axes, both of which fill at least half a vector."""
+    order, lanes = target.order(), stage.target.lanes
+    target, source = merged([target.transpose(order), source.transpose(order)])
+    *outer, last = range(len(source.shape))
+    across = next((axis for axis in outer if same(source.strides[axis], 1)), None)
+    if across is None or source.dtype != "float32" or not target.has_dense_rows() or same(source.strides[last], 0):
+        return False
+    count, columns = source.shape[across], source.shape[last]
+    if any(isinstance(size, int) and 2 * size < lanes for size in (count, columns)):
+        return False
+    outer.remove(across)
+    extents = [source.shape[axis] for axis in outer] or [1]
+    strips = product(extents) * ceil_div(count, lanes)
+    blocks = smaller(strips, stage.parts(strips * columns * lanes))
+    arguments: list[Argument] = [strips, blocks, *extents[1:], count, columns]
+    for view, axis in ((target, across), (source, last)):
+        arguments += [view, *([view.strides[each] for each in outer] or [0]), view.strides[axis]]
+    stage.step(rows.Turn(len(extents)), blocks, arguments)
+    return True

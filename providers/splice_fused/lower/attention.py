@@ -11,7 +11,7 @@ import numpy as np
 from splice import Unsupported
 from splice_fused import primitives as p
 from splice_fused.expr import RESULT, Expr
-from splice_fused.lower.builder import Builder, constant, number, require, require_broadcast, require_shape
+from splice_fused.lower.builder import Builder, constant, number, require, require_broadcast, require_shape, with_absent
 from splice_fused.lower.index import position, scatter_rows
 from splice_fused.lower.products import matmul
 from splice_fused.lower.rules import MICROSOFT, at_most, rule
@@ -210,7 +210,7 @@ def multi_head_attention(
     mask_filter_value: float = -10000,
     scale: float = 0,
 ) -> list[Tensor]:
-    bias, mask, attention_bias, past_key, past_value = [*inputs, *[None] * 8][3:8]
+    bias, mask, attention_bias, past_key, past_value = with_absent(inputs, 8)[3:]
     parts = [x for x in inputs[:3] if x]
     if len(parts) < 3 or len(parts[0].shape) != 3:
         raise Unsupported("no kernel for packed queries, keys and values")
@@ -237,7 +237,7 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
 ) -> list[Tensor]:
-    query, key, value, past_key, past_value, last, total_length, cos, sin, ids, bias = [*inputs, *[None] * 11][:11]
+    query, key, value, past_key, past_value, last, total_length, cos, sin, ids, bias = with_absent(inputs, 11)
     if key and value:
         q, k, v = _heads(b, query, num_heads), _heads(b, key, kv_num_heads), _heads(b, value, kv_num_heads)
     else:
@@ -251,8 +251,8 @@ def group_query_attention(
     room = total if total >= kept else kept
     lengths = b.reshape(last, (batch, 1, 1, 1)).load().cast("int64") + 1
     before = lengths * 0 if count == total else lengths - b.size(count)  # A first prompt is padded on the right.
-    places = before + b.count(count, 1)
-    places = b.map((places < 0).where(b.size(room), places), (batch, 1, count, 1))
+    onward = before + b.count(count, 1)
+    places = b.map((onward < 0).where(b.size(room), onward), (batch, 1, count, 1))
     if do_rotary and cos and sin:
         at = ids or b.reshape(places, (batch, count))
         q, k = (_rotated(b, x, b.gather(cos, at), b.gather(sin, at), cos.shape[-1], rotary_interleaved) for x in (q, k))

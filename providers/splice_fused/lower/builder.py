@@ -32,6 +32,8 @@ class Builder:
         self.version = 0
         """The `since_version` of the node being lowered."""
         self.byte_products = byte_products
+        self.zero_padded: dict[Tensor, tuple[Tensor, int, Size, Size]] = {}
+        """What `padded` made each of, and how."""
         self._values, self._kept = values, kept
 
     def add(self, primitive: p.Primitive) -> Tensor:
@@ -124,7 +126,10 @@ class Builder:
             [self.expand(value, (*x.shape[:axis], size, *x.shape[axis + 1 :]))] if not same(size, 0) else []
             for size in (before, after)
         )
-        return self.concat([*first, x, *last], axis)
+        result = self.concat([*first, x, *last], axis)
+        if result is not x and value.constant is not None and value.constant == 0:
+            self.zero_padded[result] = x, axis, before, after
+        return result
 
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         require(indices.dtype in ("int64", "int32"), f"its indices must be int64 or int32, but are {indices.dtype}")
@@ -200,3 +205,8 @@ def require_broadcast(tensor: Tensor, shape: Shape) -> None:
 
 def require_shape(tensor: Tensor, *shape: Size) -> None:
     require(tensor.shape == shape, f"an input has the shape {list(tensor.shape)}, where {list(shape)} is needed")
+
+
+def with_absent(inputs: Sequence[Tensor | None], count: int) -> list[Any]:
+    """A node's inputs, with None for those left out at the end."""
+    return [*inputs, *[None] * count][:count]

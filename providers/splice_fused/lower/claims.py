@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -90,7 +91,7 @@ def _objection(node: ir.Node, ctx: splice.Context) -> str | None:
     return rule.check(node, ctx) if rule.check else None
 
 
-def _default(node: ir.Node, name: str, ctx: splice.Context) -> object:
+def _default(node: ir.Node, name: str, ctx: splice.Context) -> Any:
     """Without a schema, 0 means off."""
     if not onnx.defs.has(node.op_type, ctx.since_version(node), node.domain):
         return 0 if name != "causal" else 1

@@ -12,7 +12,16 @@ import splice
 from splice import Unsupported, reading
 from splice_fused import primitives as p
 from splice_fused.expr import RESULT, Expr
-from splice_fused.lower.builder import Builder, axis_of, constant, contents, require, require_broadcast, require_shape
+from splice_fused.lower.builder import (
+    Builder,
+    axis_of,
+    constant,
+    contents,
+    require,
+    require_broadcast,
+    require_shape,
+    with_absent,
+)
 from splice_fused.lower.rules import BYTES, MICROSOFT, at_most, rule
 from splice_fused.lower.windows import convolve, one_or_two_axes, per_channel
 from splice_fused.primitives import Tensor
@@ -157,7 +166,7 @@ def qlinear_matmul(b: Builder, *inputs: Tensor) -> Tensor:
 
 @rule("MatMulIntegerToFloat", BYTES, domain=MICROSOFT, constants=[1, 5], check=_in_float32)
 def matmul_integer_to_float(b: Builder, a: Tensor, w: Tensor, a_scale: Tensor, w_scale: Tensor, *rest: Any) -> Tensor:
-    a_zero, w_zero, bias = [*rest, None, None, None][:3]
+    a_zero, w_zero, bias = with_absent(rest, 3)
     total = _exact_product(b, a, w, a_zero, w_zero)
     y = total.load().cast("float32") * b.map(_by_row(b, a_scale, a) * _by_column(b, w_scale, total)).load()
     return b.map(y + _by_column(b, bias, total) if bias else y, total.shape)
@@ -199,7 +208,7 @@ def matmul_nbits(
     b: Builder, a: Tensor, *inputs: Any, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0
 ) -> Tensor:
     """`accuracy_level` only permits less precision, and is not used."""
-    packed, scales, zeros, _, bias = [*inputs, None, None, None][:5]
+    packed, scales, zeros, _, bias = with_absent(inputs, 5)
     blocks = -(-K // block_size)
     require(bool(a.shape) and a.shape[-1] == K > 0 and N > 0, f"its input {list(a.shape)} does not end in K, {K}")
     counts = [N * blocks * block_size * bits // 8, N * blocks]

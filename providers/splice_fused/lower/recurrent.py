@@ -10,7 +10,7 @@ import onnx_ir as ir
 import splice
 from splice import Unsupported
 from splice_fused import primitives as p
-from splice_fused.lower.builder import Builder, require, require_shape
+from splice_fused.lower.builder import Builder, require, require_shape, with_absent
 from splice_fused.lower.products import matmul
 from splice_fused.lower.rules import at_most, rule
 from splice_fused.primitives import Tensor
@@ -38,7 +38,7 @@ def _register(op_type: str) -> None:
         linear_before_reset: int = 0,
         activations: Sequence[str] = (),
     ) -> list[Tensor]:
-        x, w, r, bias, lengths, *initial = [*inputs, *[None] * 4][: 6 + (op_type == "LSTM")]
+        x, w, r, bias, lengths, *initial = with_absent(inputs, 6 + (op_type == "LSTM"))
         require(direction in _DIRECTIONS, f"its direction must be one of {list(_DIRECTIONS)}")
         require(len(x.shape) == len(r.shape) == 3, "its input and weights must have three axes")
         if product(x.shape) * product(r.shape) == 0:

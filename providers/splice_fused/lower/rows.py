@@ -21,6 +21,7 @@ from splice_fused.lower.builder import (
     require,
     require_broadcast,
     require_shape,
+    with_absent,
 )
 from splice_fused.lower.rules import MICROSOFT, NUMBERS, rule
 from splice_fused.lower.windows import per_channel
@@ -196,7 +197,7 @@ def skip_rms_normalization(
 def embed_layer_normalization(
     b: Builder, *inputs: Any, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> list[Tensor]:
-    ids, segment_ids, words, places, segments, scale, shift, mask, place_ids = [*inputs, *[None] * 9][:9]
+    ids, segment_ids, words, places, segments, scale, shift, mask, place_ids = with_absent(inputs, 9)
     require(
         all((words, places, scale)) and len(ids.shape) == len(words.shape) == 2, "its inputs are missing or misshapen"
     )

@@ -64,10 +64,24 @@ def per_channel(b: Builder, values: Tensor, shape: Shape) -> Expr:
     return b.reshape(values, values.shape + (1,) * (len(shape) - 2)).load()
 
 
+def _taking_over_padding(b: Builder, x: Tensor, window: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """Models that come from TensorFlow pad with a node of its own, which would copy the image."""
+    rank, mode = len(x.shape) - 2, window.get("auto_pad") or "NOTSET"
+    pads = list((mode == "NOTSET" and window.get("pads")) or [0] * 2 * rank)
+    while x in b.zero_padded and mode in ("NOTSET", "VALID") and len(pads) == 2 * rank and min(pads, default=-1) >= 0:
+        source, axis, before, after = b.zero_padded[x]
+        if axis < 2 or source.shape[axis] == 0:
+            break
+        pads[axis - 2], pads[axis - 2 + rank] = pads[axis - 2] + before, pads[axis - 2 + rank] + after
+        x, window = source, {**window, "auto_pad": "NOTSET", "pads": pads}
+    return x, window
+
+
 def convolve(b: Builder, x: Tensor, w: Tensor, window: dict[str, Any], exact: bool = False) -> Tensor:
     assert w.constant is not None
     (filters, depth, *kernel), group = w.constant.shape, window.get("group", 1)
     require((window.get("kernel_shape") or kernel) == kernel, "kernel_shape contradicts the weights")
+    x, window = _taking_over_padding(b, x, window)
     image, axes = _window(b, x, kernel, window)
     require(
         group > 0 and filters % group == 0 and x.shape[1] == depth * group,
@@ -91,13 +105,13 @@ def _by_phase(w: NDArray[Any], groups: int, axes: Sequence[WindowAxis]) -> Tenso
     depth, filters, rank = len(w) // groups, w.shape[1], len(axes)
     taps = [-(-((a.kernel - 1) * a.dilation + 1) // a.stride) for a in axes]
     spread = np.zeros((groups, depth, filters, *(n * a.stride for n, a in zip(taps, axes, strict=True))), np.float32)
-    spread[(..., *(slice(0, a.kernel * a.dilation, a.dilation) for a in axes))] = w.reshape(
+    spread[(*[slice(None)] * 3, *(slice(0, a.kernel * a.dilation, a.dilation) for a in axes))] = w.reshape(
         *spread.shape[:3], *w.shape[2:]
     )
     split = spread.reshape(
         *spread.shape[:3], *(n for count, a in zip(taps, axes, strict=True) for n in (count, a.stride))
     )
-    turned = np.flip(split, range(3, 3 + 2 * rank, 2)).transpose(
+    turned = np.flip(split, tuple(range(3, 3 + 2 * rank, 2))).transpose(
         0, *range(4, 4 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)
     )
     return constant(turned.reshape(-1, depth, *taps))

@@ -1,10 +1,12 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument
 from splice_fused.generate import cache, jit
 from splice_fused.generate.target import TARGETS
+from splice_fused.generate.trees import Trees
 from splice_fused.run import pool, program
 from support.models import assert_close, fused, graph, ints, normal, oracle
 
@@ -71,7 +73,12 @@ def test_every_kind_of_routine_compiles_for_every_target(monkeypatch):
               y = Gather(e, indices)  shape = Shape(x)  n = Size(x)  r = Range(n, n, n)"""
     feeds = {"x": normal(1, 32, 20, 20)}
     fused(graph(body, feeds, "y shape r", w=normal(32, 32, 3, 3), indices=ints(0, 0)))
-    assert len(routines) >= 10
+    body = """d = Conv<group = 32>(x, taps)  s = MatMul(d, d)  p = Softmax(s)  a = MatMul(p, d)  c = CumSum(a, one)
+              g = Sin(c)  r = Reshape(g, rows)  y = LSTM<hidden_size = 18>(r, w, w)  z = ScatterND(r, at, r)"""
+    weights = {"taps": normal(32, 1, 3, 3), "w": normal(1, 72, 18), "at": np.arange(32)[:, None]}
+    fused(graph(body, feeds, "y z", one=np.int64(1), rows=ints(32, 18, 18), **weights))
+    routines[Trees] = Trees()
+    assert len(routines) >= 15
     for name, target in TARGETS.items():
         for routine in routines.values():
             machine = int.from_bytes(jit.object_code(routine, target, "routine")[18:20], "little")  # ELF's e_machine.

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from splice.errors import InvalidArgument
+from splice.errors import InvalidArgument, UnsupportedOperator
 from splice.testing.random_graph import RandomGraph
 from support.models import Level, assert_close, fused, session
 
@@ -24,4 +24,9 @@ def check(seed, target=None):
         except InvalidArgument:
             continue
         for each in sessions:
-            assert_close(each.run(None, {"x": feed}), want, 1e-4, least_scale=1)  # Terms near 1 may cancel to 0.
+            try:
+                got = each.run(None, {"x": feed})
+            except UnsupportedOperator:  # Such as resizing an empty batch.
+                assert feed is not x
+            else:
+                assert_close(got, want, 1e-4, least_scale=1)  # Terms near 1 may cancel to 0.

@@ -1,0 +1,152 @@
+"""Recurrences, trees, resizing, transposed and depthwise convolution, and indexing, at open sizes."""
+
+import numpy as np
+import pytest
+
+from splice.errors import InvalidArgument
+from support.models import (
+    assert_both_match,
+    assert_close,
+    fused,
+    graph,
+    ints,
+    kernels,
+    normal,
+    oracle,
+    programs,
+    session,
+)
+from support.targets import RUNNABLE
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(
+    ("node", "gates"), [("RNN<", 1), ("GRU<", 3), ("GRU<linear_before_reset = 1, ", 3), ("LSTM<", 4)]
+)
+def test_recurrences_with_lengths_in_both_directions(target, node, gates):
+    feeds = {"x": normal(5, 11, 7), "lengths": np.arange(11, dtype=np.int32) % 5 + 1, "h": normal(2, 11, 70)}
+    weights = {"w": normal(2, gates * 70, 7) / 3, "r": normal(2, gates * 70, 70) / 9, "b": normal(2, gates * 140)}
+    body = f'y, last = {node}hidden_size = 70, direction = "bidirectional">(x, w, r, b, lengths, h)'
+    assert_both_match(body, feeds, "y last", target=target, dynamic=True, **weights)
+
+
+@pytest.mark.parametrize("mode", ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT"])
+@pytest.mark.parametrize("nan_is_true", [0, 1])
+def test_a_tree_decides_at_its_threshold_and_on_nan_like_the_reference(mode, nan_is_true):
+    body = f"""y = ai.onnx.ml.TreeEnsembleRegressor<n_targets = 1, nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2],
+        nodes_featureids = [0, 0, 0], nodes_values = [0.5, 0.0, 0.0], nodes_modes = ["{mode}", "LEAF", "LEAF"],
+        nodes_truenodeids = [1, 0, 0], nodes_falsenodeids = [2, 0, 0], target_treeids = [0, 0], target_nodeids = [1, 2],
+        nodes_missing_value_tracks_true = [{nan_is_true}, 0, 0], target_ids = [0, 0], target_weights = [1.0, 2.0]>(x)"""
+    half = np.float32(0.5)
+    x = np.float32([half, np.nextafter(half, half - 1), np.nextafter(half, half + 1), np.nan, np.inf, -np.inf] * 23)
+    assert_both_match(body, {"x": x[:, None]})
+
+
+@pytest.mark.parametrize(
+    ("settings", "scales", "steps"),
+    [
+        ('nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"', (2, 3), 1),
+        ('nearest_mode = "round_prefer_floor"', (2, 2), 1),
+        ('nearest_mode = "floor"', (2, 2), None),
+        ('mode = "linear"', (2, 0.5), None),
+        ('mode = "cubic", coordinate_transformation_mode = "align_corners"', (2, 4), None),
+    ],
+)
+def test_resize_serves_every_size_with_one_program(settings, scales, steps):
+    feeds = {"x": normal(1, 19, 4, 6)}
+    data = graph(f'y = Resize<{settings}>(x, "", s)', feeds, dynamic=True, s=np.float32([1, 1, *scales]))
+    opened = fused(data)
+    for feeds in ({"x": normal(2, 19, *size)} for size in [(4, 6), (9, 2), (33, 70)]):
+        assert_close(opened.run(None, feeds), oracle(data, feeds))
+    assert len(programs(opened)) == 1
+    assert steps in (None, len(kernels(opened, feeds)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((6, 5, 16), "strides = [8], pads = [4, 4]"),
+        ((6, 5, 3), "strides = [2], output_padding = [1], dilations = [2]"),
+        ((6, 2, 3, 4), "strides = [2, 3], pads = [1, 0, 0, 2], group = 3"),
+        ((6, 1, 4, 4), "strides = [2, 2], pads = [1, 1, 1, 1], group = 6"),
+    ],
+)
+def test_transposed_convolution_with_what_follows(shape, window):
+    feeds = {"x": normal(2, 6, *(7, 5)[: len(shape) - 2])}
+    assert_both_match(f"c = ConvTranspose<{window}>(x, w) y = Relu(c)", feeds, dynamic=True, w=normal(*shape))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(
+    ("kernel", "window"),
+    [
+        ((7, 7), "pads = [3, 3, 3, 3]"),
+        ((3, 2), "strides = [2, 3], dilations = [1, 2]"),
+        ((1, 17), "pads = [0, 8, 0, 8]"),
+    ],
+)
+def test_depthwise_convolution(target, kernel, window):
+    body = f"c = Conv<group = 21, {window}>(x, w, b) y = HardSwish(c)"
+    assert_both_match(body, {"x": normal(2, 21, 9, 19)}, target=target, w=normal(21, 1, *kernel), b=normal(21))
+
+
+@pytest.mark.parametrize(
+    "body", ["y = GatherND(x, i)", "y = GatherElements(x, i)", "y = ScatterND(x, i, u)", "y = ScatterElements(x, i, v)"]
+)
+@pytest.mark.parametrize("bad", [3, -4, 2**40])
+def test_a_bad_index_is_an_error_and_touches_nothing(body, bad):
+    feeds = {"x": normal(3, 3), "i": ints(0, 2)[None]}
+    opened = fused(data := graph(body, feeds, u=normal(1), v=normal(1, 2)))
+    with pytest.raises(InvalidArgument, match="out of range"):
+        opened.run(None, {**feeds, "i": ints(0, bad)[None]})
+    assert_close(opened.run(None, feeds), oracle(data, feeds))
+
+
+def test_what_follows_a_reshape_or_a_transpose_joins_the_product_before_it():
+    feeds = {"x": normal(6, 20)}
+    body = "p = MatMul(x, w) r = Reshape(p, shape) t = Transpose<perm = [0, 2, 1, 3]>(r) a = Add(t, b) y = Relu(a)"
+    data = graph(body, feeds, w=normal(20, 12), shape=ints(2, 3, 4, 3), b=normal(4, 1, 1))
+    opened = fused(data)
+    assert_close(opened.run(None, feeds), oracle(data, feeds))
+    assert kernels(opened, feeds) == ["Gemm", "Copy"]
+
+
+def test_random_numbers_have_their_distribution_and_follow_their_seed():
+    feeds = {"x": np.zeros((300, 1000), np.float32)}
+    body = (
+        "y = RandomNormalLike<mean = 3.0, scale = 2.0, seed = 1.0>(x) z = RandomUniformLike<low = 1.0, high = 2.0>(x)"
+    )
+    opened = fused(data := graph(body + " w = RandomUniformLike<low = 1.0, high = 2.0>(x)", feeds, "y z w"))
+    y, z, w = opened.run(None, feeds)
+    moments = [y.mean(), y.std(), np.mean(((y - 3) / 2) ** 4), z.mean(), z.std(), np.corrcoef(z.flat, w.flat)[0, 1]]
+    np.testing.assert_allclose(moments, [3, 2, 3, 1.5, 12**-0.5, 0], atol=0.03)
+    assert not np.array_equal(opened.run(None, feeds)[0], y)
+    np.testing.assert_array_equal(fused(data).run(None, feeds)[0], y)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_sine_cosine_and_gelu_are_accurate(target):
+    x = np.concatenate([np.linspace(-12, 12, 50001), np.geomspace(1e-30, 1e8, 5000), [np.inf, np.nan]]).astype(
+        np.float32
+    )
+    sin, cos, gelu = fused(graph("s = Sin(x) c = Cos(x) g = Gelu(x)", {"x": x}, "s c g", opset=20), target).run(
+        None, {"x": x}
+    )
+    wide = {"x": x.astype(np.float64)}
+    want = session(graph("s = Sin(x) c = Cos(x) g = Gelu(x)", wide, "s c g", opset=20), "numpy").run(None, wide)
+    np.testing.assert_allclose([sin, cos], want[:2], rtol=5e-7)
+    np.testing.assert_allclose(gelu, want[2], rtol=5e-7, atol=2e-7)
+
+
+def test_an_angle_beyond_the_kernels_range_goes_to_the_next_provider():
+    x = np.float32([1, 1e30])
+    np.testing.assert_array_equal(
+        session(graph("y = Sin(x)", {"x": x}), log_severity_level=4).run(None, {"x": x})[0], np.sin(x)
+    )
+
+
+def test_subnormal_weights_count_unless_they_are_among_ordinary_ones():
+    feeds, tiny = {"x": np.full((1, 4), 1e30, np.float32)}, np.full((4, 3), 1e-40, np.float32)
+    assert_close(fused(graph("y = MatMul(x, w)", feeds, w=tiny)).run(None, feeds), [feeds["x"] @ tiny])
+    tiny[:, 0] = 1
+    assert fused(graph("y = MatMul(x, w)", feeds, w=tiny)).run(None, feeds)[0][0, 1] == 0
