@@ -16,12 +16,15 @@ from onnx_shape_inference import ShapeInferenceContext, registry
 
 from splice.model.opsets import find_schema
 
+_WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "MaxPool", "Resize"}
+
 
 class Inference:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         registry.collect()
         self._opsets = opsets
         self._context = ShapeInferenceContext(opsets)
+        self._names: dict[str, ir.SymbolicDim] = {}
 
     def infer(self, node: ir.Node) -> str | None:
         """Set the types and shapes of the node's outputs. Returns what is wrong, if inference fails."""
@@ -41,8 +44,17 @@ class Inference:
         if node.domain or len(shapes) < len(node.inputs):
             return None
         _forget_guesses(node, shapes)
+        if node.op_type in _WINDOWS:
+            self._simplify(node.outputs[0])
         check, result = _CHECKS.get(node.op_type), node.outputs[0].shape
         return check and check(node, [*shapes, ir.Shape([None]) if result is None else result])
+
+    def _simplify(self, value: ir.Value) -> None:
+        """Give a formula a name. Else each layer nests it deeper, and sympy takes ever longer."""
+        for axis, dim in enumerate(dims := list(value.shape or ())):
+            if not isinstance(dim, int) and dim.value and not dim.value.isidentifier():
+                dims[axis] = self._names.setdefault(dim.value, self._context.new_symbolic_dim())
+                value.shape = ir.Shape(dims)
 
     def _types_from_schema(self, node: ir.Node) -> None:
         """For ai.onnx.ml, where the library has no rules."""

@@ -28,6 +28,9 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
 }  # fmt: skip
 
 
+_LONG = {"exp", "log", "erf", "tanh", "sigmoid", "softplus", "gelu", "expm1", "sin", "cos"}  # Not worth unrolling.
+
+
 @dataclass(frozen=True)
 class Access:
     """How a tensor is laid out along the kernel's columns."""
@@ -99,10 +102,13 @@ class Sink:
 
     def store_range(self, start: Val, stop: Val, results: Pointer, vectors: int) -> None:
         """Columns of a row from `results`, which is readable up to a whole vector. Unrolled if `vectors` fill it."""
-        lanes = self.k.lanes
-        self.k.unrolled(
-            start, stop, vectors, lambda at, mask: self.store(at, mask, (results + (at - start)).load(lanes))
-        )
+        k = self.k
+
+        def store(column: Val, mask: Val | None) -> None:
+            self.store(column, mask, (results + (column - start)).load(k.lanes))
+
+        long = any(line.op in _LONG for line in self.epilogue.formula)
+        k.vectors(start, stop, store) if long else k.unrolled(start, stop, vectors, store)
 
     def prefetch(self, start: Val, columns: int) -> None:
         """Ask for a row's part of the output and of the operands that differ from row to row."""

@@ -45,7 +45,12 @@ class Map(KernelRoutine):
         row_block, column_block = unravel(k.task, [a.column_blocks])
         first, end = share(a.columns.ceil_div(_CHUNK), a.column_blocks, column_block)
         with _each_row(k, a, extents, row_block) as indices:
-            k.vectors(first * _CHUNK, (end * _CHUNK).at_most(a.columns), sink.at(*indices).store)
+            row, stop = sink.at(*indices), (end * _CHUNK).at_most(a.columns)
+            if self.epilogue.tensors[0].dtype in ("int64", "bool"):  # Indices and masks are few: halve the code.
+                with k.loop(first * _CHUNK, stop, k.lanes) as column:
+                    row.store(column, k.first_lanes(stop - column))
+            else:
+                k.vectors(first * _CHUNK, stop, row.store)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ TABLE_WIDTH = 8
 """Addresses per tap in a tile's table: the most rows that a tile has."""
 FEW_ROWS = 3
 """Up to this many, a product uses each weight once, and is bound by memory."""
-_UNROLL = 4
+_UNROLL = 2
 _BYTES_PER_PREFETCH = 256  # Of weights used. With four tiles to a panel, that asks for every line of the next one.
 _STREAMS = 4  # One core reads a tenth faster from several places at once.
 _IN_FLIGHT = 4096  # Bytes, over all streams: what memory delivers within its latency, and some more.
@@ -82,7 +82,8 @@ class Tile:
                     ahead.add(pace * (period * unit))
             weights.add(count * unit_bytes)
 
-        unroll = _UNROLL if unit == 1 else 1
+        # Rows are dealt out evenly, so all but the smallest products use only the two tallest tiles.
+        unroll = _UNROLL if unit == 1 and rows >= self.format.tile_rows(k.target, self.vectors) - 1 else 1
         whole = depth & -unroll
         with k.loop(0, taps) as tap:
             inputs = [table.pointer("int64")[tap * TABLE_WIDTH + row].pointer() for row in range(rows)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.Do
 Operand: TypeAlias = "Val | float"
 
 
+@cache
 def llvm_type(dtype: str, lanes: int = 0) -> Any:
     element = _FLOATS.get(dtype) or ir.IntType(1 if dtype == "bool" else np.dtype(dtype).itemsize * 8)
     return ir.VectorType(element, lanes) if lanes else element
@@ -29,12 +31,17 @@ def _suffix(dtype: str, lanes: int) -> str:
     return (f"v{lanes}" if lanes else "") + (f"f{dtype[5:]}" if dtype in _FLOATS else str(llvm_type(dtype)))
 
 
-def literal(builder: Any, value: float, dtype: str = "int64", lanes: int = 0) -> Val:
+@lru_cache(maxsize=4096)  # Turning a vector into text is a sixth of the time that a routine takes to compile.
+def _constant(value: float, dtype: str, lanes: int) -> Any:
     element = ir.Constant(llvm_type(dtype), float(np.dtype(dtype).type(value)) if dtype in _FLOATS else int(value))
-    return Val(builder, ir.Constant(llvm_type(dtype, lanes), [element] * lanes) if lanes else element, dtype, lanes)
+    return ir.Constant(llvm_type(dtype, lanes), [element] * lanes) if lanes else element
 
 
-@dataclass(frozen=True, eq=False)
+def literal(builder: Any, value: float, dtype: str = "int64", lanes: int = 0) -> Val:
+    return Val(builder, _constant(value + 0, dtype, lanes), dtype, lanes)
+
+
+@dataclass(eq=False, slots=True)
 class Val:
     """A scalar (no lanes) or a vector. A Python number or a scalar beside a vector is spread over its lanes."""
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from splice_fused import primitives as p
 from splice_fused.layout import attention, convs, movement, products, rows, sequential, windows
+from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.schedule import Machine, Schedule
-from splice_fused.layout.stage import Stage, emit_copy
+from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import dense
 from splice_fused.sizes import product
 

@@ -13,10 +13,11 @@ from splice import WindowAxis, reading
 from splice_fused import primitives as p
 from splice_fused.expr import Line
 from splice_fused.generate import depthwise
+from splice_fused.layout.maps import emit_copy, emit_formula
 from splice_fused.layout.panels import constant_panels
 from splice_fused.layout.products import CHUNK, emit_gemm
 from splice_fused.layout.schedule import Argument
-from splice_fused.layout.stage import Stage, emit_copy, emit_formula
+from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
 from splice_fused.layout.weights import flush
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_strips, emit_window

@@ -12,9 +12,10 @@ from splice_fused import primitives as p
 from splice_fused.generate import winograd
 from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import Tile
+from splice_fused.layout.maps import named
 from splice_fused.layout.panels import panel_vectors
 from splice_fused.layout.products import MULTIPLIES_PER_TASK
-from splice_fused.layout.stage import Stage, named
+from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import dense
 from splice_fused.layout.weights import flush
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last

@@ -102,6 +102,20 @@ def test_a_bad_index_is_an_error_and_touches_nothing(body, bad):
     assert_close(opened.run(None, feeds), oracle(data, feeds))
 
 
+def test_a_convolution_takes_over_zero_padding_but_no_other():
+    feeds, weights = {"x": normal(1, 19, 9, 8)}, {"w": normal(19, 1, 3, 3), "pads": ints(0, 0, 0, 1, 0, 0, 2, 1)}
+    for fill, copies in ((0, False), (1, True)):
+        body = "r = Conv<group = 19>(x, w) p = Pad(r, pads, fill) y = Conv<group = 19, strides = [2, 2]>(p, w)"
+        data = graph(body, feeds, fill=np.float32(fill), **weights)
+        assert_close(fused(data).run(None, feeds), oracle(data, feeds))
+        assert ("Map" in kernels(fused(data), feeds)) == copies
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_transposing_ragged_matrices(target):
+    assert_both_match("y = Transpose<perm = [1, 3, 0, 2]>(x)", {"x": normal(2, 3, 37, 21)}, target=target, dynamic=True)
+
+
 def test_what_follows_a_reshape_or_a_transpose_joins_the_product_before_it():
     feeds = {"x": normal(6, 20)}
     body = "p = MatMul(x, w) r = Reshape(p, shape) t = Transpose<perm = [0, 2, 1, 3]>(r) a = Add(t, b) y = Relu(a)"
