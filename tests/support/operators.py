@@ -30,12 +30,12 @@ the node is replaced by its schema's function, whose nodes may run on any provid
 - The `com.microsoft` attention operators are refused with a shared past and present buffer, a quantised cache,
   normalised queries and keys, or (Attention alone) `do_rotary`.
 - Dropout before opset 12 always runs as at inference.
-- Quantised and packed weights are kept unpacked, as floats, for as long as the session lives.
+- On numpy and torch, quantised and packed weights are kept unpacked, as floats, for as long as the session lives.
 
 ## The standard's cases
 
-Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,201 pass, with numpy alone and with fused first; with torch
-first, 2,202. The tests run them all, and onnx's simple-model and converted-model cases. These fail:
+Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,201 pass with numpy alone, 2,207 with fused first and 2,202 with torch
+first. The tests run them all, and onnx's simple-model and converted-model cases. These fail:
 
 | Cases | Reason |
 |---|---|
