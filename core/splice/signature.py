@@ -145,7 +145,8 @@ def _shared(feed: Any, port: Port) -> Any:
         try:
             feed = OrtValue.from_dlpack(feed)
         except InvalidArgument as error:
-            raise InvalidArgument(f"Input {port.name!r}: {error}") from None
+            if not hasattr(feed, "__array__"):  # That way knows more types.
+                raise InvalidArgument(f"Input {port.name!r}: {error}") from None
     return feed._tensor if isinstance(feed, OrtValue) and feed._device == HOST else feed
 
 
@@ -214,7 +215,7 @@ def _to_array(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
                 return array.astype(dtype)
             if dtype.kind in "iu" and array.dtype.kind in "iu":
                 return np.array(array.tolist(), dtype)
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise InvalidArgument(f"Input {port.name!r} cannot be read as an array of {dtype.name}: {error}") from None
     if array.dtype.kind == "O" and dtype.kind != "O":
         raise InvalidArgument(f"Input {port.name!r} must be an array of {dtype.name}, but got {type(feed).__name__}.")

@@ -71,6 +71,9 @@ class Expr:
                 new[expr] = expr if args == expr.args else Expr(expr.op, expr.dtype, args, expr.payload)
         return new[self]
 
+    def is_well_typed(self) -> bool:
+        return all(len({arg.dtype for arg in each.args[each.op == "where" :]}) < 2 for each in self.walk())
+
     def of_result(self, replacement: Expr) -> Expr:
         return self.substitute({RESULT.payload: replacement})
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from splice import WindowAxis
 from splice_fused.expr import RESULT, Expr
-from splice_fused.sizes import Shape, Size
+from splice_fused.sizes import Shape, Size, hint, same_shape
 
 
 @dataclass(eq=False)
@@ -35,6 +35,25 @@ class Primitive:
 
     def reads(self) -> list[Tensor]:
         return list(self.inputs)
+
+    def is_well_typed(self) -> bool:
+        """Native code would read past the end of a tensor that is narrower than it takes it for."""
+        types = [tensor.dtype for tensor in self.inputs]
+        match self:
+            case Product(exact=True):
+                fitting = types in (["uint8", "int8"], ["float32", "float32"])
+            case BlockProduct() | Trees():
+                fitting = types[0] == "float32"
+            case Recurrence():
+                fitting = {*types[:3], *types[4:]} == {"float32"}
+            case Computation():
+                fitting = set(types) <= {"float32"}
+            case Scatter():
+                fitting = types == [self.output.dtype, "int64", self.output.dtype]
+            case _:
+                fitting = not isinstance(self, Concat) or set(types) == {self.output.dtype}
+        formulas = [getattr(self, name) for name in ("epilogue", "scores") if hasattr(self, name)]
+        return fitting and all(formula.is_well_typed() for formula in formulas)
 
     def take_over(self, *others: Primitive) -> None:
         self.merged += tuple(node for other in others for node in (other.node, *other.merged))
@@ -208,6 +227,22 @@ class Slice(Primitive):
 
     starts: Sequence[Size]
     steps: Sequence[int]
+
+
+def reshaped(x: Tensor, shape: Sequence[Size], add: Callable[[Primitive], Tensor]) -> Tensor:
+    """A constant stays one, so that a product can still pack it."""
+    if same_shape(x.shape, shape):
+        return x
+    if x.constant is not None and x.constant.flags.c_contiguous and all(type(size) is int for size in shape):
+        return Tensor(tuple(shape), x.dtype, x.constant.reshape(list(map(hint, shape))))
+    return add(Reshape([x], Tensor(tuple(shape), x.dtype)))
+
+
+def transposed(x: Tensor, order: Sequence[int], add: Callable[[Primitive], Tensor]) -> Tensor:
+    shape = tuple(x.shape[axis] for axis in order)
+    if x.constant is not None:
+        return Tensor(shape, x.dtype, x.constant.transpose(order))
+    return add(Transpose([x], Tensor(shape, x.dtype), order))
 
 
 @dataclass

@@ -110,9 +110,16 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+class PrefersArray(OnlyDLPack):
+    def __init__(self, array):
+        super().__init__(array.astype(object))
+        self.__array__ = array.__array__
+
+
 @pytest.mark.parametrize(
     "convert",
     [
+        PrefersArray,
         lambda x: torch.tensor(x, requires_grad=True),
         lambda x: torch.tensor(x.T).T,
         lambda x: OnlyDLPack(x[::-1].copy()[::-1]),

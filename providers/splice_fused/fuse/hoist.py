@@ -39,10 +39,8 @@ class _Hoister:
     def map(self, expr: Expr, output: Tensor, along: Tensor | None = None) -> Tensor:
         """Once it has moved, it goes on only `along` the same operand."""
         whole = [x for x in expr.loads() if x.constant is None and same_shape(x.shape, output.shape)]
-        # The operand that is computed last is the one whose epilogue can take the others.
-        for view in sorted(filter(None, map(self._makers.get, [along] if along else whole)), key=self._age):
-            if self._age(view) > 0:
-                break
+        makers = filter(None, map(self._makers.get, [along] if along else whole))
+        for view in sorted(filter(self._gain, makers), key=self._gain, reverse=True):
             source = view.inputs[0]
             if isinstance(view, p.Transpose) and len(whole) == 1:
                 back = np.argsort(view.order).tolist()
@@ -57,46 +55,29 @@ class _Hoister:
                 )
         return self.add(p.Map([], output, epilogue=expr))
 
-    def _age(self, view: p.Primitive) -> int:
-        """1 if nothing is gained. A map over a reshaped Expand saves the copy that the Reshape would make."""
+    def _gain(self, view: p.Primitive) -> int:
+        """Highest where a kernel's epilogue can take the map. Over a reshaped Expand it saves the Reshape's copy."""
         below: p.Primitive | None = view
         while isinstance(below, p.Reshape | p.Transpose):
-            last, below = below, self._makers.get(below.inputs[0])
-        if below is view or below is None:
-            return 1
+            below = self._makers.get(below.inputs[0])
         if isinstance(below, p.Expand):
-            return 0 if last is view and isinstance(view, p.Reshape) else 1
-        return (
-            1
-            if not isinstance(below, p.Computation) or isinstance(below, p.Attention)
-            else -1
-            if isinstance(below, p.Map)
-            else -2
-        )
+            return int(isinstance(view, p.Reshape) and view.inputs[0] is below.output)
+        if below is view or not isinstance(below, p.Computation) or isinstance(below, p.Attention):
+            return 0
+        return 2 if isinstance(below, p.Map) else 3
 
     def _reshaped(self, x: Tensor, shape: Shape) -> Tensor:
         maker = self._makers.get(x)
         x = maker.inputs[0] if isinstance(maker, p.Reshape) and same_shape(maker.inputs[0].shape, shape) else x
-        if same_shape(x.shape, shape) or not x.shape:
-            return x
-        if x.constant is not None and x.constant.flags.c_contiguous and all(type(size) is int for size in shape):
-            return Tensor(shape, x.dtype, x.constant.reshape(list(map(hint, shape))))
-        return self.add(p.Reshape([x], Tensor(shape, x.dtype)))
+        return p.reshaped(x, shape, self.add) if x.shape else x
 
     def _transposed(self, x: Tensor, order: Sequence[int]) -> Tensor:
         maker = self._makers.get(x)
-        if isinstance(maker, p.Transpose) and [maker.order[axis] for axis in order if axis < len(x.shape)] == list(
-            range(len(order))
-        ):
+        if isinstance(maker, p.Transpose) and np.array_equal(np.argsort(maker.order), order):
             return maker.inputs[0]
         if not x.shape:
             return x
-        x = self._reshaped(x, (1,) * (len(order) - len(x.shape)) + x.shape)
-        result = Tensor(tuple(x.shape[axis] for axis in order), x.dtype)
-        if x.constant is None:
-            return self.add(p.Transpose([x], result, order))
-        result.constant = x.constant.transpose(order)
-        return result
+        return p.transposed(self._reshaped(x, (1,) * (len(order) - len(x.shape)) + x.shape), order, self.add)
 
 
 def _groups(old: Shape, new: Shape) -> list[tuple[range, range]] | None:

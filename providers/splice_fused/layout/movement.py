@@ -27,7 +27,8 @@ def _keeping_innermost(source: View, shape: Shape) -> list[int]:
     last = next(axis for axis in reversed(source.order()) if same(source.strides[axis], 1) or axis == source.order()[0])
     for axis, size in enumerate(shape):
         if same(size, source.shape[last]) and same(product(shape[:axis]), product(source.shape[:last])):
-            return [*order[:axis], *order[axis + 1 :], axis]
+            moved = [*order[:axis], *order[axis + 1 :], axis]
+            return moved if dense(source.buffer, shape, source.dtype, moved).reshape(source.shape) else order
     return order
 
 

@@ -11,13 +11,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from splice import reading
+from splice import Unsupported, reading
 from splice.errors import InvalidArgument
 from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.lower.values import Values
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Shape, Size, fixed, hint, product, same, same_shape
+from splice_fused.sizes import Shape, Size, fixed, product, same, same_shape
 
 Made = TypeVar("Made")
 
@@ -37,6 +37,8 @@ class Builder:
         self._values, self._kept = values, kept
 
     def add(self, primitive: p.Primitive) -> Tensor:
+        if not primitive.is_well_typed():  # Operators without a schema get here with any types.
+            raise Unsupported(f"node {self.node!r} has inputs of types that have no kernel")
         primitive.node = self.node
         self.primitives.append(primitive)
         self._values.producers[primitive.output] = primitive
@@ -74,18 +76,10 @@ class Builder:
         return self.add(p.Map([], Tensor(shape, expr.dtype), epilogue=expr))
 
     def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
-        if same_shape(x.shape, shape):
-            return x
-        if x.constant is not None and x.constant.flags.c_contiguous and all(type(size) is int for size in shape):
-            return Tensor(tuple(shape), x.dtype, x.constant.reshape(list(map(hint, shape))))
-        return self.add(p.Reshape([x], Tensor(tuple(shape), x.dtype)))
+        return p.reshaped(x, shape, self.add)
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        result = Tensor(tuple(x.shape[axis] for axis in order), x.dtype)
-        if x.constant is None:
-            return self.add(p.Transpose([x], result, order))
-        result.constant = x.constant.transpose(order)
-        return result
+        return p.transposed(x, order, self.add)
 
     def expand(self, x: Tensor, shape: Shape) -> Tensor:
         return x if same_shape(x.shape, shape) else self.add(p.Expand([x], Tensor(shape, x.dtype)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from splice.errors import InvalidArgument
+from splice.errors import InvalidArgument, UnsupportedOperator
 from support.models import (
     assert_both_match,
     assert_close,
@@ -164,3 +164,18 @@ def test_subnormal_weights_count_unless_they_are_among_ordinary_ones():
     assert_close(fused(graph("y = MatMul(x, w)", feeds, w=tiny)).run(None, feeds), [feeds["x"] @ tiny])
     tiny[:, 0] = 1
     assert fused(graph("y = MatMul(x, w)", feeds, w=tiny)).run(None, feeds)[0][0, 1] == 0
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "FusedMatMul(x, b)",
+        "BiasGelu(x, b)",
+        "MultiHeadAttention<num_heads = 2>(x, b, b)",
+        "SkipLayerNormalization(x, b, x)",
+    ],
+)
+def test_an_operator_without_a_schema_is_declined_with_inputs_of_the_wrong_type(node):
+    feeds = {"x": normal(1, 64, 64), "b": np.ones((1, 64, 64), np.int8)}
+    with pytest.raises(UnsupportedOperator):
+        fused(graph(f"y = com.microsoft.{node}", feeds)).run(None, feeds)

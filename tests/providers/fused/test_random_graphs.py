@@ -6,7 +6,7 @@ from splice.testing.random_graph import RandomGraph
 from support.models import Level, assert_close, fused, session
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 1072])
 def test_fused_agrees_with_numpy(seed):
     check(seed)
 
