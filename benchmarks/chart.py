@@ -22,7 +22,8 @@ def dot(x: float, y: float, colour: str, threads: str) -> str:
 
 def shapes(rows: list[tuple[str, ...]]) -> Iterator[str]:
     bottom = TOP + LINE * len(rows) // 2
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="820" height="{bottom + 30}" font-family="sans-serif" font-size="13">'
+    font = 'font-family="sans-serif" font-size="13"'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="820" height="{bottom + 30}" {font}>'
     yield '<rect width="100%" height="100%" fill="white"/>'
     yield '<text x="10" y="20" font-weight="bold">Splice\'s speed over each peer\'s</text>'
     for i, (peer, threads) in enumerate((peer, threads) for peer in COLOURS for threads in "12"):
