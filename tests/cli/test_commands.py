@@ -51,7 +51,7 @@ def test_files_reach_inputs_by_order_or_name(splice, inputs):
     np.savez("both.npz", b=np.ones_like(X), a=X)
     onnx.save_tensor(onnx.numpy_helper.from_array(np.ones_like(X), "b"), "b.pb")
     splice(f"run two.onnx --input {inputs} --provider numpy --output out.npz")
-    np.testing.assert_allclose(np.load("out.npz")["y"], np.sin(X - 1), rtol=1e-6)
+    np.testing.assert_allclose(np.load("out.npz")["y"], np.arctan(X - 1), rtol=1e-6)
 
 
 def test_top_lists_each_rows_best_scores(splice):
