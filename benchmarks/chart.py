@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| ([^|]*) \| ([12]) \|[^|]*\|[^|]*\|[^|]*\| ([\d.]+) \| ([\d.]*) ?\|$", re.MULTILINE)
+ROW = re.compile(r"^\| ?([^|]*) \| ([12]) \|[^|]*\|[^|]*\|[^|]*\| ([\d.]+) \| ([\d.]*) ?\|$", re.MULTILINE)
 COLOURS = {"onnxruntime": "#1f6fb2", "OpenVINO": "#d9822b"}
 ONE, PER_DOUBLING, TOP, LINE = 350, 170, 64, 24
 
