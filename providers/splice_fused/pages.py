@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
+_libc = cache(lambda: ctypes.CDLL(None))
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -32,7 +34,7 @@ def allocate_guarded(size: int) -> NDArray[np.uint8]:
     array = np.frombuffer(_map(-(-size // page) * page + 2 * page), np.uint8)
     array[:] = 0xFF
     for offset in (0, len(array) - page):
-        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(address(array) + offset), ctypes.c_size_t(page), 0):
+        if _libc().mprotect(ctypes.c_void_p(address(array) + offset), ctypes.c_size_t(page), 0):
             raise MemoryError("The system refused another guard page.")
     return array[len(array) - page - size : len(array) - page]
 

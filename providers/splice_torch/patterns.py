@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from onnx_ir import DataType, Value
-from torch.nn import functional
 
 import splice
 from splice_torch.calls import Call
-from splice_torch.ops import attention, matmul, norm
+from splice_torch.ops import activation, attention, matmul, norm
 from splice_torch.table import Kind, Operator
 
 Pattern = str | float | tuple[Any, ...] | list[Any]
@@ -122,7 +121,7 @@ _GELU = [("Mul", ("Mul", "x", _GATE), 0.5), ("Mul", ("Mul", "x", 0.5), _GATE), (
 _RULES: list[tuple[Pattern, Callable[[Found, _Matcher], Replacement | None]]] = [
     (_ATTENTION, _attention),
     (_LAYER_NORM, _layer_norm),
-    (_GELU, lambda found, _: (functional.gelu, [found["x"]], {})),
+    (_GELU, lambda found, _: (activation.fused_gelu, [found["x"]], {})),
     (("Add", ("MatMul", "x", "weights"), "bias"), _linear),
 ]
 _FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)

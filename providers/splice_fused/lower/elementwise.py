@@ -86,10 +86,9 @@ def leaky_relu(x: Expr, *, alpha: float) -> Expr:
     return (x < 0).where(x * number(alpha), x)
 
 
-@rule("PRelu", since=7)
-def prelu(b: Builder, x: Tensor, slope: Tensor) -> Tensor:
-    require_broadcast(slope, x.shape)
-    return b.map((x.load() < 0).where(x.load() * slope.load(), x.load()), x.shape)
+@formula("PRelu", since=7)
+def prelu(x: Expr, slope: Expr) -> Expr:
+    return (x < 0).where(x * slope, x)
 
 
 @formula("HardSigmoid")

@@ -68,6 +68,8 @@ def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int, red
 
 @op("ScatterND")
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
+    if updates.shape != indices.shape[:-1] + x.shape[indices.shape[-1] :]:
+        raise ValueError("its updates do not match its indices")
     return _scattered(x, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
 
 

@@ -22,6 +22,8 @@ def standardize(x: Array, axes: tuple[int, ...], epsilon: float) -> tuple[Array,
 
 
 def _per_channel(values: Array, x: Array) -> Array:
+    if x.ndim > 1 and values.shape[:1] != x.shape[1:2]:
+        raise ValueError(f"{list(values.shape)} is not one value per channel")
     return values.reshape(values.shape + (1,) * (x.ndim - 1 - values.ndim)).astype(x.dtype, copy=False)
 
 

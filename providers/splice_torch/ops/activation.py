@@ -54,6 +54,11 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return functional.gelu(x, approximate=approximate)
 
 
+def fused_gelu(x: Tensor) -> Tensor:
+    """torch's own, except where it would turn an infinity into NaN."""
+    return gelu(x) if x.is_cpu and x.numel() and not x.detach().max() < math.inf else functional.gelu(x)
+
+
 @op("Elu")
 def elu(x: Tensor, *, alpha: float) -> Tensor:
     return functional.elu(x, alpha)
@@ -136,7 +141,7 @@ def log_softmax(x: Tensor, *, axis: int) -> Tensor:
         return x
     peak, place = x.max(axis, keepdim=True)
     shifted = x - peak
-    return shifted - shifted.exp().scatter(axis, place, 0).sum(axis, keepdim=True).log1p()
+    return shifted - shifted.exp().scatter(axis, place, peak.detach() * 0).sum(axis, keepdim=True).log1p()
 
 
 def hardmax(x: Tensor, *, axis: int) -> Tensor:

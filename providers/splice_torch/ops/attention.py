@@ -24,8 +24,23 @@ def _joined(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
+def _finite(*tensors: Tensor) -> bool:
+    """torch's CPU kernel answers some rows of NaN with 0. On a device, looking would mean waiting."""
+    return not tensors[0].is_cpu or all(math.isfinite(x.detach().sum(dtype=torch.float32)) for x in tensors)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """A query that may see no key gives zeros."""
+    if not _finite(q, k):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+        if mask is not None:
+            scores = scores + (torch.where(mask, 0, -math.inf).to(q.dtype) if mask.dtype == torch.bool else mask)
+        return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
+    return _attend_finite(q, k, v, mask, scale)
+
+
+def _attend_finite(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     if mask is not None:
         mask = mask.expand(*q.shape[:-1], k.shape[-2])
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
@@ -37,10 +52,11 @@ def written_out(q: Tensor, keys: Tensor, v: Tensor, mask: Tensor | None, *, scal
     fits = mask is None or (
         mask.ndim <= 4 and all(a in (1, b) for a, b in zip(mask.shape[::-1], scores[::-1], strict=False))
     )
-    if not (fits and q.ndim == 4 and q.shape[:2] == keys.shape[:-2] == v.shape[:-2] and keys.numel()):
+    alike = q.ndim == 4 and q.shape[:2] == keys.shape[:-2] == v.shape[:-2]
+    if not (fits and alike and keys.numel() and _finite(q, keys)):
         weights = (q @ keys * scale if mask is None else q @ keys * scale + mask).softmax(-1)
         return (weights.nan_to_num(0) if zero_nan else weights) @ v
-    y = _attend(q, keys.mT, v, mask, scale)
+    y = _attend_finite(q, keys.mT, v, mask, scale)
     if zero_nan:  # Weights of 0 still pass a NaN of v on.
         return torch.where(y.isnan(), v.detach().sum(-2, keepdim=True) * 0, y)
     return y if mask is None else y + mask.detach().amax(-1, keepdim=True) * 0  # A row of -inf is NaN.
