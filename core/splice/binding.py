@@ -60,6 +60,9 @@ class IOBinding:
             raise InvalidArgument("There are no outputs yet. Bind them, and call session.run_with_iobinding.")
         return list(self._results)
 
+    def get_outputs_as_ortvaluevector(self) -> list[OrtValue]:
+        return self.get_outputs()
+
     def copy_outputs_to_cpu(self) -> list[Any]:
         arrays = [(value.numpy(), value._tensor) for value in self.get_outputs()]
         return [array.copy() if array is tensor and array is not None else array for array, tensor in arrays]
@@ -79,6 +82,11 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self._outputs, self._results = {}, None
+
+    @property
+    def _iobinding(self) -> IOBinding:
+        """Programs reach through onnxruntime's wrapper by this name."""
+        return self
 
     def _device(self, kind: str | Device, index: int) -> Device:
         return find_device(kind, index, (member.device for member in self._session._open().parts.members))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,17 +13,25 @@ from typing import Any
 import numpy as np
 
 from splice.contract import HOST, Device
+from splice.cores import usable_cores
+from splice.entries import NO_CPU_FALLBACK
 from splice.errors import InvalidArgument
 from splice.explanation import Explanation
 from splice.log import Log
+from splice.memory import few_collections
+from splice.model.context import Settings
 from splice.model.load import Source
 from splice.model.names import node_names
 from splice.model.prepare import Prepared, Preparer
 from splice.model.uploads import Uploads
-from splice.plan.compiler import Compiler
+from splice.options import Request, SessionOptions
+from splice.plan.compiler import Compiler, wanted_whole
 from splice.plan.place import Partitioner
 from splice.plan.steps import Plan, owned
-from splice.plugins.lineup import Member, blaming
+from splice.plugins.aliases import line_up
+from splice.plugins.config import built_in, load_config
+from splice.plugins.lineup import Member, blaming, start
+from splice.plugins.registry import FALLBACK, Registry
 from splice.signature import Port, check_feeds, declared_port, inferred_port, no_such_input, resized_port
 from splice.values import OrtValue
 from splice.wording import listed, shape_text, suggestion
@@ -37,6 +45,7 @@ class Parts:
 
     source: Source
     members: Sequence[Member]
+    named: Mapping[str, Mapping[str, Any]]
     preparer: Preparer
     partitioner: Partitioner
     log: Log
@@ -55,11 +64,11 @@ class Engine:
 
     def __init__(self, parts: Parts, shapes: Mapping[str, Port], before: Engine | None = None) -> None:
         self.parts = parts
-        self._resized = shapes
+        self.shapes = shapes
         graph, weights = parts.source.skeleton.graph, parts.source.weights
         ports = {info.name: declared_port(info) for info in graph.input} | dict(shapes)
         self.inputs = {name: port for name, port in ports.items() if name not in weights}
-        self._overridable = {name: port for name, port in ports.items() if name in weights}
+        self.overridable = {name: port for name, port in ports.items() if name in weights}
         self._warnings: dict[str, None] = {}
         # Not a method: plans keep it, and a cycle through them would outlive the session's last reference.
         self._warn = partial(_warn, self._warnings, parts.log)
@@ -75,7 +84,7 @@ class Engine:
         prepared = self._prepare(self._output_names, frozenset())
         self._conflicts = prepared.conflicts
         self.outputs = [
-            inferred_port(declared_port(info), value, bool(shapes))
+            inferred_port(declared_port(info), value, bool(shapes), self.inputs.values())
             for info, value in zip(graph.output, prepared.graph.outputs, strict=True)
         ]
         self._plan = self._build(prepared)
@@ -83,7 +92,8 @@ class Engine:
             self._rehearse()
         for warning in prepared.warnings:
             self._warn(warning)
-        parts.log(logging.DEBUG, self.explain())
+        if parts.log.wants(logging.DEBUG):
+            parts.log(logging.DEBUG, self.explain())
 
     def resized(self, shapes: Mapping[str, Sequence[Any]]) -> Engine:
         if not isinstance(shapes, Mapping):
@@ -92,26 +102,33 @@ class Engine:
             raise no_such_input(name, self.inputs)
         ports = {name: resized_port(self.inputs[name], shape) for name, shape in shapes.items()}
         try:
-            return Engine(self.parts, {**self._resized, **ports}, self)
+            return Engine(self.parts, {**self.shapes, **ports}, self)
         except (InvalidArgument, MemoryError) as error:
             asked = ", ".join(f"{name!r} as {shape_text(shape)}" for name, shape in shapes.items())
             raise InvalidArgument(f"The model cannot take {asked}, so the session is unchanged. {error}") from None
 
-    def explain(self) -> Explanation:
-        return Explanation(self._plan, list(self._warnings))
+    def explain(self, title: str = "") -> Explanation:
+        providers = [member.name for member in self.parts.members]
+        return Explanation(self._plan, list(self._warnings), title or self.parts.source.skeleton.graph.name, providers)
 
-    def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        feeds, sides = check_feeds(feeds, self.inputs, self._overridable)
+    def folded(self) -> Prepared:
+        """With the initializers that a feed may override left as they are."""
+        overridable = self.overridable if self.parts.source.skeleton.ir_version > 3 else ()
+        return self._prepare(self._output_names, frozenset(overridable))
+
+    def run(self, names: Iterable[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        names = [] if names is None else _names(names)
+        feeds, sides = check_feeds(feeds, self.inputs, self.overridable)
         given: set[int] = set()
-        if names is None and not sides and len(feeds) == len(self.inputs):
+        if not names and not sides and len(feeds) == len(self.inputs):
             return [owned(result, given) for result in self._plan.run(feeds)]
-        groups = self._look_up([] if names is None else names)
+        groups = self._look_up(names)
         results = self._results({name: HOST for group in groups for name in group}, feeds, sides)
         return [owned(results[group[0]] if len(group) == 1 else [results[n] for n in group], given) for group in groups]
 
     def run_to(self, devices: Mapping[str, Device], feeds: Mapping[str, Any]) -> list[OrtValue]:
         """Leave each named tensor on its device."""
-        feeds, sides = check_feeds(feeds, self.inputs, self._overridable)
+        feeds, sides = check_feeds(feeds, self.inputs, self.overridable)
         results, given = self._results(devices, feeds, sides), set[int]()
         types = {port.name: port.dtype for port in self.outputs}
         return [
@@ -122,13 +139,13 @@ class Engine:
         ]
 
     def check_feed(self, name: str, feed: Any) -> None:
-        ports = self.inputs | self._overridable
+        ports = self.inputs | self.overridable
         if name not in ports:
             raise no_such_input(name, self.inputs)
         check_feeds({name: feed}, {}, ports)
 
     def check_tensor_name(self, name: str) -> None:
-        if self._look_up([name]) != [[name]]:
+        if self._look_up(_names([name])) != [[name]]:
             raise InvalidArgument(f"{name!r} is a node. Bind one of its outputs: {listed(self._meanings[name])}.")
 
     def inner_tensors(self, outputs: Sequence[str] | None = None) -> dict[str, Maker]:
@@ -169,10 +186,6 @@ class Engine:
         self.run(None, feeds)
 
     def _look_up(self, names: Sequence[str]) -> list[list[str]]:
-        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-            raise InvalidArgument(
-                f"output_names must be a list of names, or None for all outputs, but is {names!r:.80}."
-            )
         for name in names:
             if name not in self._meanings:
                 raise InvalidArgument(
@@ -191,17 +204,48 @@ class Engine:
             return plan
 
     def _prepare(self, tensors: Sequence[str], overridden: frozenset[str]) -> Prepared:
-        fed = self.inputs | {name: self._overridable[name] for name in overridden}
+        fed = self.inputs | {name: self.overridable[name] for name in overridden}
         shapes = {name: port.shape for name, port in fed.items()}
-        return self.parts.preparer.prepare(self.parts.source, shapes, tensors, resized=bool(self._resized))
+        return self.parts.preparer.prepare(self.parts.source, shapes, tensors, resized=bool(self.shapes))
 
     def _build(self, prepared: Prepared) -> Plan:
-        start = time.perf_counter()
+        began = time.perf_counter()
         parts = self.parts
         plan = Compiler(parts.preparer, parts.members, parts.partitioner, self._warn, parts.uploads).plan(prepared)
-        nodes, seconds = len(prepared.graph.nodes), time.perf_counter() - start
+        nodes, seconds = len(prepared.graph.nodes), time.perf_counter() - began
         self.parts.log(logging.INFO, f"Compiled {nodes} nodes into {len(plan.steps)} steps in {seconds:.2f} s.")
         return plan
+
+
+def open_engine(
+    source: Callable[[], Source], options: SessionOptions, requests: Sequence[Request], shapes: Mapping[str, Port]
+) -> Engine:
+    """Start the providers, and only then load the model, so that a wrong name is reported at once."""
+    settings = Settings(
+        max(int(options.intra_op_num_threads), 0) or usable_cores(),
+        bool(options.bind_threads),
+        int(options.graph_optimization_level),
+        bool(options.enable_cpu_mem_arena),
+    )
+    registry = Registry(load_config(options.plugins_file), options.partitioner)
+    lineup = line_up(registry, requests, options.allow_fallback and options._entries.get(NO_CPU_FALLBACK) != "1")
+    try:
+        evaluator = start(Registry(built_in()).find(FALLBACK), {}).provider
+        preparer = Preparer(settings, evaluator, partial(wanted_whole, lineup.members))
+        log = Log(options.log_severity_level)
+        with few_collections():
+            return Engine(Parts(source(), lineup.members, lineup.named, preparer, registry.partition, log), shapes)
+    except BaseException:
+        for member in lineup.members:
+            member.close()
+        raise
+
+
+def _names(given: Iterable[str]) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise InvalidArgument(f"output_names must be a list of names, or None for all outputs, but is {given!r:.80}.")
+    return names
 
 
 def _warn(warnings: dict[str, None], log: Log, warning: str) -> None:

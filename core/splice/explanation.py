@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import copy
+import html
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from onnx_ir import Value
+
+from splice.model.order import reads
+from splice.page import render
 from splice.plan.steps import Compute, Plan
+from splice.wording import shape_text
 
 
 class Explanation:
-    """Which node runs where and why. Print it, or take `to_dict()`."""
+    """Which node runs where and why. Print it, show it in a notebook, or take `to_dict()` or `to_html()`."""
 
-    def __init__(self, plan: Plan, warnings: Sequence[str]) -> None:
+    def __init__(self, plan: Plan, warnings: Sequence[str], title: str = "", providers: Sequence[str] = ()) -> None:
+        self._title, self._providers = title, list(providers)
+        self._wiring = _wiring(plan)
         self._steps: list[dict[str, Any]] = [
             _partition(step)
             if isinstance(step, Compute)
@@ -40,6 +48,28 @@ class Explanation:
                 "warnings": self._warnings,
             }
         )
+
+    def to_html(self) -> str:
+        """One page, which needs no network, with the graph coloured by provider."""
+        return render({"title": self._title, "providers": self._providers, "warnings": self._warnings} | self._drawn())
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" style="width: 100%; height: 640px; border: 1px solid #ccc"'
+        return f'<div><iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe></div>'
+
+    def _drawn(self) -> dict[str, Any]:
+        wiring, declined, bodies = dict(self._wiring), defaultdict(list), defaultdict[str, dict[str, Any]](dict)
+        edges = wiring.pop("nodes")
+        for entry in self._declined:
+            declined[entry["node"]].append((entry["provider"], entry["reason"]))
+        for (owner, attribute), body in self._bodies.items():
+            bodies[owner][attribute] = body._drawn()
+
+        def node(plain: dict[str, Any]) -> dict[str, Any]:
+            return plain | edges[name := plain["name"]] | {"declined": declined[name], "bodies": bodies[name]}
+
+        steps = [step | {"nodes": list(map(node, step["nodes"]))} if "nodes" in step else step for step in self._steps]
+        return wiring | {"steps": steps}
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -80,6 +110,23 @@ def _partition(step: Compute) -> dict[str, Any]:
     notes = {node: {"note": claim.note} for claim in step.partition.claims if claim.note for node in claim.nodes}
     nodes = [{"name": node.name, "op_type": node.op_type, **notes.get(node, {})} for node in step.partition.nodes]
     return {"provider": step.member.name, "device": step.member.device.name, "nodes": nodes}
+
+
+def _wiring(plan: Plan) -> dict[str, Any]:
+    """What the drawing needs beyond `to_dict`, as plain data, so that an explanation keeps no weights alive."""
+    nodes, types = {}, {}
+    for node in (node for step in plan.steps if isinstance(step, Compute) for node in step.partition.nodes):
+        sides = {"reads": reads(node), "writes": [value for value in node.outputs if value.name]}
+        nodes[node.name] = {side: [value.name for value in values] for side, values in sides.items()}
+        types.update({value.name: _type(value) for values in sides.values() for value in values})
+    return {"inputs": list(plan.feeds), "outputs": list(plan.output_names), "nodes": nodes, "types": types}
+
+
+def _type(value: Value) -> str:
+    dims = (dim if isinstance(dim, int) else dim.value for dim in value.shape or ())
+    shape = shape_text(None if str(dim).startswith("_d") else dim for dim in dims)  # Inference's own names say nothing.
+    kind = value.dtype.name.lower() if value.dtype else ""
+    return "constant " * (value.const_value is not None) + kind + shape * (value.shape is not None)
 
 
 def _count(number: int, noun: str) -> str:

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+from splice.defaults import defaults
+
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
 
@@ -12,6 +14,9 @@ class Log:
 
     severity: int
 
+    def wants(self, level: int) -> bool:
+        return level >= _LEVELS[defaults.severity if self.severity < 0 else self.severity]
+
     def __call__(self, level: int, message: object) -> None:
-        if level >= _LEVELS[2 if self.severity < 0 else self.severity]:
+        if self.wants(level):
             logging.getLogger("splice").log(level, "%s", message)

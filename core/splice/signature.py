@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
@@ -30,6 +30,23 @@ class NodeArg:
 
 
 @dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def metadata_of(model: onnx.ModelProto) -> ModelMetadata:
+    version = model.model_version if model.HasField("model_version") else 2**63 - 1  # onnxruntime's "none".
+    texts = model.producer_name, model.graph.name, model.domain, model.doc_string, model.graph.doc_string
+    return ModelMetadata(*texts, version, {entry.key: entry.value for entry in model.metadata_props})
+
+
+@dataclass(frozen=True)
 class Port:
     name: str
     type: str
@@ -54,7 +71,7 @@ def declared_port(info: onnx.ValueInfoProto) -> Port:
     except (KeyError, ValueError):
         raise InvalidModel(f"{info.name!r} has a type that the installed onnx does not know. Upgrade onnx.") from None
     dims = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _dim_name(dim.dim_param)
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     )
     element = None
@@ -64,8 +81,8 @@ def declared_port(info: onnx.ValueInfoProto) -> Port:
     return Port(info.name, text, dtype, dims if tensor.HasField("shape") else None, element)
 
 
-def inferred_port(declared: Port, value: ir.Value, resized: bool) -> Port:
-    """An output as inference found it, under the model's own names for the dimensions that stay open."""
+def inferred_port(declared: Port, value: ir.Value, resized: bool, inputs: Iterable[Port]) -> Port:
+    """An output as inference found it. A dimension that stays open has the model's name for it, or an input's."""
     port = declared
     if isinstance(value.type, ir.TensorType) and value.dtype:
         port = replace(port, type=f"tensor({value.dtype.name.lower()})", dtype=value.dtype.numpy())
@@ -74,12 +91,12 @@ def inferred_port(declared: Port, value: ir.Value, resized: bool) -> Port:
         return replace(port, shape=names)
     if names is None or len(names) != len(value.shape):
         names = (None,) * len(value.shape)
-    dims = (dim if isinstance(dim, int) else name for dim, name in zip(value.shape, names, strict=True))
+    known = {dim for each in inputs for dim in each.shape or ()}
+    dims = (
+        dim if isinstance(dim, int) else name or (dim.value if dim.value in known else None)
+        for dim, name in zip(value.shape, names, strict=True)
+    )
     return replace(port, shape=tuple(dims))
-
-
-def _dim_name(name: str) -> str | None:
-    return None if name in ("", "?") else name
 
 
 def _type_text(kind: onnx.TypeProto) -> str:
@@ -211,8 +228,12 @@ def _to_array(feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
     try:
         array = np.asarray(_shared(feed, port))
         if isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic):
-            if array.size == 0 or (dtype.kind == "f" and array.dtype.kind in "fiu"):
+            if array.size == 0 or (dtype.kind == "f" and array.dtype.kind in "biuf"):
                 return array.astype(dtype)
+            if dtype.kind in "biu" and array.dtype.kind in "biuf":
+                with np.errstate(invalid="ignore"):
+                    if ((converted := array.astype(dtype)) == array).all():
+                        return converted
             if dtype.kind in "iu" and array.dtype.kind in "iu":
                 return np.array(array.tolist(), dtype)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:

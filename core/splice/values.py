@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
+from splice.missing import naming_what_it_lacks
 from splice.plugins.devices import find_device
 from splice.plugins.lineup import blaming
 from splice.wording import shape_text
@@ -22,6 +23,7 @@ from splice.wording import shape_text
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 
 
+@naming_what_it_lacks
 class OrtValue:
     """A tensor in the host's memory or a device's. It is fed and bound like an array, without a copy.
 
@@ -34,7 +36,7 @@ class OrtValue:
 
     @staticmethod
     def ortvalue_from_numpy(
-        numpy_obj: NDArray[Any], /, device_type: str | Device = "cpu", device_id: int = 0
+        numpy_obj: NDArray[Any], /, device_type: str | Device = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         """On the host it shares the array's memory. On a device it is a copy."""
         if not isinstance(numpy_obj, np.ndarray):
@@ -46,8 +48,20 @@ class OrtValue:
             return OrtValue(device.upload(array), device, array.dtype)
 
     @staticmethod
+    def ortvalue_from_numpy_with_onnx_type(data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
+        """The array's bits as another type of the same width, such as uint16 as bfloat16."""
+        dtype = numpy_type(onnx_element_type)
+        if not isinstance(data, np.ndarray) or data.itemsize != dtype.itemsize or "O" in (data.dtype.kind, dtype.kind):
+            raise InvalidArgument(f"Only an array of {dtype.itemsize}-byte numbers can be read as {dtype}.")
+        return OrtValue(data.view(dtype))
+
+    @staticmethod
     def ortvalue_from_shape_and_type(
-        shape: Sequence[int], element_type: Any, device_type: str | Device = "cpu", device_id: int = 0
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str | Device = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         """Zeros. `element_type` is a numpy type or an ONNX type's number."""
         zeros = np.zeros(_checked_shape(shape), numpy_type(element_type))
@@ -142,6 +156,11 @@ class OrtValue:
     def __repr__(self) -> str:
         content = f"{self._dtype().name}{shape_text(self.shape())}" if self.is_tensor() else type(self._tensor).__name__
         return f"OrtValue({content} on {self._device.name})"
+
+    @property
+    def _ortvalue(self) -> OrtValue:
+        """Programs reach through onnxruntime's wrapper by this name."""
+        return self
 
     def _array(self) -> NDArray[Any]:
         if not self.is_tensor():

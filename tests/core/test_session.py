@@ -217,7 +217,7 @@ def test_providers_follow_the_order_of_append_and_numpy_comes_last_unless_forbid
         ([("fused", {"speed": 11})], {}, "'speed'.*options are: 'target'"),
         (["numpy", "numpy"], {}, "twice"),
         ([3], {}, "name, a ProviderSpec"),
-        ([], {"intra_op_num_threads": -1}, "intra_op_num_threads"),
+        ([], {"intra_op_num_threads": -2}, "intra_op_num_threads"),
         ([], {"log_severity_level": 9}, "log_severity_level"),
         ([], {"graph_optimization_level": "all"}, "graph_optimization_level"),
     ],

@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = _model(command("explain", commands.explain, "show partitions, transfers and declined nodes"))
     explain.add_argument("--json", action="store_true", help="print JSON")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="save a page that draws the graph")
 
     bench = _timing(command("bench", commands.bench, "time a model, perhaps beside another runtime"))
     bench.add_argument("--against", nargs="+", action="extend", default=[], choices=["onnxruntime", "openvino"])

@@ -39,7 +39,13 @@ def explain(arguments: Namespace) -> None:
     options = SessionOptions(log_severity_level=3)  # The explanation holds the warnings.
     with InferenceSession(arguments.model, options, arguments.provider) as session:
         explanation = session.explain()
-    print(json.dumps(explanation.to_dict(), indent=2) if arguments.json else explanation)
+    if arguments.html:
+        with new_file(arguments.html) as file:
+            file.write(explanation.to_html().encode())
+    if arguments.json:
+        print(json.dumps(explanation.to_dict(), indent=2))
+    else:
+        print(f"Wrote {arguments.html}" if arguments.html else explanation)
 
 
 def _timed_session(arguments: Namespace) -> InferenceSession:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,62 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from splice.contract import Timing
-from splice.errors import Unsupported
 from splice.files import new_file
-from splice.plan.steps import Compute, Transfer
+from splice.plan.timing import Record, Stopwatch, supervised
 from splice.session import InferenceSession
-from splice.signature import check_feeds
 from splice.wording import listed
-
-Record = tuple[str, Timing]
-"""With its provider."""
 
 
 def measure(session: InferenceSession, feeds: Mapping[str, Any], runs: int) -> list[Record]:
     """Each kernel's median, in running order."""
     session.run(None, feeds)
-    engine, rounds = session._open(), list[list[Record]]()
+    rounds = []
     for _ in range(runs):
-        records: list[Record] = []
-        timed = [_Timed(step, records) for step in engine._plan.steps]
-        replace(engine._plan, steps=timed).run(check_feeds(feeds, engine.inputs, {})[0])  # type: ignore[arg-type]
-        rounds.append(records)
+        with supervised(None, stopwatch := Stopwatch()):
+            session.run(None, feeds)
+        rounds.append(stopwatch.records)
     alike = [each for each in rounds if len(each) == len(rounds[0])]
     return [
         (same[0][0], replace(same[0][1], seconds=statistics.median(timing.seconds for _, timing in same)))
         for same in zip(*alike, strict=True)
     ]
-
-
-class _Timed:
-    def __init__(self, step: Transfer | Compute, records: list[Record]) -> None:
-        self._step, self._records, self.reads, self.writes = step, records, step.reads, step.writes
-
-    def run(self, inputs: list[Any]) -> Sequence[Any]:
-        step, start = self._step, time.perf_counter()
-        if isinstance(step, Compute) and (profile := getattr(step.kernel, "profile", None)):
-            try:
-                outputs, timings = profile(inputs)
-                self._records += [(step.member.name, timing) for timing in timings]
-                return outputs
-            except Unsupported:
-                start = time.perf_counter()
-        outputs = step.run(inputs)
-        if isinstance(step, Transfer):
-            size = sum(getattr(each, "nbytes", 0) for each in (*inputs, *outputs)[:1])
-            self._records.append(
-                ("", Timing(f"To {step.target.name}", [step.tensor], time.perf_counter() - start, 0, size))
-            )
-            return outputs
-        if wait := step.member.device.wait:
-            for output in outputs:
-                wait(output)
-        nodes = step.partition.nodes
-        name = listed(dict.fromkeys(node.op_type for node in nodes), 3).replace("'", "")
-        self._records.append(
-            (step.member.name, Timing(name, [str(n.name) for n in nodes], time.perf_counter() - start))
-        )
-        return outputs
 
 
 def table(records: Sequence[Record], top: int) -> Iterator[str]:

@@ -16,7 +16,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
+from splice.entries import NO_ORT_FORMAT
+from splice.errors import InvalidArgument, InvalidModel, InvalidProtobuf, NoSuchFile
 from splice.model import mapped
 from splice.model.external import read_external
 from splice.model.gradient import expand_gradients
@@ -30,6 +31,10 @@ _SIGNATURES = {
 }
 
 
+class _NotAModel(InvalidArgument, TypeError):
+    """onnxruntime raises a TypeError."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A model as it was loaded. Every plan of a session starts from it and shares its weights."""
@@ -39,10 +44,11 @@ class Source:
     weights: Mapping[str, NDArray[Any]]
 
 
-def load(model: ModelArgument) -> Source:
+def load(model: ModelArgument, given: Mapping[str, NDArray[Any]] | None = None, folder: str = "") -> Source:
+    """`given` replaces initializers. `folder` has the external data of a model that comes as bytes."""
     large: dict[int, NDArray[np.uint8]] = {}
     if isinstance(model, bytes | bytearray | memoryview):
-        proto, path = _parse(bytes(model), "The data"), None
+        proto, path = _parse(bytes(model), "The data"), Path(folder, "model.onnx") if folder else None
     elif isinstance(model, str | os.PathLike):
         path = Path(model)
         data = None
@@ -51,11 +57,11 @@ def load(model: ModelArgument) -> Source:
                 data, large = mapped.without_large_tensors(file)
         proto = _parse(data or _read(path), str(path))
     else:
-        raise InvalidArgument(
+        raise _NotAModel(
             f"The model must be a path or bytes, but got {type(model).__name__}. "
             f"For an onnx.ModelProto, pass model.SerializeToString()."
         )
-    weights = detach_weights(proto.graph, path, large)
+    weights = detach_weights(proto.graph, path, large, given)
     for root in (proto.graph, *proto.functions):
         for graph in graphs_of(root):
             _make_self_contained(graph, path)
@@ -70,24 +76,28 @@ def _read(path: Path) -> bytes:
     except (FileNotFoundError, NotADirectoryError):
         raise NoSuchFile(f"The model {path} does not exist. Check the path.") from None
     except IsADirectoryError:
-        raise InvalidModel(f"{path} is a folder. Name the .onnx file in it.") from None
+        raise InvalidProtobuf(f"{path} is a folder. Name the .onnx file in it.") from None
     except (OSError, ValueError) as error:
         raise InvalidArgument(f"The model {str(path)[:200]!r} cannot be read: {error}") from None
 
 
 def _parse(data: bytes, name: str) -> onnx.ModelProto:
     if not data:
-        raise InvalidModel(f"{name} is empty. Export or download the model again.")
+        raise InvalidProtobuf(f"{name} is empty. Export or download the model again.")
     try:
         proto = onnx.ModelProto.FromString(data)
         if proto.HasField("graph") and all(map(_has_readable_names, graphs_of(proto.graph))):
             return proto
     except DecodeError:
         pass
+    if data[4:8] == b"ORTM":
+        raise InvalidProtobuf(f"{name} is in onnxruntime's own format. {NO_ORT_FORMAT}")
     for signature, diagnosis in _SIGNATURES.items():
         if data[:64].lstrip().startswith(signature):
-            raise InvalidModel(f"{name} {diagnosis}")
-    raise InvalidModel(f"{name} is not an ONNX model, or is damaged or cut short. Export or download the model again.")
+            raise InvalidProtobuf(f"{name} {diagnosis}")
+    raise InvalidProtobuf(
+        f"{name} is not an ONNX model, or is damaged or cut short. Export or download the model again."
+    )
 
 
 def _has_readable_names(graph: onnx.GraphProto) -> bool:
@@ -99,17 +109,33 @@ def _has_readable_names(graph: onnx.GraphProto) -> bool:
 
 
 def detach_weights(
-    graph: onnx.GraphProto, model: Path | None, large: Mapping[int, NDArray[np.uint8]] | None = None
+    graph: onnx.GraphProto,
+    model: Path | None,
+    large: Mapping[int, NDArray[np.uint8]] | None = None,
+    given: Mapping[str, NDArray[Any]] | None = None,
 ) -> dict[str, NDArray[Any]]:
     """`large` has the data that was left out of some initializers, by their number."""
     weights, mappings = {}, dict[Path, mapped.Mapping | None]()
     for i, tensor in enumerate(graph.initializer):
+        if given and tensor.name in given:
+            weights[tensor.name] = _replacement(tensor, given[tensor.name])
+            continue
         external = tensor.data_location == onnx.TensorProto.EXTERNAL
         data = read_external(tensor, model, mappings) if external else (large or {}).get(i)
         weights[tensor.name] = _array(tensor, model, data)
     weights |= {sparse.values.name: _dense(sparse, model) for sparse in graph.sparse_initializer}
     del graph.initializer[:], graph.sparse_initializer[:]
     return weights
+
+
+def _replacement(tensor: onnx.TensorProto, array: NDArray[Any]) -> NDArray[Any]:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if (array.dtype, array.shape) != (dtype, tuple(tensor.dims)):
+        raise InvalidArgument(
+            f"The initializer {tensor.name!r} is {dtype}{list(tensor.dims)}, and the options replace it with "
+            f"{array.dtype}{list(array.shape)}. Match its type and shape."
+        )
+    return array
 
 
 def detach_constants(graph: onnx.GraphProto) -> dict[str, NDArray[Any]]:

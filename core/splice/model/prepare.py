@@ -92,7 +92,7 @@ def _prepare(
     for name in weights.keys() - shapes.keys():
         _make_constant(values[name], weights[name], ctx)
     for name, dims in shapes.items():
-        values[name].shape = None if dims is None else ir.Shape(dims)
+        values[name].shape = None if dims is None else ir.Shape([None if dim == "?" else dim for dim in dims])
 
     wanted = [values[name] for name in outputs]
     nodes = needed_nodes(graph, wanted)

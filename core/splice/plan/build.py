@@ -87,7 +87,7 @@ def _wire(
     frees: list[list[int]] = [[] for _ in wiring.steps]
     for slot in last_use.keys() - set(results):
         frees[last_use[slot]].append(slot)
-    return Plan(wiring.slots, feeds, wiring.steps, frees, results)
+    return Plan(wiring.slots, feeds, wiring.steps, frees, results, [str(value.name) for value in graph.outputs])
 
 
 @dataclass

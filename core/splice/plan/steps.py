@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from splice.contract import HOST, Device, Kernel, Partition
-from splice.errors import InvalidArgument, PluginError, SpliceError, Unsupported
+from splice.errors import InvalidArgument, NodeFailure, PluginError, SpliceError, Terminated, Unsupported
+from splice.options import RunOptions
 from splice.plugins.lineup import Member, blaming, failure
 
 _ARRAYS = (np.ndarray, np.generic)
@@ -54,13 +56,35 @@ class Compute:
                     outputs = self.kernel(inputs)
         except Unsupported as refusal:
             return self.fall_back(inputs, refusal)
-        except SpliceError:
+        except SpliceError as error:
+            if type(error) is InvalidArgument:
+                raise NodeFailure(*error.args) from error.__cause__
             raise
         except Exception as error:
             raise failure(self.member.name, "running", self.partition.nodes, error) from error
         if not isinstance(outputs, (list, tuple)) or len(outputs) != len(self.writes):
             raise PluginError(f"A kernel of provider {self.member.name!r} must return a list of {len(self.writes)}.")
         return outputs
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """For a run that may be stopped or is timed. It reaches the plans of bodies too, whichever kernel runs them."""
+
+    options: RunOptions | None
+    run_step: Callable[[Transfer | Compute, list[Any]], Sequence[Any]] | None = None
+
+    def check(self) -> None:
+        if self.options and self.options.terminate:
+            raise Terminated("The run was stopped, because RunOptions.terminate is set. Clear it to run again.")
+
+    def run(self, step: Transfer | Compute, inputs: list[Any]) -> Sequence[Any]:
+        outputs = self.run_step(step, inputs) if self.run_step else step.run(inputs)
+        self.check()
+        return outputs
+
+
+supervision: ContextVar[Supervision | None] = ContextVar("supervision", default=None)
 
 
 @dataclass(frozen=True)
@@ -72,6 +96,7 @@ class Plan:
     frees: Sequence[Sequence[int]]
     """For each step, the slots that nothing reads after it."""
     outputs: Sequence[int]
+    output_names: Sequence[str]
     rewired: Callable[[Sides, tuple[Device | None, ...]], Plan] | None = None
     """The same kernels, for feeds that lie on devices and outputs that are to stay on them (None: unwanted)."""
     declines: Mapping[tuple[str, str], str] = field(default_factory=dict)
@@ -80,13 +105,17 @@ class Plan:
     """By node name and attribute."""
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        slots = list(self.slots)
+        slots, watch = list(self.slots), supervision.get()
+        if watch:
+            watch.check()
         for name, slot in self.feeds.items():
             slots[slot] = feeds[name]
         for step, frees in zip(self.steps, self.frees, strict=True):
-            for slot, value in zip(step.writes, step.run([slots[slot] for slot in step.reads]), strict=True):
+            values: Any = [slots[slot] for slot in step.reads]
+            values = watch.run(step, values) if watch else step.run(values)
+            for slot, value in zip(step.writes, values, strict=True):
                 slots[slot] = value
-            value = None
+            value = values = None
             for slot in frees:
                 slots[slot] = None
         return [slots[slot] for slot in self.outputs]

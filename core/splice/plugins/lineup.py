@@ -59,6 +59,7 @@ def resolve(registry: Registry, request: Request) -> tuple[ProviderSpec, dict[st
 
 
 def start_lineup(registry: Registry, requests: Sequence[Request], allow_fallback: bool) -> list[Member]:
+    """One member for each request, and then the fallback if it was not among them."""
     requests = requests or [(name, {}) for name in registry.config.order if allow_fallback or name != FALLBACK]
     chosen = [resolve(registry, request) for request in requests]
     if allow_fallback and registry.is_enabled(FALLBACK) and all(spec.name != FALLBACK for spec, _ in chosen):

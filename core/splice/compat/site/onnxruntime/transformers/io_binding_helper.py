@@ -1,0 +1,3 @@
+from splice.compat.type_helper import TypeHelper
+
+__all__ = ["TypeHelper"]

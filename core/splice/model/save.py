@@ -1,0 +1,76 @@
+"""Write a model as standard ONNX, whole or not at all."""
+
+from __future__ import annotations
+
+import secrets
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from splice.errors import InvalidArgument
+from splice.files import new_file
+from splice.model.load import Source
+from splice.model.mapped import reading
+from splice.model.prepare import Prepared
+
+MOST_EMBEDDED = 2**31 - (1 << 20)  # protobuf reads no message of 2 GiB.
+_ALIGNMENT = 64
+
+
+def folded_source(prepared: Prepared) -> Source:
+    """Only the nodes that will run, and the constants that they read."""
+    model = onnx.ModelProto()
+    model.CopyFrom(prepared.source.skeleton)
+    graph, constants, original = model.graph, prepared.context.constants, prepared.source.weights
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(map(ir.serde.serialize_node, prepared.graph.nodes))
+    weights = {str(value.name): constants[value] for value in prepared.graph.inputs if value in constants}
+    inputs = [info for info in graph.input if model.ir_version > 3 or info.name not in original]
+    weights |= {
+        info.name: prepared.source.weights[info.name] for info in inputs if info.name in prepared.source.weights
+    }
+    del graph.input[:]
+    graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 4)  # Before that, every initializer had to be an input.
+    return Source(model, weights)
+
+
+def whole_model(source: Source) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    model.CopyFrom(source.skeleton)
+    for name, array in source.weights.items():
+        with reading(array):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
+def save(source: Source, path: Path, data_name: str = "", least_external: int = 1024) -> None:
+    """Large weights go to a second file if it is named, or if they must.
+
+    A file that is not named gets a new name each time, so that the model it replaces stays whole until the end.
+    """
+    size = source.skeleton.ByteSize() + sum(array.nbytes + 64 for array in source.weights.values())
+    if not data_name and size > MOST_EMBEDDED:
+        data_name = f"{path.name}.{secrets.token_hex(4)}.data"
+    if data_name and (Path(data_name).name != data_name or data_name in ("..", path.name)):
+        raise InvalidArgument(f"External data goes beside the model, so {data_name!r} must be another file's name.")
+    outside = {
+        name: array
+        for name, array in source.weights.items()
+        if data_name and array.nbytes >= least_external and array.dtype.kind not in "OSU"
+    }
+    model = whole_model(Source(source.skeleton, {n: a for n, a in source.weights.items() if n not in outside}))
+    if outside:
+        with new_file(path.parent / data_name) as file:
+            for name, array in outside.items():
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                with reading(array):
+                    tensor, offset = ir.Tensor(array), file.tell()
+                    length = file.write(tensor.tobytes())
+                record = model.graph.initializer.add(name=name, data_type=int(tensor.dtype), dims=array.shape)
+                record.data_location = onnx.TensorProto.EXTERNAL
+                for key, value in (("location", data_name), ("offset", offset), ("length", length)):
+                    record.external_data.add(key=key, value=str(value))
+    with new_file(path) as file:
+        file.write(model.SerializeToString())
