@@ -28,9 +28,9 @@ from splice.options import Request, SessionOptions
 from splice.plan.compiler import Compiler, wanted_whole
 from splice.plan.place import Partitioner
 from splice.plan.steps import Plan, owned
-from splice.plugins.aliases import line_up
+from splice.plugins.aliases import Lineup, line_up
 from splice.plugins.config import built_in, load_config
-from splice.plugins.lineup import Member, blaming, start
+from splice.plugins.lineup import Member, blaming, close_all, start
 from splice.plugins.registry import FALLBACK, Registry
 from splice.signature import Port, check_feeds, declared_port, inferred_port, no_such_input, resized_port
 from splice.values import OrtValue
@@ -217,27 +217,33 @@ class Engine:
         return plan
 
 
-def open_engine(
-    source: Callable[[], Source], options: SessionOptions, requests: Sequence[Request], shapes: Mapping[str, Port]
-) -> Engine:
-    """Start the providers, and only then load the model, so that a wrong name is reported at once."""
+def start_providers(options: SessionOptions, requests: Sequence[Request]) -> tuple[Lineup, Partitioner]:
+    registry = Registry(load_config(options.plugins_file), options.partitioner)
+    allow_fallback = options.allow_fallback and options._entries.get(NO_CPU_FALLBACK) != "1"
+    return line_up(registry, requests, allow_fallback), registry.partition
+
+
+def make_preparer(options: SessionOptions, members: Sequence[Member]) -> Preparer:
     settings = Settings(
         max(int(options.intra_op_num_threads), 0) or usable_cores(),
         bool(options.bind_threads),
         int(options.graph_optimization_level),
         bool(options.enable_cpu_mem_arena),
     )
-    registry = Registry(load_config(options.plugins_file), options.partitioner)
-    lineup = line_up(registry, requests, options.allow_fallback and options._entries.get(NO_CPU_FALLBACK) != "1")
+    return Preparer(settings, start(Registry(built_in()).find(FALLBACK), {}).provider, partial(wanted_whole, members))
+
+
+def open_engine(
+    source: Callable[[], Source], options: SessionOptions, requests: Sequence[Request], shapes: Mapping[str, Port]
+) -> Engine:
+    """Start the providers, and only then load the model, so that a wrong name is reported at once."""
+    lineup, partitioner = start_providers(options, requests)
     try:
-        evaluator = start(Registry(built_in()).find(FALLBACK), {}).provider
-        preparer = Preparer(settings, evaluator, partial(wanted_whole, lineup.members))
-        log = Log(options.log_severity_level)
+        preparer, log = make_preparer(options, lineup.members), Log(options.log_severity_level)
         with few_collections():
-            return Engine(Parts(source(), lineup.members, lineup.named, preparer, registry.partition, log), shapes)
+            return Engine(Parts(source(), lineup.members, lineup.named, preparer, partitioner, log), shapes)
     except BaseException:
-        for member in lineup.members:
-            member.close()
+        close_all(lineup.members)
         raise
 
 

@@ -53,6 +53,14 @@ class Terminated(Fail, RuntimeError):
     """The run was stopped by `RunOptions.terminate`. The session stays usable."""
 
 
+class NotFinite(Fail, FloatingPointError):
+    """A loss or a gradient is infinite or NaN. The step changed nothing."""
+
+
+class InvalidCheckpoint(SpliceError, ValueError):
+    """The file is not a checkpoint, is damaged, or is from a later Splice."""
+
+
 class PluginError(SpliceError, RuntimeError):
     """A plugin could not be loaded, or broke the contract."""
 

@@ -17,19 +17,18 @@ from typing import Any, Self, TypeVar
 from splice import entries
 from splice.binding import IOBinding
 from splice.contract import HOST, Device
-from splice.defaults import defaults
 from splice.engine import Engine, open_engine
 from splice.errors import InvalidArgument, SessionClosed
 from splice.explanation import Explanation
 from splice.memory import release_memory
 from splice.missing import naming_what_it_lacks
-from splice.model.load import ModelArgument, Source, load
-from splice.model.overrides import fix_dimensions, seed_random_nodes
+from splice.model.load import ModelArgument, Source
+from splice.model.overrides import load_as_asked
 from splice.model.save import folded_source, save, whole_model
 from splice.options import Request, RunOptions, SessionOptions, check_options
 from splice.plan.timing import Stopwatch, supervised
 from splice.plugins.aliases import ProviderArgument, read_requests
-from splice.plugins.lineup import Member
+from splice.plugins.lineup import close_all
 from splice.profiler import Profiler
 from splice.signature import ModelMetadata, NodeArg, Port, metadata_of
 from splice.values import OrtValue
@@ -67,11 +66,11 @@ class InferenceSession:
         check_options(options)
         self._model_path = os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         requests = read_requests(providers, provider_options) or options._providers
-        self._begin(copy.copy(options), requests, partial(_load, path_or_bytes, options), {})
+        self._begin(copy.copy(options), requests, partial(load_as_asked, path_or_bytes, options), {})
         if options.optimized_model_filepath:
-            name, least = options._entries.get(entries.SAVED_DATA_FILE), options._entries.get(entries.SAVED_DATA_LEAST)
+            data, least = options._entries.get(entries.SAVED_DATA_FILE), options._entries.get(entries.SAVED_DATA_LEAST)
             source = folded_source(self._open().folded())
-            save(source, Path(options.optimized_model_filepath), name or "", int(least or 1024))
+            save(source, Path(options.optimized_model_filepath), data or "", int(least or 1024))
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that every run must feed. Initializers are not among them."""
@@ -241,7 +240,7 @@ class InferenceSession:
         self._engine = engine = open_engine(source, self._sess_options, requests, shapes)
         self._requests = requests
         self._retire()
-        self._closers = [weakref.finalize(self, _close, engine.parts.members)]
+        self._closers = [weakref.finalize(self, close_all, engine.parts.members)]
         # Programs read these attributes of onnxruntime's.
         self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
         self._inputs_meta, self._outputs_meta = self.get_inputs(), self.get_outputs()
@@ -283,16 +282,3 @@ class InferenceSession:
         if (engine := self._engine) is None:
             raise SessionClosed("The session is closed. Create a new InferenceSession.")
         return engine
-
-
-def _load(model: ModelArgument, options: SessionOptions) -> Source:
-    source = load(model, options._weights, options._entries.get(entries.DATA_FOLDER, ""))
-    fix_dimensions(source.skeleton, options._sizes, options._denoted_sizes)
-    if defaults.seed is not None:
-        seed_random_nodes(source.skeleton, defaults.seed)
-    return source
-
-
-def _close(members: Sequence[Member]) -> None:
-    for member in members:
-        member.close()

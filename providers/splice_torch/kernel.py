@@ -18,7 +18,7 @@ from splice_torch.replay import Replays
 from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads
 
 
-def _without_autocast(kind: str) -> Any:
+def without_autocast(kind: str) -> Any:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
@@ -29,7 +29,7 @@ class CpuKernel:
         self._program, self._fed, self._threads = program, fed, threads
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        with limited_threads(self._threads), CPU_PRECISION.at("ieee"), _without_autocast("cpu"), torch.inference_mode():
+        with limited_threads(self._threads), CPU_PRECISION.at("ieee"), without_autocast("cpu"), torch.inference_mode():
             return list(map(to_array, self._program([from_array(inputs[i]) for i in self._fed])))
 
 
@@ -63,7 +63,7 @@ class DeviceKernel:
             torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext(),
             limited_threads(self._threads),
             CUDA_PRECISION.at(self._precision),
-            _without_autocast("cuda"),
+            without_autocast("cuda"),
             typed_exhaustion(self._device),
             torch.no_grad(),
         ):

@@ -92,7 +92,8 @@ def _attention(found: Found, m: _Matcher) -> Replacement | None:
 
 def _linear(found: Found, m: _Matcher) -> Replacement | None:
     weights, bias = (found[name].shape for name in ("weights", "bias"))
-    if any(m.ctx.constant(found[name]) is None for name in ("weights", "bias")) or len(weights) != 2:
+    given = all(m.ctx.constant(found[name]) is not None or found[name].is_graph_input() for name in ("weights", "bias"))
+    if not given or weights is None or bias is None or len(weights) != 2 or not weights.is_static():
         return None
     return (matmul.linear, [found["x"], found["weights"], found["bias"]], {}) if bias == weights[1:] else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ import splice
 import splice_torch.ops  # noqa: F401  Fills the table.
 from splice.errors import InvalidArgument
 from splice_torch import claims, patterns
-from splice_torch.calls import calls_of
+from splice_torch.calls import Call, calls_of
 from splice_torch.kernel import CpuKernel, DeviceKernel
 from splice_torch.memory import CPU, as_splice_device, typed_exhaustion
-from splice_torch.program import Builder, Side
+from splice_torch.program import Builder, Program, Side
 from splice_torch.reuse import reusing
 from splice_torch.settings import limited_threads
 
@@ -42,7 +42,21 @@ class TorchProvider:
         return claims.claim(free, ctx, self._nodes)
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
-        calls = calls_of(partition, ctx)
+        program, fed, on_host = self._program(partition, calls_of(partition, ctx), ctx)
+        if self._device == CPU:
+            return CpuKernel(program, fed, ctx.threads)
+        return DeviceKernel(program, fed, on_host, ctx.threads, self._graphs, self._tf32)
+
+    def _for_training(self, watched: Collection[str], normalising: Collection[str]) -> splice.Provider:
+        """For `splice.training`, which reaches providers by name like the rest of the core."""
+        from splice_torch.training import TrainingProvider
+
+        return TrainingProvider(self._device, watched, normalising)
+
+    def _program(
+        self, partition: splice.Partition, calls: list[Call], ctx: splice.Context
+    ) -> tuple[Program, list[int], tuple[list[bool], list[bool]]]:
+        """With the positions of the inputs that it takes, and which of those and of its outputs are on the host."""
         if ctx.optimization_level >= splice.GraphOptimizationLevel.ORT_ENABLE_EXTENDED:
             calls = list(reusing(patterns.fuse(calls, partition.outputs, ctx), partition.outputs))
         fed = []
@@ -59,10 +73,7 @@ class TorchProvider:
         inputs, outputs = sided(partition.inputs[i] for i in fed), sided(partition.outputs)
         with limited_threads(ctx.threads), typed_exhaustion(self._device), torch.inference_mode(False):
             program = Builder(self._device, ctx, self._upload).program(inputs, calls, outputs)
-        if self._device == CPU:
-            return CpuKernel(program, fed, ctx.threads)
-        on_host = [side is Side.HOST for _, side in inputs], [side is Side.HOST for _, side in outputs]
-        return DeviceKernel(program, fed, on_host, ctx.threads, self._graphs, self._tf32)
+        return program, fed, ([side is Side.HOST for _, side in inputs], [side is Side.HOST for _, side in outputs])
 
     def _upload(self, constant: NDArray[Any], form: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """All partitions and plans share one copy of each form of a weight."""

@@ -17,6 +17,11 @@ def test_the_custom_operator(capsys):
     assert capsys.readouterr().out.startswith("[-1.  0.  5.]")
 
 
+def test_federated_averaging_learns(capsys):
+    runpy.run_path(str(EXAMPLES / "federated.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 93
+
+
 def test_the_toy_device_takes_whole_partitions_and_conforms(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     feeds, file = {"x": normal(3, 4)}, EXAMPLES / "plugins.toml"

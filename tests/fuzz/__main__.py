@@ -7,6 +7,7 @@ failing graph is shrunk and saved in the layout that `splice conform NAME --case
 """
 
 import argparse
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -25,6 +26,7 @@ MOST_SECONDS = 60  # Of processor time, for one seed.
 
 def work(check, seeds, progress, folder):
     warnings.simplefilter("ignore")
+    faulthandler.enable()
     for progress[0] in seeds:
         signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
         for finding in check(progress[0], folder):

@@ -1,6 +1,7 @@
 """Generated graphs, on every provider and optimisation level, against the reference and onnxruntime."""
 
 import contextlib
+import re
 import shutil
 from dataclasses import dataclass, replace
 
@@ -125,7 +126,8 @@ def fault(case, subject, expected=None):
 
 def _third_opinion(case, subject, want):
     """On ordinary values alone: onnxruntime drops NaN in many operators."""
-    if b"MatMulInteger" in case.model:  # Without VNNI its sums saturate.
+    # Without VNNI its int8 sums saturate, and an empty input to a recurrent layer aborts the process.
+    if b"MatMulInteger" in case.model or (re.search(b"LSTM|GRU", case.model) and not all(y.size for y in want)):
         return None
     try:
         got = subject.open(case.model).run(None, case.feeds[0])

@@ -63,6 +63,8 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("--runs", type=_positive, default=11, metavar="N", help="default: %(default)s")
     profile.add_argument("--top", type=_positive, default=25, metavar="K", help="lines (default: %(default)s)")
 
+    _training(_model(command("train", commands.train, "fine-tune a model on the arrays of an .npz file")))
+
     command("providers", providers.show, "list the installed providers")
 
     new = command("new-provider", commands.new_provider, "write a provider's package to start from")
@@ -96,6 +98,29 @@ def _model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return parser
 
 
+def _training(parser: argparse.ArgumentParser) -> None:
+    default = "default: %(default)s"
+    parser.add_argument("data", type=Path, metavar="DATA.npz", help="an array for each input, and the labels")
+    parser.add_argument("--output", type=Path, required=True, metavar="OUT.onnx")
+    parser.add_argument("--labels", metavar="KEY", help="default: labels, y, or the one array that is no input")
+    parser.add_argument("--loss", default="cross_entropy", help="or mse, l1, bce_with_logits, or an output's name")
+    parser.add_argument("--optimizer", default="adamw", choices=["sgd", "adam", "adamw"], help=default)
+    parser.add_argument("--learning-rate", type=_amount, default=1e-3, metavar="R", help=default)
+    parser.add_argument("--momentum", type=_fraction, default=0.0, metavar="M", help="for sgd")
+    parser.add_argument("--trainable", action="extend", nargs="+", metavar="PATTERN", help="default: every weight")
+    parser.add_argument("--epochs", type=_positive, default=10, metavar="N", help=default)
+    parser.add_argument("--batch-size", type=_positive, default=32, metavar="N", help=default)
+    parser.add_argument("--validation", type=_fraction, default=0.1, metavar="F", help=f"share held out ({default})")
+    parser.add_argument("--seed", type=_whole, default=0, metavar="N", help=default)
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--threads", type=_positive, metavar="N", help="default: all cores")
+    parser.add_argument(
+        "--checkpoint", type=Path, metavar="FILE", help="keep it here (default: OUT.onnx.ckpt, until done)"
+    )
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint, if there is one")
+    parser.add_argument("--quantize", action="store_true", help="store the weights as int8")
+
+
 def _timing(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     _inputs(_model(parser), made_up=True)
     parser.add_argument("--threads", type=_positive, default=usable_cores(), metavar="N", help="default: %(default)s")
@@ -123,7 +148,18 @@ def _amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a positive number, but is {text!r}")
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, but is {text!r}")
+def _fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number from 0 to under 1, but is {text!r}")
+
+
+def _whole(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, but is {text!r}")
     return int(text)
+
+
+def _positive(text: str) -> int:
+    return _whole(text, 1)

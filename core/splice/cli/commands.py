@@ -72,6 +72,12 @@ def profile(arguments: Namespace) -> None:
         save_trace(records, arguments.trace)
 
 
+def train(arguments: Namespace) -> None:
+    from splice.cli.train import train
+
+    train(arguments)
+
+
 def new_provider(arguments: Namespace) -> None:
     scaffold.write_package(arguments.name, arguments.folder)
 

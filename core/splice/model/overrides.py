@@ -8,11 +8,22 @@ from collections.abc import Mapping
 
 import onnx
 
+from splice.defaults import defaults
+from splice.entries import DATA_FOLDER
 from splice.model.fold import RANDOM
-from splice.model.load import graphs_of
+from splice.model.load import ModelArgument, Source, graphs_of, load
+from splice.options import SessionOptions
 
 
-def fix_dimensions(model: onnx.ModelProto, by_name: Mapping[str, int], by_denotation: Mapping[str, int]) -> None:
+def load_as_asked(model: ModelArgument, options: SessionOptions) -> Source:
+    source = load(model, options._weights, options._entries.get(DATA_FOLDER, ""))
+    _fix_dimensions(source.skeleton, options._sizes, options._denoted_sizes)
+    if defaults.seed is not None:
+        _seed_random_nodes(source.skeleton, defaults.seed)
+    return source
+
+
+def _fix_dimensions(model: onnx.ModelProto, by_name: Mapping[str, int], by_denotation: Mapping[str, int]) -> None:
     graph = model.graph
     for info in (*graph.input, *graph.output, *graph.value_info) if by_name or by_denotation else ():
         for dim in info.type.tensor_type.shape.dim:
@@ -21,7 +32,7 @@ def fix_dimensions(model: onnx.ModelProto, by_name: Mapping[str, int], by_denota
                 dim.dim_value = size
 
 
-def seed_random_nodes(model: onnx.ModelProto, seed: int) -> None:
+def _seed_random_nodes(model: onnx.ModelProto, seed: int) -> None:
     numbers = itertools.count()
     for node in (node for root in (model.graph, *model.functions) for graph in graphs_of(root) for node in graph.node):
         unseeded = not node.domain and node.op_type in RANDOM and all(each.name != "seed" for each in node.attribute)

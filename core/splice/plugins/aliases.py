@@ -77,7 +77,7 @@ def line_up(registry: Registry, requests: Sequence[Request], allow_fallback: boo
             try:
                 own.append(_translated(registry, name, options) if _is_alias(wanted) else (wanted, options))
             except (ProviderUnavailable, PluginError) as error:
-                warnings.warn(f"Provider {name!r} is not available, so the next is used. {error}", stacklevel=4)
+                warnings.warn(f"Provider {name!r} is not available, so the next is used. {error}", stacklevel=7)
             else:
                 named[name] = {"device_id": 0, **options} if name == CUDA else options
     if not own:

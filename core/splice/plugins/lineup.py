@@ -31,6 +31,11 @@ class Member:
             close()
 
 
+def close_all(members: Sequence[Member]) -> None:
+    for member in members:
+        member.close()
+
+
 def failure(provider: str, doing: str, nodes: Sequence[Node], error: Exception) -> ProviderError:
     where = f" {listed((node.name for node in nodes), 4)}" if nodes else ""
     return ProviderError(f"Provider {provider!r} failed while {doing}{where}: {type(error).__name__}: {error}")
@@ -75,8 +80,7 @@ def start_lineup(registry: Registry, requests: Sequence[Request], allow_fallback
                 members[-1] = replace(member, name=f"{spec.name}@{member.device.name}")
             devices.append(member.device)
     except BaseException:
-        for member in members:
-            member.close()
+        close_all(members)
         raise
     return members
 

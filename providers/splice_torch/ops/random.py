@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,9 @@ from torch import Tensor
 import splice
 from splice_torch.table import Kind, op
 from splice_torch.types import torch_type
+
+lent_generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
+"""Training draws from one generator, whose state a checkpoint can keep."""
 
 
 def _drawing(
@@ -30,7 +34,8 @@ def _drawing(
         return made
 
     def run(*like: Tensor) -> Tensor:
-        numbers = draw(like[0].shape if like else shape, generator=generator(), dtype=torch.float32, device=device)
+        source = lent_generator.get() or generator()
+        numbers = draw(like[0].shape if like else shape, generator=source, dtype=torch.float32, device=device)
         return (numbers * stretch[0] + stretch[1]).to(torch_type(dtype) if dtype else like[0].dtype)
 
     return run
