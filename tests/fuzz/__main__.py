@@ -18,6 +18,8 @@ import time
 import warnings
 from pathlib import Path
 
+from fuzz import IN_PEER
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 SEEDS_PER_CHILD = 500  # Generated code is never unloaded.
@@ -52,7 +54,10 @@ def main():
         child = context.Process(target=work, args=(check, seeds, progress, arguments.failures))
         child.start()
         child.join()
-        if child.exitcode:
+        if IN_PEER.value:
+            IN_PEER.value = False
+            print(f"# {progress[0]}: onnxruntime crashed")
+        elif child.exitcode:
             progress[1] += 1
             print(f"{progress[0]}: {'hang' if child.exitcode == -signal.SIGPROF else f'crash ({child.exitcode})'}")
         seed = progress[0] + 1

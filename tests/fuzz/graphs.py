@@ -1,6 +1,7 @@
 """Generated graphs, on every provider and optimisation level, against the reference and onnxruntime."""
 
 import contextlib
+import itertools
 import re
 import shutil
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import onnx
 import onnxruntime
 
 import splice
+from fuzz import IN_PEER
 from fuzz.glue import GLUE
 from fuzz.graph import Graph
 from fuzz.patterns import PATTERNS
@@ -129,10 +131,13 @@ def _third_opinion(case, subject, want):
     # Without VNNI its int8 sums saturate, and an empty input to a recurrent layer aborts the process.
     if b"MatMulInteger" in case.model or (re.search(b"LSTM|GRU", case.model) and not all(y.size for y in want)):
         return None
+    IN_PEER.value = True
     try:
         got = subject.open(case.model).run(None, case.feeds[0])
     except Exception:  # It lacks the operator for this type, or refuses empty tensors.
         return None
+    finally:
+        IN_PEER.value = False
     return (found := _wrong(got, want, case, 0)) and (found, 0)
 
 
@@ -178,7 +183,8 @@ def faults(seed):
 
 def findings(seed, folder):
     """One for each provider that fails."""
-    for subject, detail, case in {each[0].provider: each for each in faults(seed)}.values():
+    for _, group in itertools.groupby(faults(seed), lambda each: each[0].provider):
+        subject, detail, case = next(group)
         small = shrink(case, lambda each, subject=subject: fault(each, subject))
         shutil.rmtree(place := folder / f"{seed}-{subject.provider}", ignore_errors=True)
         save_case(small, (), place)

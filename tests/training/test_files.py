@@ -99,7 +99,8 @@ def test_the_demo_learns_inverted_digits_and_its_exports_run_in_onnxruntime(tmp_
         for rows in np.array_split(np.arange(400, len(images)), 44):
             session.step({"image": images[rows]}, labels[rows])
     session.eval()
-    assert accuracy(digits := session.run(None, held_out)[1]) > 0.95
+    digits = session.run(None, held_out)[1]
+    assert accuracy(digits) > 0.95
     session.export(plain := tmp_path / "plain.onnx")
     session.export(small := tmp_path / "small.onnx", quantization="weight")
     np.testing.assert_equal(oracle(plain, held_out)[1], digits)

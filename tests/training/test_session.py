@@ -135,10 +135,7 @@ def test_a_bad_step_does_not_spoil_a_virtual_batch():
         ("y = Round(z)", "Round"),
         ("i = ArgMax(z) y = Cast<to = 1>(i)", "ArgMax"),
         ("q = QuantizeLinear(z, s) y = DequantizeLinear(q, s)", "QuantizeLinear"),
-        (
-            "r = Relu(z) d = ai.onnx.ml.Normalizer(r) m = ai.onnx.ml.Imputer<imputed_value_floats = [0.0]>(d) y = Add(m, z)",
-            "Imputer|Normalizer",
-        ),
+        ("m = ai.onnx.ml.Normalizer(z) y = Add(m, z)", "Normalizer"),
         ("y = If(c)<then_branch = a () => (p) { p = Relu(z) }, else_branch = b () => (q) { q = Neg(z) }>", "If"),
     ],
 )
@@ -161,18 +158,15 @@ def test_constants_that_are_not_weights_are_never_trained():
         "c7": np.float32(np.cos(np.tile(angles, 2))),
         **{"c8": normal(5), "c9": normal(5) ** 2, "c10": normal(1, 4)},
     }
-    weights = dict(
-        zip(
-            [f"w{i}" for i in range(8)], map(normal, *zip(*[(4, 4), (1, 4), (1, 4), (5, 4)], strict=True)), strict=False
-        )
-    )
-    weights |= {"w4": normal(5), "w5": normal(5), "w6": normal(4, 1), "w7": normal(1)}
+    shapes = [(4, 4), (4,), (4,), (4,), (5,), (5,), (4, 1), (1,)]
+    weights = {f"w{i}": normal(*shape) for i, shape in enumerate(shapes)}
     text = """(float[n, 5, 4] x, float[5, 1] t) => (y) {
         a = Mul(x, c0) b = Add(a, c1) u = Transpose(w0) c = MatMul(b, u) d = Add(c, w1) e = Mul(d, w2) f = Add(w3, e)
         g = Add(f, c2) h = Mul(g, c3) i = Add(h, c4) j = Mul(i, c5) k = Add(j, c6) l = Add(k, c7)
         m = BatchNormalization(l, w4, w5, c8, c9) r = MatMul(t, c10) s = Sin(r) v = Cos(r) o = Sum(m, s, v)
         p = MatMul(o, w6) y = Add(p, w7) }"""
-    assert find_weights(normalised(load(data := model(text, **constants, **weights)))) == list(weights)
+    data = model(text, **constants, **weights)
+    assert find_weights(normalised(load(data))) == list(weights)
     with pytest.raises(errors.InvalidArgument, match="never trained"):
         TrainingSession(data, trainable=["c2"])
 

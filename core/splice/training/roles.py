@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from splice.model.load import Source
 from splice.model.mapped import reading
-from splice.training.wiring import MOVES, Wiring
+from splice.training.wiring import MOVES, Use, Wiring
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 
@@ -31,6 +31,7 @@ _PARAMETERS = {
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _CALLED_WEIGHT = re.compile(r"(^|[._/])(weights?|bias|gamma|beta)$", re.IGNORECASE)
 _CALLED_OTHER = re.compile(r"(^|[._/])(mask|eps|epsilon|inv_freq|(cos|sin)(_cached?)?|mean|std|var)$", re.IGNORECASE)
+_UNNAMED = re.compile(r"Constant(_\d+)?_output_0$|^val_\d+$")
 _MASKING = 1e4  # Masks add this much or more, and no trained weight comes near it.
 
 
@@ -72,11 +73,18 @@ def find_weights(source: Source) -> list[str]:
     def is_weight(name: str, array: NDArray[Any]) -> bool:
         if _CALLED_OTHER.search(name) or any(is_statistic(*use) for use in uses[name]):
             return False
+        if _UNNAMED.search(name) and _fills_a_gap(array, uses[name]):
+            return False
         if not any(is_parameter(name, array, *use) for use in uses[name]):
             return False
         return not (array.size in array.shape and _makes_angles(wiring, name))
 
     return [name for name, array in floats.items() if is_weight(name, array)]
+
+
+def _fills_a_gap(array: NDArray[Any], uses: list[Use]) -> bool:
+    """Ones or zeros that an exporter made up, because a normalisation's operator needs a scale and a bias."""
+    return all(node.op_type.endswith("Normalization") for node, _ in uses) and set(np.unique(array)) in ({0}, {1})
 
 
 def _is_pattern(array: NDArray[Any]) -> bool:

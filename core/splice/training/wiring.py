@@ -17,6 +17,7 @@ MOVES = {
     "Expand",
     "Flatten",
     "Identity",
+    "Pad",
     "Reshape",
     "Slice",
     "Split",
