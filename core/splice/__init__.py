@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from splice import errors
 from splice.binding import IOBinding
+from splice.budget import reserve
 from splice.compat import install_as_onnxruntime
 from splice.compat.hints import disable_telemetry_events, enable_telemetry_events
 from splice.contract import (
@@ -84,6 +85,7 @@ __all__ = [
     "install_as_onnxruntime",
     "read_forest",
     "reading",
+    "reserve",
     "resize_axes",
     "set_default_logger_severity",
     "set_seed",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsIndex
 
 from numpy.typing import NDArray
 from onnx_ir import Node, Value
@@ -41,6 +41,9 @@ class Device:
     """Shares, as a tensor of its own, memory offered by `__dlpack__` or `__cuda_array_interface__`."""
     wait: Callable[[Any], None] | None = field(default=None, compare=False, kw_only=True)
     """For a device that works in the background: returns once a tensor is computed, or raises what went wrong."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return "HOST" if self is HOST else super().__reduce_ex__(protocol)
 
 
 HOST = Device("cpu", lambda array: array, lambda array: array)
@@ -140,6 +143,9 @@ class Context(Protocol):
 
     def body(self, node: Node, attribute: str) -> Body:
         """Inside `compile`: one of the node's graphs, ready to run on the session's providers."""
+
+    def metered(self, node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, which computes the node from its inputs on the host, held to the session's memory limit."""
 
     def bake(self, value: Value, *, copy: bool = True) -> NDArray[Any]:
         """Like `constant`, inside `compile`: the kernel keeps the value, so it is neither uploaded nor passed.

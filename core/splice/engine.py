@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from splice import budget
 from splice.contract import HOST, Device
-from splice.cores import usable_cores
 from splice.entries import NO_CPU_FALLBACK
-from splice.errors import InvalidArgument
+from splice.errors import InvalidArgument, OutOfMemory
 from splice.explanation import Explanation
+from splice.locks import Lock
 from splice.log import Log
+from splice.machine import usable_cores
 from splice.memory import few_collections
 from splice.model.context import Settings
 from splice.model.load import Source
@@ -73,7 +74,7 @@ class Engine:
         # Not a method: plans keep it, and a cycle through them would outlive the session's last reference.
         self._warn = partial(_warn, self._warnings, parts.log)
         self._extra_plans: dict[tuple[tuple[str, ...], frozenset[str]], Plan] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._output_names = tuple(info.name for info in graph.output)
 
         # What a name given to `run` stands for. A tensor's name wins over a node's.
@@ -229,6 +230,7 @@ def make_preparer(options: SessionOptions, members: Sequence[Member]) -> Prepare
         bool(options.bind_threads),
         int(options.graph_optimization_level),
         bool(options.enable_cpu_mem_arena),
+        memory_limit=options.memory_limit or None,
     )
     return Preparer(settings, start(Registry(built_in()).find(FALLBACK), {}).provider, partial(wanted_whole, members))
 
@@ -240,10 +242,12 @@ def open_engine(
     lineup, partitioner = start_providers(options, requests)
     try:
         preparer, log = make_preparer(options, lineup.members), Log(options.log_severity_level)
-        with few_collections():
+        with few_collections(), budget.limited(preparer.settings.memory_limit):
             return Engine(Parts(source(), lineup.members, lineup.named, preparer, partitioner, log), shapes)
-    except BaseException:
+    except BaseException as error:
         close_all(lineup.members)
+        if isinstance(error, MemoryError) and not isinstance(error, OutOfMemory):
+            raise OutOfMemory("The model needs more memory to load than there is. Free some.") from None
         raise
 
 

@@ -45,8 +45,8 @@ class ProviderUnavailable(Fail, RuntimeError):
     """The provider exists, but this machine lacks a package or a device that it needs."""
 
 
-class OutOfMemory(Fail, MemoryError):
-    """A device has no memory left for the run. The session stays usable."""
+class OutOfMemory(NodeFailure, MemoryError):
+    """The run needs more than `memory_limit` allows, or the host or a device has. The session stays usable."""
 
 
 class Terminated(Fail, RuntimeError):

@@ -12,9 +12,9 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from splice.contract import API_VERSION, HOST, Body, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
-from splice.errors import InvalidArgument, InvalidModel, ProviderError, SpliceError, Unsupported
+from splice.errors import InvalidArgument, InvalidModel, OutOfMemory, ProviderError, SpliceError, Unsupported
 from splice.model.opsets import schema_defaults
-from splice.wording import node_text, operator_name
+from splice.wording import memory_text, node_text, operator_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Check = Callable[[Node, Context], str | None]
@@ -66,7 +66,7 @@ class OpTable:
 
     def spec(self, *, reentrant: bool = True) -> ProviderSpec:
         """The spec to return from `splice_providers` or to give to `append_provider`."""
-        return ProviderSpec(self._name, API_VERSION, lambda: self, self.device, reentrant)
+        return ProviderSpec(self._name, API_VERSION, self._itself, self.device, reentrant)
 
     def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:
         for node in free:
@@ -90,6 +90,8 @@ class OpTable:
             if bodies := {name: ctx.body(node, name) for name, a in node.attributes.items() if a.type == a.type.GRAPH}:
                 function = partial(_with_bodies, function, len(reads), bodies, self.device)
                 reads += [slots[value] for body in bodies.values() for value in body.captures]
+            if self.device == HOST:
+                function = ctx.metered(node, function)
             calls.append(_Call(node_text(node), function, reads, writes[:needed], []))
         outputs = [slots[value] for value in partition.outputs]
         last_use = {slot: call for call in calls for slot in (*call.reads, *call.writes)}
@@ -97,6 +99,10 @@ class OpTable:
             last_use[slot].frees.append(slot)
         blank = [preset.get(slot) for slot in range(len(partition.inputs) + 1, len(slots))]
         return partial(_run, self._name, self.device == HOST, calls, blank, outputs)
+
+    def _itself(self) -> OpTable:
+        """Unlike a lambda, it can be pickled."""
+        return self
 
     def _entry(self, node: Node, ctx: Context) -> _Entry | None:
         versions = self._entries.get((node.domain, node.op_type), {})
@@ -184,6 +190,9 @@ def _run(
             result = call.function(*[slots[slot] for slot in call.reads])
         except Unsupported as error:
             raise Unsupported(f"{call.node}: {error}") from error
+        except MemoryError as error:
+            slots = []  # The traceback would keep the tensors.
+            raise OutOfMemory(f"Cannot run {call.node}: {memory_text(error)}") from None
         except InvalidArgument as error:
             raise InvalidArgument(f"Cannot run {call.node}: {error}") from None
         except SpliceError:

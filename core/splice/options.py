@@ -6,7 +6,7 @@ import enum
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,8 @@ class SessionOptions:
     """The least severe message sent to the `splice` logger: 0 debug, 1 info, 2 warning, 3 error, 4 fatal."""
     enable_cpu_mem_arena: bool = True
     """Keep working memory between runs."""
+    memory_limit: int | None = None
+    """The most bytes of host memory that one run's tensors may take. None or 0: what the process can have."""
     allow_fallback: bool = True
     """Run on numpy whatever the chosen providers decline."""
     plugins_file: str | os.PathLike[str] | None = None
@@ -183,6 +185,8 @@ def check_options(options: SessionOptions) -> None:
     threads, severity = options.intra_op_num_threads, options.log_severity_level
     if not isinstance(threads, Integral) or not -1 <= threads <= 1024:  # onnxruntime takes -1 for 0.
         raise InvalidArgument(f"intra_op_num_threads must be from 1 to 1024, or 0 for all cores, but got {threads!r}.")
+    if (limit := options.memory_limit) is not None and (not isinstance(limit, Real) or not 0 <= float(limit) < 2**63):
+        raise InvalidArgument(f"memory_limit must be a number of bytes, or None, but got {limit!r}.")
     if not isinstance(options.plugins_file, str | os.PathLike | None):
         raise InvalidArgument(f"plugins_file must be a path, but got {options.plugins_file!r}.")
     for name in ("profile_file_prefix", "optimized_model_filepath"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import logging
 import os
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,12 +13,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from splice import entries
+from splice import budget, entries, pickling
 from splice.binding import IOBinding
 from splice.contract import HOST, Device
 from splice.engine import Engine, open_engine
 from splice.errors import InvalidArgument, SessionClosed
 from splice.explanation import Explanation
+from splice.locks import Lock
 from splice.memory import release_memory
 from splice.missing import naming_what_it_lacks
 from splice.model.load import ModelArgument, Source
@@ -36,6 +36,10 @@ from splice.values import OrtValue
 Result = TypeVar("Result")
 Feeds = Mapping[str, Any]
 _IGNORED_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+_OWN_ATTRIBUTES = {
+    *("_sess_options", "_lock", "_runs", "_executors", "_closers", "_retired", "_profiler", "_profiling_start"),
+    *("_engine", "_requests", "_providers", "_provider_options", "_inputs_meta", "_outputs_meta", "_model_bytes"),
+}
 
 
 @naming_what_it_lacks
@@ -216,6 +220,19 @@ class InferenceSession:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """It holds the weights, so the model's files are not needed again."""
+        engine = self._open()
+        added = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        return pickling.packed(engine.parts.source, self._sess_options, self._requests, engine.shapes) | {
+            "added": added
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        source, options, requests, shapes = pickling.unpacked(state)
+        vars(self).update(state["added"])
+        self._begin(options, requests, lambda: source, shapes)
+
     @cached_property
     def _model_bytes(self) -> bytes | None:
         """Programs read onnxruntime's attribute of this name. It is made on demand, to keep no second copy."""
@@ -225,7 +242,7 @@ class InferenceSession:
         self, options: SessionOptions, requests: list[Request], source: Callable[[], Source], shapes: Mapping[str, Port]
     ) -> None:
         self._sess_options = options
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._runs: list[None] = []  # A counter that threads can change without a lock.
         self._executors = {}
         self._closers: list[Callable[[], object]] = []
@@ -248,7 +265,7 @@ class InferenceSession:
     def _running(self, options: RunOptions | None, work: Callable[..., Result], *arguments: Any) -> Result:
         self._runs.append(None)  # Before the engine is taken, so that `close` cannot miss this run.
         try:
-            if options is None and self._profiler is None:
+            if options is None and self._profiler is None and not self._sess_options.memory_limit:
                 return work(self._open(), *arguments)
             return self._supervised(options, self._profiler, partial(work, self._open(), *arguments))
         finally:
@@ -256,12 +273,11 @@ class InferenceSession:
             if self._retired:
                 self._shut_down()
 
-    @staticmethod
-    def _supervised(options: RunOptions | None, profiler: Profiler | None, work: Callable[[], Result]) -> Result:
+    def _supervised(self, options: RunOptions | None, profiler: Profiler | None, work: Callable[[], Result]) -> Result:
         if not isinstance(options, RunOptions | None):
             raise InvalidArgument(f"run_options must be a splice.RunOptions, but got {type(options).__name__}.")
         start, stopwatch = (profiler.now(), Stopwatch()) if profiler else (0, None)
-        with supervised(options, stopwatch):
+        with supervised(options, stopwatch), budget.limited(self._sess_options.memory_limit or None):
             result = work()
         if profiler and stopwatch:
             profiler.add_run(start, stopwatch.records)

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from onnx_ir import Node
 
+from splice.errors import SpliceError
+
 
 def listed(names: Iterable[object], most: int = 8) -> str:
     shown = [repr(name) for name in names]
@@ -22,6 +24,17 @@ def suggestion(name: object, known: Iterable[str]) -> str:
 
 def shape_text(shape: Iterable[object]) -> str:
     return "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
+
+
+def size_text(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 6)
+    return f"{min(size, 1 << 200) / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[power]}"
+
+
+def memory_text(error: MemoryError) -> str:
+    if isinstance(error, SpliceError):
+        return str(error)
+    return f"It needs more memory than there is ({str(error) or 'an allocation failed'}). Feed smaller inputs."
 
 
 def operator_name(node: Node) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -62,3 +63,5 @@ class _Blas:
 
 
 _blas = cache(_Blas)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_blas.cache_clear)  # The thread that held its lock is gone.

@@ -59,7 +59,7 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*inputs, **attributes)
         except SpliceError:
             raise
-        except (ValueError, IndexError, ZeroDivisionError, MemoryError) as error:  # Sizes or indices do not fit.
+        except (ValueError, IndexError, ArithmeticError) as error:  # Sizes or indices do not fit.
             shapes = ", ".join(str(list(x.shape)) for x in inputs if isinstance(x, np.ndarray))
             advice = f" (its inputs have shapes {shapes}). Check the feeds' shapes and values" if shapes else ""
             raise InvalidArgument(f"{str(error).strip().rstrip('.')}{advice}.") from error

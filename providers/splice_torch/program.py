@@ -15,7 +15,7 @@ from onnx_ir import Value
 from torch import Tensor
 
 import splice
-from splice.errors import InvalidArgument, SpliceError, Unsupported
+from splice.errors import InvalidArgument, OutOfMemory, SpliceError, Unsupported
 from splice_torch import faults
 from splice_torch.calls import Call
 from splice_torch.memory import CPU, exhausted, fetch, from_array
@@ -75,6 +75,8 @@ class Program:
 
     def _translated(self, error: Exception, label: str) -> SpliceError | None:
         text = str(error).strip().split("\n")[0].rstrip(".")
+        if isinstance(error, OutOfMemory):
+            return OutOfMemory(f"Cannot run {label}: {error}")
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text:
             return exhausted(self.device, error)
         if isinstance(error, torch.AcceleratorError) or any(word in text for word in ("CUDA", "cuDNN", "device")):
@@ -137,7 +139,10 @@ class Builder:
                 reads.append(self._read(value, Side.LIST if i in spec.sizes else side))
         needed = max((i + 1 for i, value in enumerate(call.node.outputs) if value.name), default=1)
         writes = [self._make(value, side) for value in call.node.outputs[:needed]]
-        self._step(call.label, call.bind(CPU if call.on_host else self.device), reads, writes, call.on_host)
+        function = call.bind(device := CPU if call.on_host else self.device)
+        if device == CPU and not call.fused:
+            function = self.ctx.metered(call.node, function)
+        self._step(call.label, function, reads, writes, call.on_host)
         if spec.kind is Kind.MEASURE:
             self.measured.update(writes)
         self.repeatable &= spec.kind is not Kind.UNIQUE

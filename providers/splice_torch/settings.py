@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from functools import cache
 from typing import Any
 
 import torch
+
+_FIRST_PROCESS = os.getpid()
 
 
 @cache
@@ -20,6 +23,8 @@ def _runtime() -> ctypes.CDLL:
 @contextmanager
 def limited_threads(count: int) -> Iterator[None]:
     """OpenMP and MKL keep a count per thread. torch.set_num_threads would reach others, and empty oneDNN's cache."""
+    if os.getpid() != _FIRST_PROCESS:  # After a fork, OpenMP would wait for ever for the parent's threads.
+        count = 1
     before = torch.get_num_threads()
     set_openmp = getattr(_runtime(), "omp_set_num_threads", torch.set_num_threads)
     set_mkl = getattr(_runtime(), "MKL_Set_Num_Threads_Local", int)
@@ -37,6 +42,11 @@ class Precision:
 
     def __init__(self, *switches: Any) -> None:
         self._switches = switches
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
         self._changed = threading.Condition()
         self._users, self._setting = 0, ""
         self._before: list[tuple[Any, str]] = []

@@ -10,7 +10,7 @@ import pytest
 
 import splice
 from splice import errors
-from splice.cores import usable_cores
+from splice.machine import usable_cores
 from support.models import assert_close, graph, ints, model, normal, oracle, placement, session
 
 W = normal(4, 3, 3, 3)

@@ -29,6 +29,7 @@ MOST_SECONDS = 60  # Of processor time, for one seed.
 def work(check, seeds, progress, folder):
     warnings.simplefilter("ignore")
     faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)
     for progress[0] in seeds:
         signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
         for finding in check(progress[0], folder):
@@ -43,7 +44,9 @@ def main():
     parser.add_argument("end", type=int)
     parser.add_argument("--failures", type=Path, default=Path("fuzz-failures"))
     arguments = parser.parse_args()
-    check = importlib.import_module(f"fuzz.{arguments.kind}").findings
+    module = importlib.import_module(f"fuzz.{arguments.kind}")
+    check = module.findings
+    getattr(module, "warm_up", int)()
     importlib.import_module("splice_torch.provider")  # Once, and not in every child.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import splice
 from splice.cli import commands, demo, providers
-from splice.cores import usable_cores
 from splice.errors import SpliceError
+from splice.machine import usable_cores
 
 _PROVIDER = "a name, or NAME:KEY=VALUE,... with options"
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import io
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -85,16 +82,7 @@ def _read_numpy(path: Path, data: bytes) -> Mapping[str, Content]:
         arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         if arrays and all(isinstance(array, np.ndarray) for array in arrays.values()):
             return arrays
-    except (
-        ValueError,
-        OSError,
-        EOFError,
-        MemoryError,
-        SyntaxError,
-        tokenize.TokenError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ):
+    except Exception:  # zipfile, zlib, tokenize and numpy each have several ways to object.
         pass
     raise InvalidArgument(
         f"{path} is not a whole .npy or .npz file of plain arrays (pickled objects are never loaded). "

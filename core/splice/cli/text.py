@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import math
 import re
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from splice.wording import shape_text
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|nan|inf|infinity)|true|false", re.IGNORECASE | re.ASCII)
 _TOKEN = re.compile(r"""[\[\](){}]|[^\s,;|"'\[\](){}]+""")
 _COMMA_IN_NUMBER = re.compile(r"[^\s;|\"]*\d,\d[^\s;|\"]*")
+_PAIR = re.compile(r"(?<![\d.])[+-]?\d+,\d+(?![\d.])")
 _OTHER_SEPARATOR = re.compile(r"""\d"?(\s*[;|]\s*|\s+)"?[+-]?\d|"[+-]?[\d.]+,\d[\d,.]*"\s*,""")
 _EMPTY_CELL = re.compile(r"(^|[,;|])\s*[,;|]|(^|\t) *\t(?=.*\t)")
 _SPOILT_NUMBER = re.compile(r"[\d+.]|-\d|#\S*[!?]$|(#?n/?a|null|none)$", re.IGNORECASE)
@@ -35,13 +37,27 @@ class Table:
     title: str
     numbers: list[str]
     shape: tuple[int, ...]
+    pair: str = ""
+    """The first row, if each is two whole numbers around a bare comma, as a column with decimal commas is too."""
 
     def for_input(self, port: Port) -> NDArray[Any]:
         if port.dtype is None or port.dtype.kind in "Oc":
             raise InvalidArgument(
                 f"Input {port.name!r} is a {port.type}, which text cannot hold. Use a .npy or .pb file."
             )
-        return self._values(port.name, port.dtype).reshape(self._shape_for(port))
+        shape = self._shape_for(port)
+        if self.pair and "float" in port.dtype.name and shape[1:][-1:] != (2,) and self._fits_as_decimals(port):
+            raise InvalidArgument(
+                f"{self.path}: the comma in {self.pair[:40]!r} may be a decimal mark. "
+                f"Write decimals with a point, or put a space after each comma."
+            )
+        return self._values(port.name, port.dtype).reshape(shape)
+
+    def _fits_as_decimals(self, port: Port) -> bool:
+        with contextlib.suppress(InvalidArgument):
+            Table(self.path, "", self.numbers[::2], self.shape[:-1] or (1,))._shape_for(port)
+            return True
+        return False
 
     def _values(self, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
         numbers = [{"true": "1", "false": "0"}.get(number.lower(), number) for number in self.numbers]
@@ -86,6 +102,7 @@ class Table:
 
 def read_table(path: Path, data: bytes) -> Table:
     titles: list[str] = []
+    pairs: list[str] = []
     rows: list[tuple[str, list[str]]] = []
     for number, line in enumerate(_decode(path, data).replace("\N{MINUS SIGN}", "-").splitlines(), 1):
         line = line.strip(" ") if line.strip(" \t,;|\"'\x1a") else ""
@@ -109,12 +126,14 @@ def read_table(path: Path, data: bytes) -> Table:
         if _EMPTY_CELL.search(line.rstrip(" \t,;|")):
             raise InvalidArgument(f"{where} has an empty cell. Write a number there, or nan.")
         rows.append((where, tokens))
+        pairs += _PAIR.findall(line)
     numbers = [token for _, tokens in rows for token in tokens if token not in _OPENING + _CLOSING]
     if not numbers:
         raise InvalidArgument(f"{path} holds no numbers. Give a .npy, .npz or .pb file, or numbers as text.")
     bracketed = len(numbers) < sum(len(tokens) for _, tokens in rows)
     shape = _nesting(rows if bracketed else [(where, ["[", *tokens, "]"]) for where, tokens in rows])
-    return Table(path, titles[-1] if titles else "", numbers, shape)
+    pair = pairs[0] if 2 * len(pairs) == len(numbers) and shape[-1] == 2 else ""
+    return Table(path, titles[-1] if titles else "", numbers, shape, pair)
 
 
 def _is_title(line: str, tokens: list[str], words: list[str]) -> bool:

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
+from splice.errors import InvalidModel
 from splice.model.context import GraphContext
 from splice.model.load import Source, detach_weights
 from splice.model.order import captures
+from splice.wording import node_text
 
 _CARRIED_FROM = {"Loop": 2, "Scan": 0}  # From this position on, a body's inputs have the types of the node's.
 
@@ -22,7 +24,10 @@ def body_source(outer: Source, node: ir.Node, attribute: str, ctx: GraphContext)
         opset_import=outer.skeleton.opset_import,
         functions=outer.skeleton.functions,
     )
-    model.graph.CopyFrom(ir.serde.serialize_graph(body))
+    try:
+        model.graph.CopyFrom(ir.serde.serialize_graph(body))
+    except ir.serde.SerdeError as error:
+        raise InvalidModel(f"The subgraph {attribute!r} of {node_text(node)} is malformed. Export it again.") from error
     weights = detach_weights(model.graph, None)
     formals = [info for info in model.graph.input if info.name not in weights]
     if node.op_type in _CARRIED_FROM:

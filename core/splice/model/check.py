@@ -9,10 +9,12 @@ import onnx
 import onnx_ir as ir
 
 from splice.errors import InvalidModel
+from splice.model import contrib
 from splice.model.opsets import find_schema
 from splice.wording import node_text
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
+_KINDS = {"seq": "sequences", "map": "maps", "int": "integers", "bool": "booleans", "string": "strings"}
 
 
 def check_node(node: ir.Node, opset: int) -> None:
@@ -22,13 +24,14 @@ def check_node(node: ir.Node, opset: int) -> None:
         node.op_type,
         opset,
         tuple(None if value is None else tensor_dtype(value) or ir.DataType.UNDEFINED for value in node.inputs),
+        tuple(i for i, value in enumerate(node.inputs) if value and isinstance(value.type, ir.SequenceType)),
         len(node.outputs),
         tuple((name, int(attribute.type)) for name, attribute in node.attributes.items()),
     )
     parts = node.attributes.get("num_outputs") if (node.domain, node.op_type) == ("", "Split") else None
     if parts is not None and parts.value != len(node.outputs):
         verdict = f"has {len(node.outputs)} outputs, and its num_outputs is {parts.value}"
-    if isinstance(verdict, str):
+    if isinstance(verdict := contrib.objection(node) or verdict, str):
         raise InvalidModel(f"The model's {node_text(node)} {verdict}. Export the model again.")
     for value, dtype in zip(node.outputs, verdict, strict=False):
         if dtype:
@@ -45,6 +48,7 @@ def _judge(
     op_type: str,
     opset: int,
     inputs: tuple[ir.DataType | None, ...],
+    sequences: tuple[int, ...],
     outputs: int,
     attributes: tuple[tuple[str, int], ...],
 ) -> str | list[ir.DataType | None]:
@@ -71,7 +75,19 @@ def _judge(
         formal = schema.inputs[min(i, len(schema.inputs) - 1)]
         if dtype is None and formal.option != _Option.Optional:
             return f"lacks its input {formal.name!r}"
+        kind = "sequences" if i in sequences else dtype and _kind(f"tensor({dtype.name.lower()})")
+        if kind and kind not in (kinds := _kinds(schema, i) | _kinds(onnx.defs.get_schema(op_type, domain), i)):
+            return f"takes {' or '.join(sorted(kinds))} as its input {formal.name!r}, and gets {kind}"
         if dtype and formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
             return f"mixes inputs of types {bound[formal.type_str].name.lower()} and {dtype.name.lower()}"
     formals = [schema.outputs[min(i, len(schema.outputs) - 1)] for i in range(outputs)]
     return [bound.get(formal.type_str) if formal.is_homogeneous else None for formal in formals]
+
+
+def _kinds(schema: onnx.defs.OpSchema, position: int) -> set[str]:
+    """Only the kind must be right. Real models use widths that their opset did not have yet, and they run."""
+    return set(map(_kind, schema.inputs[min(position, len(schema.inputs) - 1)].types)) if schema.inputs else set()
+
+
+def _kind(type_text: str) -> str:
+    return next((kind for word, kind in _KINDS.items() if word in type_text), "floats")

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from splice.contract import HOST, Body
 from splice.errors import PluginError
-from splice.model.opsets import Form, form_of
+from splice.model.growth import metered
+from splice.model.opsets import Form, find_schema, form_of
 from splice.model.uploads import Uploads
 
 
@@ -21,6 +22,7 @@ class Settings:
     bind_threads: bool
     optimization_level: int
     arena: bool
+    memory_limit: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class GraphContext(Settings):
         if self.compile_body is None:
             raise PluginError("ctx.body can be called only inside compile.")
         return self.compile_body(node, attribute, self)
+
+    def metered(self, node: ir.Node, function: Callable[..., Any]) -> Callable[..., Any]:
+        schema = find_schema(node.domain, node.op_type, self.opsets[node.domain])
+        return metered(node, schema, self.attributes(node), function, self.memory_limit is not None)
 
     def bake(self, value: ir.Value, *, copy: bool = True) -> NDArray[Any]:
         if value not in self.constants:

@@ -31,7 +31,8 @@ def read_external(
         if offset < 0 or size < 0 or int(fields.get("length", size)) != size:
             raise ValueError(f"its shape takes {size} bytes, and the record says {fields}")
         path = (model.parent / location).resolve()
-    except (ValueError, TypeError) as error:
+        found = path.is_file()
+    except (ValueError, TypeError, OSError, RuntimeError) as error:  # The last is for links that form a loop.
         raise InvalidModel(f"The external data record of tensor {tensor.name!r} is wrong: {error}.") from None
     # A Hugging Face cache links both the model and its data into one folder of blobs, so the folder that the
     # model's own link leads to counts as the model's too.
@@ -41,7 +42,7 @@ def read_external(
             f"Tensor {tensor.name!r} is stored in {location!r}, outside the model's folder. "
             f"Splice reads external data only from that folder: save the model with its data beside it."
         )
-    if not path.is_file():
+    if not found:
         raise NoSuchFile(
             f"The model's external data {model.parent / location} does not exist. Put it beside the model."
         )

@@ -18,41 +18,51 @@ from splice.model.mapped import reading
 from splice.model.order import bodies, reads
 
 MOST_GROWTH = 1 << 18  # Elements that folding one node may add to the model: 1 MiB of float32.
+MOST_TOTAL, PASSES = 1 << 26, 8  # All folding may make this many elements, and this many times the weights.
 
 _SHAPE_KEEPING = {"Cast", "Exp", "Neg", "Relu", "ScatterElements", "ScatterND", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
 RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
            "RandomUniformLike"}  # fmt: skip
 
 
-def fold(node: ir.Node, ctx: GraphContext, evaluator: Provider, checked: bool) -> Sequence[NDArray[Any]] | None:
-    """The node's outputs, if they are the same in every run and not much larger than its inputs."""
-    if node.domain or node.op_type in RANDOM or any(True for _ in bodies(node)):
-        return None
-    inputs = reads(node)
-    arrays = [ctx.constant(value) for value in inputs]
-    # A feed is checked against its declared shape, so that shape is a fact where an inferred one is not.
-    measures_feed = checked and node.op_type in ("Shape", "Size") and inputs[0].is_graph_input()
-    if measures_feed and (shape := _static_shape(inputs[0])):
-        arrays = [np.broadcast_to(False, shape)]
-    if any(array is None for array in arrays):
-        return None
-    shapes = [_static_shape(value) for value in node.outputs]
-    if node.op_type != "Constant":
-        growth = sum(math.inf if shape is None else math.prod(shape) for shape in shapes)
-        if growth > sum(np.size(array) for array in arrays if array is not None) + MOST_GROWTH:
+class Folder:
+    """Folds the nodes of one graph. What is over its limits is left for the run."""
+
+    def __init__(self, ctx: GraphContext, evaluator: Provider, checked: bool) -> None:
+        self._ctx, self._evaluator, self._checked = ctx, evaluator, checked
+        self._room: float = MOST_TOTAL + PASSES * sum(array.size for array in ctx.constants.values())
+
+    def fold(self, node: ir.Node) -> Sequence[NDArray[Any]] | None:
+        """The node's outputs, if they are the same in every run and not much larger than its inputs."""
+        ctx, evaluator = self._ctx, self._evaluator
+        if node.domain or node.op_type in RANDOM or any(True for _ in bodies(node)):
             return None
-    claims = [claim for claim in evaluator.claim([node], ctx) if isinstance(claim, Claim)]
-    if not claims:
-        return None
-    try:
-        kernel = evaluator.compile(Partition("", [node], inputs, node.outputs, claims), ctx.for_partition())
-        with ExitStack() as stack:
-            for array in arrays:
-                stack.enter_context(reading(np.asarray(array)))
-            results = kernel(arrays)
-    except (Unsupported, InvalidArgument):  # Left for the run, which reports it if no other provider does better.
-        return None
-    return results if all(isinstance(result, np.ndarray) for result in results) else None
+        inputs = reads(node)
+        arrays = [ctx.constant(value) for value in inputs]
+        # A feed is checked against its declared shape, so that shape is a fact where an inferred one is not.
+        measures_feed = self._checked and node.op_type in ("Shape", "Size") and inputs[0].is_graph_input()
+        if measures_feed and (shape := _static_shape(inputs[0])):
+            arrays = [np.broadcast_to(False, shape)]
+        if any(array is None for array in arrays):
+            return None
+        shapes = [_static_shape(value) for value in node.outputs]
+        if node.op_type != "Constant":
+            growth = sum(math.inf if shape is None else math.prod(shape) for shape in shapes)
+            if growth > min(sum(np.size(array) for array in arrays if array is not None) + MOST_GROWTH, self._room):
+                return None
+            self._room -= growth
+        claims = [claim for claim in evaluator.claim([node], ctx) if isinstance(claim, Claim)]
+        if not claims:
+            return None
+        try:
+            kernel = evaluator.compile(Partition("", [node], inputs, node.outputs, claims), ctx.for_partition())
+            with ExitStack() as stack:
+                for array in arrays:
+                    stack.enter_context(reading(np.asarray(array)))
+                results = kernel(arrays)
+        except (Unsupported, InvalidArgument):  # Left for the run, which reports it if no other provider does better.
+            return None
+        return results if all(isinstance(result, np.ndarray) for result in results) else None
 
 
 def measure_earliest(node: ir.Node) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,22 +15,21 @@ from splice.model.names import node_names
 from splice.model.opsets import find_schema
 from splice.wording import node_text
 
-MOST_DEPTH = 64
-MOST_NODES = 2_000_000
+Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+"""A model's own, by domain, name and overload."""
 
 
-def may_have_function(node: ir.Node, opset: int, local: Container[tuple[str, str]]) -> bool:
+def may_have_function(node: ir.Node, opset: int, local: Functions) -> bool:
     schema: Any = find_schema(node.domain, node.op_type, opset)
-    return (node.domain, node.op_type) in local or bool(
+    return (node.domain, node.op_type, node.overload) in local or bool(
         schema and (schema.has_function or schema.has_context_dependent_function)
     )
 
 
-def function_of(node: ir.Node, opset: int, model: onnx.ModelProto) -> onnx.FunctionProto | None:
+def function_of(node: ir.Node, opset: int, local: Functions) -> onnx.FunctionProto | None:
     """The model's own function, else the schema's. Some schemas can give one only once the input types are known."""
-    for function in model.functions:
-        if (function.domain, function.name, function.overload) == (node.domain, node.op_type, node.overload):
-            return function
+    if (key := (node.domain, node.op_type, node.overload)) in local:
+        return local[key]
     schema: Any = find_schema(node.domain, node.op_type, opset)
     if schema is None:
         return None
@@ -70,27 +69,6 @@ def inline(source: Source, functions: Mapping[str, onnx.FunctionProto]) -> Sourc
         model.opset_import.extend(each for each in functions[name].opset_import if each.domain not in imported)
         imported.update(opset.domain for opset in model.opset_import)
     return replace(source, skeleton=model)
-
-
-def check_expansion(model: onnx.ModelProto) -> None:
-    """Refuse, before any inlining, functions whose expansion would never end or not fit in memory."""
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
-
-    def size(root: Any, depth: int) -> int:
-        total = 0
-        for node in (node for graph in graphs_of(root) for node in graph.node):
-            if (key := (node.domain, node.op_type, node.overload)) in functions and key not in sizes:
-                if depth == MOST_DEPTH:
-                    raise InvalidModel(
-                        f"The function {node.op_type} calls itself, or is nested over {MOST_DEPTH} deep."
-                    )
-                sizes[key] = size(functions[key], depth + 1)
-            total += sizes.get(key, 1)
-        return total
-
-    if functions and size(model.graph, 0) > MOST_NODES:
-        raise InvalidModel(f"The model's functions expand to more than {MOST_NODES:,} nodes.")
 
 
 def _instantiate(

@@ -7,23 +7,51 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
 
 from splice.model.opsets import find_schema
+from splice.model.order import bodies
 
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "MaxPool", "Resize"}
+_MOST_SIZES = 1024  # In one tensor of sizes.
+_MOST_AXES = 64  # numpy's limit.
+_LONGEST_FORMULA = 200
+_HIGH_POWER = re.compile(r"\*\*\W*([3-9]|\d\d)")
+
+
+class _Context(ShapeInferenceContext):  # type: ignore[misc]
+    """The library follows values of any number and length, so a chain of Concat or Mul would never end."""
+
+    room = 0
+    """How many more new dimensions the node at hand may get."""
+
+    def new_symbolic_dim(self, *arguments: Any, **keywords: Any) -> ir.SymbolicDim:
+        self.room -= 1
+        if self.room < 0:
+            raise ValueError(f"its shapes have over {_MOST_SIZES} axes")
+        return super().new_symbolic_dim(*arguments, **keywords)
+
+    def set_symbolic_value(self, value: ir.Value, data: list[Any]) -> None:
+        if len(data) <= _MOST_SIZES and not any(map(_is_extreme, data)):
+            super().set_symbolic_value(value, data)
+
+    def get_symbolic_value(self, value: ir.Value) -> list[Any] | None:
+        large = value.const_value is not None and value.const_value.size > _MOST_SIZES
+        return None if large else super().get_symbolic_value(value)
 
 
 class Inference:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         registry.collect()
         self._opsets = opsets
-        self._context = ShapeInferenceContext(opsets)
+        self._context = _Context(opsets)
         self._names: dict[str, ir.SymbolicDim] = {}
 
     def infer(self, node: ir.Node) -> str | None:
@@ -32,6 +60,8 @@ class Inference:
         if rule is None:
             self._types_from_schema(node)
             return None
+        inner = sum(1 for body in bodies(node) for _ in body.all_nodes())
+        self._context.room = _MOST_SIZES * (len(node.inputs) + len(node.outputs) + inner)
         try:
             for value in filter(None, node.inputs):
                 self._context.name_anonymous_dims(value)
@@ -40,6 +70,8 @@ class Inference:
             for value in node.outputs:
                 value.shape = None
             return " ".join(str(getattr(error, "message", error)).split())
+        for value in node.outputs:
+            _forget_extremes(value)
         shapes = [value.shape for value in node.inputs if value and value.shape is not None]
         if node.domain or len(shapes) < len(node.inputs):
             return None
@@ -71,6 +103,22 @@ class Inference:
             for value in node.outputs:
                 if (kind := found.get(str(value.name))) and kind.tensor_type.elem_type:
                     value.type = ir.TensorType(ir.DataType(kind.tensor_type.elem_type))
+
+
+def _forget_extremes(value: ir.Value) -> None:
+    """A rank or a formula can double at each node."""
+    if value.shape is not None and len(value.shape) > _MOST_AXES:
+        value.shape = None
+    elif any(map(_is_extreme, dims := list(value.shape or ()))):
+        value.shape = ir.Shape([None if _is_extreme(dim) else dim for dim in dims])
+
+
+def _is_extreme(size: int | ir.SymbolicDim) -> bool:
+    if isinstance(size, int):
+        return abs(size) > 2**64
+    return len(formula := size.value or "") > _LONGEST_FORMULA or (
+        "**" in formula and bool(_HIGH_POWER.search(formula))
+    )
 
 
 def _forget_guesses(node: ir.Node, inputs: list[ir.Shape]) -> None:

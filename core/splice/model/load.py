@@ -16,19 +16,16 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from splice.entries import NO_ORT_FORMAT
-from splice.errors import InvalidArgument, InvalidModel, InvalidProtobuf, NoSuchFile
-from splice.model import mapped
+from splice import budget
+from splice.errors import InvalidArgument, InvalidModel, InvalidProtobuf, NoSuchFile, OutOfMemory, SpliceError
+from splice.model import diagnose, mapped
 from splice.model.external import read_external
 from splice.model.gradient import expand_gradients
+from splice.model.limits import check_size, graphs_in
+from splice.wording import listed, size_text
 
 ModelArgument = str | os.PathLike[str] | bytes | bytearray | memoryview
-
-_SIGNATURES = {
-    b"version https://git-lfs": "is a Git LFS pointer, not a model. Run `git lfs pull`.",
-    b"<": "is an HTML or XML page, not a model. Download the raw file.",
-    b"PK\x03\x04": "is a zip archive or a torch checkpoint, not an ONNX model. Unpack it, or export it to ONNX.",
-}
+MOST_EMBEDDED_SPARSE = 64 << 20  # Bytes. These are made dense within the graph, which each stage copies.
 
 
 class _NotAModel(InvalidArgument, TypeError):
@@ -48,63 +45,79 @@ def load(model: ModelArgument, given: Mapping[str, NDArray[Any]] | None = None, 
     """`given` replaces initializers. `folder` has the external data of a model that comes as bytes."""
     large: dict[int, NDArray[np.uint8]] = {}
     if isinstance(model, bytes | bytearray | memoryview):
-        proto, path = _parse(bytes(model), "The data"), Path(folder, "model.onnx") if folder else None
+        _checked_head((data := bytes(model))[: diagnose.HEAD], "The data")
+        proto, path = _parse(data, "The data"), Path(folder, "model.onnx") if folder else None
     elif isinstance(model, str | os.PathLike):
-        path = Path(model)
-        data = None
-        if file := mapped.Mapping.of(path):
-            with contextlib.suppress(ValueError, IndexError):  # Parsing the whole file will say what it is.
-                data, large = mapped.without_large_tensors(file)
-        proto = _parse(data or _read(path), str(path))
+        data, large = _read(path := Path(os.fsdecode(model)))
+        proto = _parse(data, str(path))
     else:
         raise _NotAModel(
             f"The model must be a path or bytes, but got {type(model).__name__}. "
             f"For an onnx.ModelProto, pass model.SerializeToString()."
         )
+    del data
     weights = detach_weights(proto.graph, path, large, given)
-    for root in (proto.graph, *proto.functions):
-        for graph in graphs_of(root):
-            _make_self_contained(graph, path)
+    for graph in _all_graphs(proto):
+        _make_self_contained(graph, path)
     expand_gradients(proto)
     # A parsed message never gives memory back, so only a fresh one is free of the weights' bytes.
     return Source(onnx.ModelProto.FromString(proto.SerializeToString()), weights)
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> tuple[bytes, dict[int, NDArray[np.uint8]]]:
+    """The model, and the data of those initializers that were left out of it, by their number."""
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            head = _checked_head(file.read(diagnose.HEAD), str(path))
+            if mapping := mapped.Mapping.of(path):
+                with contextlib.suppress(ValueError, IndexError):  # Parsing the whole file will say what is wrong.
+                    return mapped.without_large_tensors(mapping)
+            return head + file.read(), {}
+    except SpliceError:
+        raise
     except (FileNotFoundError, NotADirectoryError):
         raise NoSuchFile(f"The model {path} does not exist. Check the path.") from None
     except IsADirectoryError:
-        raise InvalidProtobuf(f"{path} is a folder. Name the .onnx file in it.") from None
+        found = listed(sorted(each.name for each in path.glob("*.onnx")), 4)
+        raise InvalidProtobuf(f"{path} is a folder. Name the .onnx file in it; it has {found}.") from None
     except (OSError, ValueError) as error:
         raise InvalidArgument(f"The model {str(path)[:200]!r} cannot be read: {error}") from None
 
 
+def _checked_head(head: bytes, name: str) -> bytes:
+    if found := diagnose.other_format(head):
+        raise InvalidProtobuf(f"{name} {found}")
+    return head
+
+
 def _parse(data: bytes, name: str) -> onnx.ModelProto:
-    if not data:
-        raise InvalidProtobuf(f"{name} is empty. Export or download the model again.")
     try:
         proto = onnx.ModelProto.FromString(data)
-        if proto.HasField("graph") and all(map(_has_readable_names, graphs_of(proto.graph))):
-            return proto
     except DecodeError:
-        pass
-    if data[4:8] == b"ORTM":
-        raise InvalidProtobuf(f"{name} is in onnxruntime's own format. {NO_ORT_FORMAT}")
-    for signature, diagnosis in _SIGNATURES.items():
-        if data[:64].lstrip().startswith(signature):
-            raise InvalidProtobuf(f"{name} {diagnosis}")
-    raise InvalidProtobuf(
-        f"{name} is not an ONNX model, or is damaged or cut short. Export or download the model again."
-    )
+        proto = onnx.ModelProto()
+    if not proto.HasField("graph") or not _has_readable_names(proto):
+        raise InvalidProtobuf(f"{name} {diagnose.damage(data)}")
+    if proto.ir_version >= 3 and not proto.opset_import and proto.graph.node:
+        raise InvalidModel(f"{name} names no opset, so it may be cut short. Export or download the model again.")
+    check_size(proto)
+    return proto
 
 
-def _has_readable_names(graph: onnx.GraphProto) -> bool:
+def _has_readable_names(model: onnx.ModelProto) -> bool:
     """protobuf hands out a string that is not UTF-8 as bytes."""
-    names = [info.name for info in (*graph.input, *graph.output)] + [tensor.name for tensor in graph.initializer]
-    for node in graph.node:
-        names += [node.name, node.op_type, node.domain, *node.input, *node.output, *(a.name for a in node.attribute)]
+    names = [each.domain for each in model.opset_import]
+    for function in model.functions:
+        names += [each.domain for each in function.opset_import]
+        names += [function.name, function.domain, function.overload, *function.input, *function.output]
+    for graph in _all_graphs(model):
+        if isinstance(graph, onnx.GraphProto):
+            for info in (*graph.input, *graph.output, *graph.value_info):
+                names += [info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim)]
+            names += [tensor.name for tensor in graph.initializer]
+            names += [sparse.values.name for sparse in graph.sparse_initializer]
+        for node in graph.node:
+            names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+            names += [attribute.name for attribute in node.attribute]
     return all(isinstance(name, str) for name in names)
 
 
@@ -159,8 +172,19 @@ def graphs_of(root: Any) -> Iterator[Any]:
     graphs = [root]
     while graphs:
         yield (graph := graphs.pop())
-        for attribute in (attribute for node in graph.node for attribute in node.attribute):
-            graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
+        for attribute in _attributes(graph):
+            graphs += graphs_in(attribute)
+
+
+def _all_graphs(model: onnx.ModelProto) -> Iterator[Any]:
+    return (graph for root in (model.graph, *model.functions) for graph in graphs_of(root))
+
+
+def _attributes(graph: Any) -> Iterator[onnx.AttributeProto]:
+    """With a function's defaults."""
+    yield from getattr(graph, "attribute_proto", ())
+    for node in graph.node:
+        yield from node.attribute
 
 
 def _make_self_contained(graph: Any, model: Path | None) -> None:
@@ -168,12 +192,12 @@ def _make_self_contained(graph: Any, model: Path | None) -> None:
     tensors = list(getattr(graph, "initializer", ()))
     while getattr(graph, "sparse_initializer", ()):
         sparse = graph.sparse_initializer.pop()
-        graph.initializer.append(onnx.numpy_helper.from_array(_dense(sparse, model), sparse.values.name))
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        graph.initializer.append(onnx.numpy_helper.from_array(_dense(sparse, model, True), sparse.values.name))
+    for attribute in _attributes(graph):
         if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
-            dense = onnx.numpy_helper.from_array(_dense(attribute.sparse_tensor, model))
+            dense = onnx.numpy_helper.from_array(_dense(attribute.sparse_tensor, model, True))
             attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
-        tensors += [attribute.t] if attribute.HasField("t") else attribute.tensors
+        tensors += [attribute.t, *attribute.tensors] if attribute.HasField("t") else attribute.tensors
     for tensor in tensors:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, model), tensor.name))
@@ -203,12 +227,17 @@ def _array(tensor: onnx.TensorProto, model: Path | None, data: NDArray[np.uint8]
     return array
 
 
-def _dense(sparse: onnx.SparseTensorProto, model: Path | None) -> NDArray[Any]:
+def _dense(sparse: onnx.SparseTensorProto, model: Path | None, embedded: bool = False) -> NDArray[Any]:
     values, indices = _array(sparse.values, model), _array(sparse.indices, model)
     try:
-        array = np.zeros(math.prod(sparse.dims), values.dtype).reshape(sparse.dims)
+        budget.reserve(size := math.prod(sparse.dims) * values.itemsize)
+        if embedded and size > MOST_EMBEDDED_SPARSE:
+            raise OutOfMemory(f"In a node or a subgraph, the limit is {size_text(MOST_EMBEDDED_SPARSE)}.")
+        budget.count(array := np.zeros(sparse.dims, values.dtype))
         array.flat[np.ravel_multi_index(tuple(indices.T), array.shape) if indices.ndim == 2 else indices] = values
-    except (ValueError, IndexError) as error:
+    except MemoryError as error:
+        raise OutOfMemory(f"The sparse tensor {sparse.values.name!r} is too large. {error}") from None
+    except (ValueError, IndexError, TypeError) as error:
         raise InvalidModel(f"The sparse initializer {sparse.values.name!r} is malformed: {error}.") from None
     array.flags.writeable = False
     return array

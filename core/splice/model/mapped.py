@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from splice.errors import InvalidModel
+from splice.model import wire
 
 LEAST_FILE = 16 << 20
 LEAST_TENSOR = 64 << 10
 _COPY_STEP = 8 << 20
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
 
 
 class Mapping(mmap.mmap):
@@ -61,6 +61,11 @@ def mapping_of(array: Any) -> Mapping | None:
     while isinstance(array, np.ndarray | memoryview):
         array = array.base if isinstance(array, np.ndarray) else array.obj
     return array if isinstance(array, Mapping) else None
+
+
+def check_files(arrays: Iterable[NDArray[Any]]) -> None:
+    for file in filter(None, set(map(mapping_of, arrays))):
+        file.check()
 
 
 @contextlib.contextmanager
@@ -105,7 +110,7 @@ def without_large_tensors(file: Mapping) -> tuple[bytes, dict[int, NDArray[np.ui
     def rewritten(start: int, end: int, path: tuple[int, ...]) -> bytes:
         nonlocal count
         pieces, kept = [], start
-        for number, head, first, last in _fields(file, start, end):
+        for number, head, first, last in wire.fields(file, start, end):
             if number != path[0]:
                 continue
             count += len(path) == 2
@@ -119,37 +124,8 @@ def without_large_tensors(file: Mapping) -> tuple[bytes, dict[int, NDArray[np.ui
                 data[count] = file.bytes(first, last - first)
             else:
                 inner = rewritten(first, last, path[1:])
-                pieces += [bytes([number << 3 | 2]), _encoded(len(inner)), inner]
+                pieces += [bytes([number << 3 | 2]), wire.encoded(len(inner)), inner]
         return b"".join([*pieces, file[kept:end]])
 
     with reading(file.bytes()):
-        return rewritten(0, len(file), (_GRAPH, _INITIALIZER, _RAW_DATA)), data
-
-
-def _fields(file: Mapping, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Those with a length: the number, where the field starts, and the bounds of its content."""
-    while at < end:
-        head, (tag, at) = at, _varint(file, at)
-        if tag & 7 in (0, 2):
-            value, at = _varint(file, at)
-            if tag & 7 == 2 and (at := at + value) <= end:
-                yield tag >> 3, head, at - value, at
-        elif tag & 7 in (1, 5):
-            at += 8 if tag & 7 == 1 else 4
-        else:
-            raise ValueError("unknown wire type")
-    if at > end:
-        raise ValueError("a field is cut short")
-
-
-def _varint(file: Mapping, at: int) -> tuple[int, int]:
-    value = 0
-    for i in range(10):
-        value |= ((byte := file[at + i]) & 127) << 7 * i
-        if byte < 128:
-            return value, at + i + 1
-    raise ValueError("a number is too long")
-
-
-def _encoded(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _encoded(value >> 7)
+        return rewritten(0, len(file), (wire.GRAPH, wire.INITIALIZER, wire.RAW_DATA)), data

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -46,10 +48,12 @@ class Form:
 
 @lru_cache(maxsize=4096)
 def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
-        return None
+    """For an operator that is newer than the opset, its first form: optimisers write LayerNormalization so."""
+    with contextlib.suppress(TypeError):  # The opset does not fit in an int.
+        if onnx.defs.has(op_type, domain):
+            since = next(v for v in itertools.count(max(opset, 1)) if onnx.defs.has(op_type, v, domain))
+            return onnx.defs.get_schema(op_type, since, domain)
+    return None
 
 
 @lru_cache(maxsize=4096)

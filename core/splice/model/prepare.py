@@ -14,14 +14,15 @@ from splice.contract import Provider, Subgraph
 from splice.errors import InvalidModel
 from splice.model.check import check_node
 from splice.model.context import GraphContext, Settings
-from splice.model.fold import fold, measure_earliest
-from splice.model.functions import check_expansion, function_of, inline, may_have_function
+from splice.model.contradictions import check_settings
+from splice.model.fold import Folder, measure_earliest
+from splice.model.functions import function_of, inline, may_have_function
 from splice.model.infer import Inference
 from splice.model.load import Source, detach_constants, graphs_of
-from splice.model.mapped import mapping_of
+from splice.model.mapped import check_files
 from splice.model.names import node_names
 from splice.model.opsets import find_schema
-from splice.model.order import needed_nodes, reads, subgraph
+from splice.model.order import bodies, needed_nodes, reads, subgraph
 from splice.wording import listed, node_text, shape_text
 
 Dims = Sequence[int | str | None]
@@ -59,17 +60,15 @@ class Preparer:
 
         Initializers that are not fed are constants.
         """
-        local = {(function.domain, function.name) for function in source.skeleton.functions}
-        check_expansion(source.skeleton)
-        for file in filter(None, set(map(mapping_of, source.weights.values()))):
-            file.check()
+        local = {(each.domain, each.name, each.overload): each for each in source.skeleton.functions}
+        check_files(source.weights.values())
         while True:
             prepared = _prepare(self.settings, self.evaluator, source, shapes, outputs, resized, checked)
             ctx, functions = prepared.context, {}
             for node in prepared.graph.nodes:
                 opset = ctx.opsets[node.domain]
                 unwanted = may_have_function(node, opset, local) and not self.wanted_whole(node, ctx)
-                if unwanted and (function := function_of(node, opset, source.skeleton)):
+                if unwanted and (function := function_of(node, opset, local)):
                     functions[str(node.name)] = function
             if not functions:
                 return prepared
@@ -99,6 +98,7 @@ def _prepare(
     if nodes != list(filter(set(nodes).__contains__, graph)):
         warnings.append("The nodes are not in topological order; they were sorted.")
     inference, conflicts = Inference(ctx.opsets), set[str]()
+    folder = Folder(ctx, evaluator, checked)
     for node in nodes:
         if node.domain not in ctx.opsets:
             raise InvalidModel(f"The model does not import the domain of {node_text(node)}. Add it to opset_import.")
@@ -108,16 +108,22 @@ def _prepare(
         if settings.optimization_level > 0:
             measure_earliest(node)
         check_node(node, ctx.opsets[node.domain])
+        if checked:  # A body may never run.
+            check_settings(node, ctx)
         if conflict := inference.infer(node):
             conflicts.add(str(node.name))
             warnings.append(f"Shape inference failed at {node_text(node)}: {conflict}")
         for value, (kind, shape) in zip(node.outputs, declared, strict=True):
             warnings += _reconcile(value, kind, shape, find_schema(node.domain, node.op_type, ctx.opsets[node.domain]))
         foldable = settings.optimization_level > 0 or node.op_type == "Constant"
-        if foldable and (results := fold(node, ctx, evaluator, checked)) is not None:
+        if foldable and (results := folder.fold(node)) is not None:
             for value, array in zip(node.outputs, results, strict=True):
                 _make_constant(value, array, ctx)
 
+    for node in nodes:
+        for value in reads(node) if list(bodies(node)) else ():
+            if values.get(value.name) is not value:
+                raise InvalidModel(f"A subgraph of {node_text(node)} uses {value.name!r}, which nothing defines.")
     return Prepared(source, _without_folded(graph, nodes, wanted, ctx), ctx, warnings, conflicts)
 
 

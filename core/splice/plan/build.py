@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -12,6 +11,7 @@ from onnx_ir import Value
 
 from splice.contract import HOST, Device, Kernel, Partition, Subgraph
 from splice.errors import Unsupported
+from splice.locks import Lock
 from splice.model.context import GraphContext
 from splice.model.order import subgraph
 from splice.plan.place import Declines, Partitioner, place
@@ -124,7 +124,7 @@ class _Fallback:
     planner: Planner
     compiled: _Compiled
     plan: Plan | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: Lock = field(default_factory=Lock)
 
     def __call__(self, inputs: list[Any], refusal: Unsupported) -> Sequence[Any]:
         compiled, partition = self.compiled, self.compiled.partition

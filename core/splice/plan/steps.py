@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from splice import budget
 from splice.contract import HOST, Device, Kernel, Partition
-from splice.errors import InvalidArgument, NodeFailure, PluginError, SpliceError, Terminated, Unsupported
+from splice.errors import InvalidArgument, NodeFailure, OutOfMemory, PluginError, SpliceError, Terminated, Unsupported
 from splice.options import RunOptions
 from splice.plugins.lineup import Member, blaming, failure
+from splice.wording import memory_text
 
 _ARRAYS = (np.ndarray, np.generic)
 
@@ -69,7 +71,7 @@ class Compute:
 
 @dataclass(frozen=True)
 class Supervision:
-    """For a run that may be stopped or is timed. It reaches the plans of bodies too, whichever kernel runs them."""
+    """For a run that may be stopped, is timed or has a memory limit. It reaches the plans of bodies too."""
 
     options: RunOptions | None
     run_step: Callable[[Transfer | Compute, list[Any]], Sequence[Any]] | None = None
@@ -81,6 +83,8 @@ class Supervision:
     def run(self, step: Transfer | Compute, inputs: list[Any]) -> Sequence[Any]:
         outputs = self.run_step(step, inputs) if self.run_step else step.run(inputs)
         self.check()
+        if isinstance(step, Compute) and step.member.device == HOST:
+            budget.count(outputs)
         return outputs
 
 
@@ -137,6 +141,6 @@ def owned(value: Any, given: set[int]) -> Any:
             try:
                 value = np.array(value, order="C")
             except MemoryError as error:
-                raise InvalidArgument(f"A result needs more memory than there is: {error}.") from None
+                raise OutOfMemory(f"A result cannot be copied. {memory_text(error)}") from None
         given.add(id(value))
     return value

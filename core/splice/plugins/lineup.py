@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -12,10 +11,11 @@ from typing import Any
 from onnx_ir import Node
 
 from splice.contract import Device, Provider, ProviderSpec
-from splice.errors import InvalidArgument, PluginError, ProviderError, SpliceError
+from splice.errors import InvalidArgument, OutOfMemory, PluginError, ProviderError, SpliceError
+from splice.locks import Lock
 from splice.options import Request
 from splice.plugins.registry import FALLBACK, Registry, spec_problem
-from splice.wording import listed, suggestion
+from splice.wording import listed, memory_text, suggestion
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,10 @@ def close_all(members: Sequence[Member]) -> None:
         member.close()
 
 
-def failure(provider: str, doing: str, nodes: Sequence[Node], error: Exception) -> ProviderError:
+def failure(provider: str, doing: str, nodes: Sequence[Node], error: Exception) -> SpliceError:
     where = f" {listed((node.name for node in nodes), 4)}" if nodes else ""
+    if isinstance(error, MemoryError):
+        return OutOfMemory(f"Provider {provider!r} failed while {doing}{where}. {memory_text(error)}")
     return ProviderError(f"Provider {provider!r} failed while {doing}{where}: {type(error).__name__}: {error}")
 
 
@@ -101,5 +103,5 @@ def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
     if not all(callable(getattr(provider, method, None)) for method in ("claim", "compile")):
         raise PluginError(f"Provider {spec.name!r} lacks claim or compile: its `create` returned {provider!r}.")
     device = getattr(provider, "device", None)
-    turn = None if spec.reentrant else threading.RLock()
+    turn = None if spec.reentrant else Lock()
     return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn)

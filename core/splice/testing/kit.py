@@ -19,8 +19,8 @@ import numpy as np
 import onnx
 
 from splice.contract import ProviderSpec
-from splice.cores import usable_cores
 from splice.errors import InvalidArgument
+from splice.machine import usable_cores
 from splice.testing.case import GRAPHS, Case, load_cases, save_case
 from splice.testing.generated import Family, families
 from splice.testing.random_graph import RandomGraph

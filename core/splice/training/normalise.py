@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from splice.model.functions import check_expansion, inline
+from splice.model.functions import inline
 from splice.model.load import Source, detach_constants
 from splice.model.names import node_names
 from splice.training.roles import FLOATS, find_weights, is_statistic
@@ -45,7 +45,6 @@ def unused_name(name: str, *taken: Container[str]) -> str:
 
 
 def _without_functions(source: Source) -> Source:
-    check_expansion(source.skeleton)
     functions = {(each.domain, each.name, each.overload): each for each in source.skeleton.functions}
     while True:
         nodes = source.skeleton.graph.node

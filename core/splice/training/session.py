@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from splice.errors import InvalidArgument, NotFinite, SessionClosed, SpliceError
 from splice.explanation import Explanation
+from splice.locks import Lock
 from splice.memory import release_memory
 from splice.model.load import ModelArgument, Source
 from splice.model.mapped import private
@@ -266,7 +266,7 @@ class TrainingSession:
         providers: Sequence[ProviderArgument] | None,
     ) -> None:
         """`values` are more exact than the source's weights, if those have 16 bits."""
-        self._settings, self._lock = settings, threading.RLock()
+        self._settings, self._lock = settings, Lock()
         self._function = loss if callable(loss) else None
         nodes = [node for node in source.skeleton.graph.node if node.name in settings.normalising]
         self._statistics = [name for node in nodes for name in node.input[3:]]

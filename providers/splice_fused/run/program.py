@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ class Setup:
     blocks: Sequence[int]
     """In bytes. The last starts with the scratch."""
     tables: Sequence[Callable[[], NDArray[Any]]]
+    bytes: int
+    """Of the outputs and the blocks."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,9 @@ class Program:
             raise Unsupported("a size does not fit in 64 bits") from None
         start = pages.address(self.table)
         job = start, start + self.table.nbytes, values.buffer_info()[0], scratch
-        return Setup(
-            self, job, values, outputs, blocks, [make if volatile else cache(make) for make, volatile in makers]
-        )
+        size = sum(blocks) + sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
+        tables = [make if volatile else cache(make) for make, volatile in makers]
+        return Setup(self, job, values, outputs, blocks, tables, size)
 
 
 def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded: bool) -> Program:

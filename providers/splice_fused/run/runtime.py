@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import Unsupported
-from splice.errors import InvalidArgument, SpliceError
+from splice import Unsupported, reserve
+from splice.errors import InvalidArgument, OutOfMemory, SpliceError
 from splice_fused import pages
 from splice_fused.generate.code import Status
 from splice_fused.run.pool import Pool, State
@@ -45,6 +45,7 @@ class Runtime:
             workspace = _Workspace()
         try:
             try:
+                reserve(setup.bytes)
                 inputs = [*feeds, *[make() for make in setup.tables]] if setup.tables else feeds
                 outputs = [np.empty(shape, dtype) for shape, dtype in setup.outputs]
                 if self.guarded:
@@ -57,9 +58,7 @@ class Runtime:
             except (MemoryError, ValueError) as error:
                 if isinstance(error, SpliceError):
                     raise
-                raise InvalidArgument(
-                    f"The run needs more memory than there is ({error}). Feed smaller inputs."
-                ) from None
+                raise OutOfMemory(f"The run needs more memory than there is ({error}). Feed smaller inputs.") from None
             arrays = [0, *map(id, inputs), *map(id, outputs), *map(id, blocks)]
             if drive:
                 drive(partial(self._call, workspace, arrays))

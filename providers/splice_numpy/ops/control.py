@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx_ir import Value
 
-from splice import Body
+from splice import Body, reserve
 from splice_numpy.table import Array, op
+
+_OVERHEAD = 200  # Bytes that an array takes besides its elements.
 
 
 @op("If")
@@ -29,11 +32,17 @@ def _stacked(steps: Sequence[Sequence[Array]], outputs: Sequence[Value]) -> list
 @op("Loop")
 def loop(trips: Array | None = None, condition: Array | None = None, *initial: Any, body: Body) -> tuple[Any, ...]:
     going, state, steps = np.array(True) if condition is None else condition, list(initial), list[Any]()
-    while going.item() and (trips is None or len(steps) < trips.item()):
-        again, *results = body([np.array(len(steps), np.int64), going, *state])
+    gathered = 0
+    for trip in itertools.count() if trips is None else range(trips.item()):
+        if not going.item():
+            break
+        again, *results = body([np.array(trip, np.int64), going, *state])
         going = going if condition is None and trips is not None else again
         state = results[: len(initial)]
-        steps.append(results[len(initial) :])
+        if scanned := results[len(initial) :]:
+            steps.append(scanned)
+            gathered += sum(np.size(y) * y.itemsize + _OVERHEAD for y in scanned)
+            reserve(gathered)  # Stacking them will take as much again.
     return *state, *_stacked(steps, body.outputs[1 + len(initial) :])
 
 

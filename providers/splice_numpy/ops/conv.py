@@ -66,6 +66,7 @@ def conv_transpose(x: Array, w: Array, bias: Array | None = None, *, group: int,
 
 @op("Col2Im", widen=True)
 def col2im(x: Array, image_shape: Array, block_shape: Array, **window: Any) -> Array:
+    image_shape, block_shape = image_shape.ravel(), block_shape.ravel()
     axes = window_axes(image_shape.tolist(), block_shape.tolist(), window)
     count = int(block_shape.prod())
     columns = x.reshape(len(x), x.shape[1] // count, count, *(axis.output for axis in axes))

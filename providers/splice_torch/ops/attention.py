@@ -31,6 +31,9 @@ def _finite(*tensors: Tensor) -> bool:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """A query that may see no key gives zeros."""
+    # torch's CPU kernel checks none of this, and would read past the values' end.
+    if not (q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]):
+        raise ValueError(f"queries, keys and values of shapes {[list(x.shape) for x in (q, k, v)]} do not match")
     if not _finite(q, k):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
@@ -52,7 +55,7 @@ def written_out(q: Tensor, keys: Tensor, v: Tensor, mask: Tensor | None, *, scal
     fits = mask is None or (
         mask.ndim <= 4 and all(a in (1, b) for a, b in zip(mask.shape[::-1], scores[::-1], strict=False))
     )
-    alike = q.ndim == 4 and q.shape[:2] == keys.shape[:-2] == v.shape[:-2]
+    alike = q.ndim == 4 and q.shape[:2] == keys.shape[:-2] == v.shape[:-2] and v.shape[-2] == keys.shape[-1]
     if not (fits and alike and keys.numel() and _finite(q, keys)):
         weights = (q @ keys * scale if mask is None else q @ keys * scale + mask).softmax(-1)
         return (weights.nan_to_num(0) if zero_nan else weights) @ v
@@ -118,6 +121,8 @@ def rotary_embedding(
     if ids is not None:
         cos, sin = cos[ids := positions(ids, len(cos))], sin[ids]
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
+    if 2 * pairs > heads.shape[3] or min(cos.shape[-1], sin.shape[-1]) < pairs:
+        raise ValueError(f"heads of {heads.shape[3]} and {cos.shape[-1]} angles do not turn {2 * pairs} values")
     y = _rotated(heads, cos[..., :pairs], sin[..., :pairs], interleaved)
     return y if x.ndim == 4 else _joined(y)
 

@@ -76,12 +76,16 @@ def _scattered(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction:
 @op("Scatter")
 @op("ScatterElements")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none") -> Tensor:
+    if updates.shape != indices.shape:
+        raise ValueError("its updates do not match its indices")
     return _scattered(x, axis_of(axis, x.ndim), positions(indices, x.shape[axis]), updates, reduction)
 
 
 @op("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     rows, flat = _rows(x, indices)
+    if updates.shape != indices.shape[:-1] + rows.shape[1:]:
+        raise ValueError("its updates do not match its indices")
     updates = updates.reshape(len(flat), *rows.shape[1:])
     places = flat.reshape(-1, *[1] * (rows.ndim - 1)).expand(updates.shape)
     return _scattered(rows, 0, places, updates, reduction).reshape(x.shape)

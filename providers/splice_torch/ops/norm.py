@@ -25,7 +25,7 @@ def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Ten
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (x.ndim - 2)).to(x.dtype)
+    return values.reshape(x.shape[1] if x.ndim > 1 else 1, *[1] * (x.ndim - 2)).to(x.dtype)
 
 
 def last_axis(x: Tensor, scale: Tensor, bias: Tensor | None, *, epsilon: float) -> Tensor:

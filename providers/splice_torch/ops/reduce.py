@@ -72,7 +72,8 @@ _position("ArgMin", torch.argmin)
 def _running(name: str, function: Callable[..., Tensor], identity: int) -> None:
     @op(name, sizes=[1], widen=True)
     def run(x: Tensor, axis: Sizes, *, exclusive: int, reverse: int) -> Tensor:
-        length = x.shape[along := axis_of(axis[0], x.ndim)]
+        (along,) = axis
+        length = x.shape[along := axis_of(along, x.ndim)]
         y = function(x.flip(along) if reverse else x, along).to(x.dtype)
         if exclusive and length:
             y = torch.cat([torch.full_like(y.narrow(along, 0, 1), identity), y.narrow(along, 0, length - 1)], along)
@@ -87,4 +88,5 @@ _running("CumProd", torch.cumprod, 1)
 def top_k(x: Tensor, k: Sizes, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     """Among equal values the lower index comes first, which torch.topk does not promise."""
     values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
-    return values.narrow(axis, 0, k[0]), indices.narrow(axis, 0, k[0])
+    (count,) = k
+    return values.narrow(axis, 0, count), indices.narrow(axis, 0, count)

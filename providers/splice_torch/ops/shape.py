@@ -181,8 +181,8 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @op("Trilu", sizes=[1])
 def trilu(x: Tensor, k: Sizes | None = None, *, upper: int) -> Tensor:
-    reach = sum(x.shape[-2:])
-    return (torch.triu if upper else torch.tril)(x, min(max(k[0] if k else 0, -reach), reach))
+    reach, (offset,) = sum(x.shape[-2:]), [0] if k is None else k
+    return (torch.triu if upper else torch.tril)(x, min(max(offset, -reach), reach))
 
 
 @op("ReverseSequence")
