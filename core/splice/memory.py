@@ -11,10 +11,10 @@ _RARELY = 200_000  # New objects between collections.
 
 @contextmanager
 def few_collections() -> Iterator[None]:
-    """While a graph is built nearly every new object stays, so collecting is wasted time."""
-    young, *older = before = gc.get_threshold()
+    """While a graph is built nearly every new object stays, so collecting is wasted time, the more the older."""
+    young, _, oldest = before = gc.get_threshold()
     if changed := 0 < young < _RARELY:
-        gc.set_threshold(_RARELY, *older)
+        gc.set_threshold(_RARELY, _RARELY, oldest)
     try:
         yield
     finally:

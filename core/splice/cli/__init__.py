@@ -13,6 +13,7 @@ import splice
 from splice.cli import commands, demo, providers
 from splice.errors import SpliceError
 from splice.machine import usable_cores
+from splice.wording import memory_text
 
 _PROVIDER = "a name, or NAME:KEY=VALUE,... with options"
 
@@ -25,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except SpliceError as error:
         print(f"splice: error: {error}", file=sys.stderr)
+        return 1
+    except MemoryError as error:
+        print(f"splice: error: {memory_text(error)}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # The reader has seen enough, as with `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

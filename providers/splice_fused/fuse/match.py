@@ -47,7 +47,8 @@ class Matcher:
         """Note that `into` now reads what `gone` did."""
         into.take_over(gone)
         for tensor in gone.reads():
-            self._users[tensor] = self._users[tensor] - {gone} | {into}
+            self._users[tensor].discard(gone)
+            self._users[tensor].add(into)
 
     def match(self, pattern: Pattern, root: Map) -> dict[str, Any] | None:
         found = pattern(self, root.epilogue, Match())
