@@ -15,6 +15,7 @@ from onnx_ir import Node
 
 import splice
 from splice.errors import InvalidArgument, SpliceError
+from splice_numpy.blas import awaited_by_forks
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -41,6 +42,7 @@ def op(
     """`widen`: compute 16-bit floats in float32, and round once at the end. `blas`: it multiplies matrices."""
 
     def runnable(function: Callable[..., Any]) -> Callable[..., Any]:
+        function = awaited_by_forks(function) if blas else function
         return _checked(_widened(function) if widen else function)
 
     def register(function: Function) -> Function:

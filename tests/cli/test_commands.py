@@ -17,6 +17,7 @@ def splice(tmp_path, monkeypatch, capsys):
     (tmp_path / "one.onnx").write_bytes(model("(float[n, 3] x) => (y) { y = Identity(x) }"))
     (tmp_path / "two.onnx").write_bytes(model("(float[n, 3] a, float[n, 3] b) => (y) { d = Sub(a, b) y = Atan(d) }"))
     (tmp_path / "ids.onnx").write_bytes(model("(int64[n, m] x) => (y) { y = Identity(x) }"))
+    (tmp_path / "column.onnx").write_bytes(model("(float[n] x) => (y) { y = Neg(x) }"))
     (tmp_path / "odd.onnx").write_bytes(model("(float[n, 3] x) => (y) { y = test.Odd(x) }"))
     np.save("x.npy", X)
 
@@ -89,6 +90,7 @@ def test_integers_in_text_stay_exact(splice, tmp_path):
     [
         ("one", "1,5;2,5;3,5", "line 1: the comma in '1,5'"),
         ("one", '"1,5","2,5","3,5"', "the comma in"),
+        ("column", "2,25", "the comma in '2,25' may be a decimal mark"),
         ("one", "1,,2,3", "empty cell"),
         ("one", "1\t\t2\t3", "empty cell"),
         ("one", "1 2 3\n4 five 6", "line 2: 'five' is not a number"),
@@ -112,7 +114,7 @@ def test_text_that_could_be_misread_is_refused(splice, tmp_path, name, text, mes
     ("command", "message"),
     [
         ("explain absent.onnx", "absent.onnx does not exist"),
-        ("explain x.npy", "x.npy is not an ONNX model"),
+        ("explain x.npy", "x.npy is a numpy array, not a model"),
         ("explain odd.onnx", "Odd (test, opset 1)"),
         ("run one.onnx", "Add --input x=FILE"),
         ("run one.onnx --input absent.npy", "absent.npy does not exist"),

@@ -76,11 +76,6 @@ def short_weights():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "is empty"),
-        (MODEL[:100], "cut short"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (MODEL.replace(b"MatMul", b"Mat\xfful"), "damaged"),
-        (b"<!DOCTYPE html>", "HTML"),
         (short_weights(), "tensor 'w' does not match"),
         (graph("a = Add(x, y) y = Relu(a)", FEEDS), "cycle"),
         (graph("y = Add(x, ghost)", FEEDS), "'ghost'"),

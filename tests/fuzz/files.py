@@ -1,4 +1,4 @@
-"""Mutated model files and feeds. Each must run or get a typed error, and providers that run one must agree."""
+"""Mutated model files and feeds. Each must run or get a typed error, and results must agree in type and shape."""
 
 import contextlib
 import threading
@@ -139,10 +139,11 @@ def outcome(case, provider):
     """The results, or None for a typed refusal. A Loop that now goes on and on is stopped."""
     options, stop = splice.SessionOptions(intra_op_num_threads=1, log_severity_level=4), splice.RunOptions()
     options.memory_limit = 64 << 20
-    (timer := threading.Timer(1, setattr, (stop, "terminate", True))).start()
+    timer = threading.Timer(1, setattr, (stop, "terminate", True))
     try:
         session = splice.InferenceSession(case.model, options, [provider])
         str(session.explain()), session.get_modelmeta()
+        timer.start()
         return session.run(None, case.feeds[0], stop)
     except (ProviderError, PluginError):
         raise
@@ -163,18 +164,6 @@ def findings(seed, _folder):
             yield f"{case.name}: {Path(place.filename).name}:{place.lineno}: {type(error).__name__}: {error}"
             return
     want = results[0]
-    import os
-
-    if os.environ.get("DEEP"):
-        from splice.testing.judge import difference, Tolerance
-
-        for provider, got in zip(["fused", "torch"], results[1:], strict=True):
-            if got is not None and want is None:
-                yield f"{case.name}: {provider} ANSWERS"
-            elif got is not None and not any(name.encode() in case.model for name in RANDOM):
-                for a, b in zip(got, want):
-                    if d := difference(a, b, Tolerance(fixed=(2e-2, 2e-2))):
-                        yield f"{case.name}: {provider} VALUES {d.detail}"
     if want is None or any(name.encode() in case.model for name in RANDOM):
         return
     for provider, got in zip(["fused", "torch"], results[1:], strict=True):

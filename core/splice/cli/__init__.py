@@ -69,6 +69,8 @@ def _parser() -> argparse.ArgumentParser:
 
     _training(_model(command("train", commands.train, "fine-tune a model on the arrays of an .npz file")))
 
+    _batch(_model(command("batch", commands.batch, "score every row of a Parquet file or folder")))
+
     command("providers", providers.show, "list the installed providers")
 
     new = command("new-provider", commands.new_provider, "write a provider's package to start from")
@@ -123,6 +125,25 @@ def _training(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint, if there is one")
     parser.add_argument("--quantize", action="store_true", help="store the weights as int8")
+
+
+def _batch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="INPUT", help="a Parquet file or folder, with a column for each input")
+    parser.add_argument("output", metavar="OUTPUT", help="a new folder, or one that this command left unfinished")
+    parser.add_argument("--batch-size", type=_positive, default=32, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy it to the output"
+    )
+    parser.add_argument("--column", action="extend", nargs="+", default=[], type=_pair, metavar="INPUT=COLUMN")
+    parser.add_argument("--ray", metavar="local|ADDRESS", help="run on Ray (default: in this process)")
+    parser.add_argument("--workers", type=_positive, metavar="N", help="on Ray (default: enough to fill the cluster)")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, _, column = text.partition("=")
+    if not (name and column):
+        raise argparse.ArgumentTypeError(f"{text!r} is not INPUT=COLUMN")
+    return name, column
 
 
 def _timing(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -78,6 +78,16 @@ def train(arguments: Namespace) -> None:
     train(arguments)
 
 
+def batch(arguments: Namespace) -> None:
+    from splice.batch import score
+
+    if len(columns := dict(arguments.column)) < len(arguments.column):
+        raise InvalidArgument("--column names an input twice. Give each input one column.")
+    settings = {name: getattr(arguments, name) for name in ("batch_size", "keep", "ray", "workers")}
+    paths = arguments.model, arguments.input, arguments.output
+    print(score(*paths, providers=arguments.provider, columns=columns, progress=True, **settings))
+
+
 def new_provider(arguments: Namespace) -> None:
     scaffold.write_package(arguments.name, arguments.folder)
 

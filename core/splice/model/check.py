@@ -75,9 +75,9 @@ def _judge(
         formal = schema.inputs[min(i, len(schema.inputs) - 1)]
         if dtype is None and formal.option != _Option.Optional:
             return f"lacks its input {formal.name!r}"
-        kind = "sequences" if i in sequences else dtype and _kind(f"tensor({dtype.name.lower()})")
-        if kind and kind not in (kinds := _kinds(schema, i) | _kinds(onnx.defs.get_schema(op_type, domain), i)):
-            return f"takes {' or '.join(sorted(kinds))} as its input {formal.name!r}, and gets {kind}"
+        got = "sequences" if i in sequences else dtype and _kind(f"tensor({dtype.name.lower()})")
+        if got and got not in (kinds := _kinds(schema, i) | _kinds(onnx.defs.get_schema(op_type, domain), i)):
+            return f"takes {' or '.join(sorted(kinds))} as its input {formal.name!r}, and gets {got}"
         if dtype and formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
             return f"mixes inputs of types {bound[formal.type_str].name.lower()} and {dtype.name.lower()}"
     formals = [schema.outputs[min(i, len(schema.outputs) - 1)] for i in range(outputs)]

@@ -35,14 +35,14 @@ class Lineup:
 def read_requests(
     providers: Sequence[ProviderArgument] | None, options: Sequence[Mapping[str, Any]] | None = None
 ) -> list[Request]:
-    providers = [str(providers)] if _is_alias(providers) else providers
+    providers = [str(providers)] if is_alias(providers) else providers
     if providers is not None and not isinstance(providers, list | tuple):
         raise InvalidArgument(f"providers must be a list, such as ['fused', 'numpy'], but is {providers!r}.")
     entries: Sequence[Any] = providers or ()
     if providers and options is not None:
         if not isinstance(options, list | tuple) or len(options) != len(providers):
             problem = f"provider_options must be a list of one dict per provider, but is {options!r}."
-            if not all(map(_is_alias, providers)):
+            if not all(map(is_alias, providers)):
                 raise InvalidArgument(problem)
             warnings.warn(f"{problem} Like onnxruntime, Splice uses the CPU.", stacklevel=3)
             return [(CPU, {})]
@@ -61,7 +61,7 @@ def read_requests(
 
 def line_up(registry: Registry, requests: Sequence[Request], allow_fallback: bool) -> Lineup:
     """Under onnxruntime's names, a provider that is unavailable is skipped with a warning, and the CPU comes last."""
-    if not any(_is_alias(name) for name, _ in requests):
+    if not any(is_alias(name) for name, _ in requests):
         members = start_lineup(registry, requests, allow_fallback)
         given = [options for _, options in requests] + [{}] * len(members)
         return Lineup(members, {member.name: options for member, options in zip(members, given, strict=False)})
@@ -73,9 +73,9 @@ def line_up(registry: Registry, requests: Sequence[Request], allow_fallback: boo
             listed = [each for each, _ in own]
             own += [(each, {}) for each in _ON_CPU if each not in listed and registry.is_enabled(each)]
             named.setdefault(name, {})
-        elif name not in named or not _is_alias(name):
+        elif name not in named or not is_alias(name):
             try:
-                own.append(_translated(registry, name, options) if _is_alias(wanted) else (wanted, options))
+                own.append(_translated(registry, name, options) if is_alias(wanted) else (wanted, options))
             except (ProviderUnavailable, PluginError) as error:
                 warnings.warn(f"Provider {name!r} is not available, so the next is used. {error}", stacklevel=7)
             else:
@@ -86,7 +86,7 @@ def line_up(registry: Registry, requests: Sequence[Request], allow_fallback: boo
     return Lineup(start_lineup(registry, own, False), as_text)
 
 
-def _is_alias(name: object) -> bool:
+def is_alias(name: object) -> bool:
     return isinstance(name, str) and name.endswith(_SUFFIX)
 
 

@@ -13,6 +13,7 @@ from splice_fused.primitives import Tensor
 from splice_fused.sizes import Shape, Size, hint, product, same, same_shape
 
 _MOST_REPEATED = 4096
+_MOST_MOVES = 8  # Without a limit, a long chain of views would take quadratic time.
 
 
 def hoist_maps(flow: p.Flow) -> None:
@@ -36,29 +37,30 @@ class _Hoister:
         self._makers[primitive.output] = primitive
         return primitive.output
 
-    def map(self, expr: Expr, output: Tensor, along: Tensor | None = None) -> Tensor:
+    def map(self, expr: Expr, output: Tensor, along: Tensor | None = None, moves: int = 0) -> Tensor:
         """Once it has moved, it goes on only `along` the same operand."""
         whole = [x for x in expr.loads() if x.constant is None and same_shape(x.shape, output.shape)]
-        makers = filter(None, map(self._makers.get, [along] if along else whole))
+        makers = filter(None, map(self._makers.get, [along] if along else whole)) if moves < _MOST_MOVES else ()
         for view in sorted(filter(self._gain, makers), key=self._gain, reverse=True):
             source = view.inputs[0]
             if isinstance(view, p.Transpose) and len(whole) == 1:
                 back = np.argsort(view.order).tolist()
                 moved = {x: self._transposed(x, back).load() for x in expr.loads()}
-                inner = self.map(expr.substitute(moved), Tensor(source.shape, output.dtype), source)
+                inner = self.map(expr.substitute(moved), Tensor(source.shape, output.dtype), source, moves + 1)
                 return self.add(p.Transpose([inner], output, view.order))
             operands = {x: _regrouped(x, output.shape, source.shape) for x in expr.loads()}
             if isinstance(view, p.Reshape) and all(operands.values()):
                 moved = {x: self._reshaped(*each).load() for x, each in operands.items() if each}
-                return self.add(
-                    p.Reshape([self.map(expr.substitute(moved), Tensor(source.shape, output.dtype), source)], output)
-                )
+                inner = self.map(expr.substitute(moved), Tensor(source.shape, output.dtype), source, moves + 1)
+                return self.add(p.Reshape([inner], output))
         return self.add(p.Map([], output, epilogue=expr))
 
     def _gain(self, view: p.Primitive) -> int:
         """Highest where a kernel's epilogue can take the map. Over a reshaped Expand it saves the Reshape's copy."""
         below: p.Primitive | None = view
-        while isinstance(below, p.Reshape | p.Transpose):
+        for _ in range(_MOST_MOVES):
+            if not isinstance(below, p.Reshape | p.Transpose):
+                break
             below = self._makers.get(below.inputs[0])
         if isinstance(below, p.Expand):
             return int(isinstance(view, p.Reshape) and view.inputs[0] is below.output)

@@ -23,6 +23,8 @@ def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, step
 
 @op("Gather")
 def gather(x: Array, indices: Array, *, axis: int) -> Array:
+    if x.ndim + indices.ndim - 1 > 64:  # np.take does not check, and crashes.
+        raise ValueError("the result would have over 64 axes")
     return np.asarray(np.take(x, indices, axis_of(axis, x.ndim)), x.dtype)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnx_ir import Node
 
 import splice
+from splice_numpy.ops.index import gather
 from splice_numpy.ops.matmul import matmul
 from splice_numpy.table import MICROSOFT, Array, axis_of, choose, limited, numpy_type, op, remembering
 
@@ -71,7 +72,7 @@ def gather_block_quantized(
         axis_of(quantize_axis, data.ndim),
         data.dtype == np.uint8,
     )
-    values = data.take(indices, gathered)
+    values = gather(data, indices, axis=gathered)
     values = (_unpack(values, bits) if packed else values).astype(np.float32)
 
     def per_value(parameter: Array) -> Array:

@@ -1,0 +1,132 @@
+"""One call of `score`, from the checks to the last part."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from splice.batch.inputs import Cut, File, find_files, read_parts
+from splice.batch.outputs import Folder, identity
+from splice.batch.scorer import Recipe, Scorer, encoded
+from splice.batch.survey import needed_columns, survey
+from splice.errors import InvalidArgument
+from splice.model.load import ModelArgument
+from splice.options import SessionOptions, check_options
+from splice.plugins.aliases import ProviderArgument, read_requests
+from splice.session import InferenceSession
+
+Span = tuple[File, int, int]
+"""Rows of one file that have no results yet."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    """Scored by this call."""
+    skipped: int
+    """Found in the output from an earlier call."""
+    seconds: float
+    """After the model was loaded."""
+
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / self.seconds
+
+    def __str__(self) -> str:
+        earlier = f"; {self.skipped:,} were done before" * bool(self.skipped)
+        return f"Scored {self.rows:,} rows in {self.seconds:.1f} s, {self.rows_per_second:,.1f} rows/s{earlier}"
+
+
+def score(
+    model: ModelArgument,
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    batch_size: int = 32,
+    providers: Sequence[ProviderArgument] | None = None,
+    keep: Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
+    sess_options: SessionOptions | None = None,
+    progress: bool = False,
+) -> Summary:
+    """Run the model on every row of a Parquet file or folder, and write the results to the folder `output`.
+
+    `columns` maps inputs to columns of other names. `ray` is "local" or a cluster's address. Calling it again goes on
+    where it stopped.
+    """
+    check_options(options := SessionOptions() if sess_options is None else sess_options)
+    _check(input, output, batch_size, columns, ray, workers)
+    keep, requests = list(dict.fromkeys([keep] if isinstance(keep, str) else keep or ())), read_requests(providers)
+    requests, files = requests or options._providers, find_files(Path(input))
+    if ray:
+        from splice.batch import cluster
+
+    with ExitStack() as stack:
+        # The driver only tries a few rows, and need not have the workers' GPU.
+        own = cluster.without_gpus(options, requests) if ray else requests
+        session = stack.enter_context(InferenceSession(model, options, own))
+        start, source, folder = time.perf_counter(), session._open().parts.source, Folder(Path(output))
+        recipe, cut = survey(session, files, columns or {}, keep, int(batch_size))
+        given = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
+        stack.enter_context(folder.claimed(identity(given, source, files, recipe.columns, recipe.schema)))
+        spans = _spans(files, folder.missing(total := sum(file.rows for file in files)))
+        left = sum(end - begin for _, begin, end in spans)
+        pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10
+        bar = tqdm(total=total, initial=total - left, unit="row", mininterval=pause, disable=not progress)
+        stack.enter_context(bar)
+        if ray and spans:
+            session.close()
+            work = cluster.Work(source, options, requests, recipe, cut)
+            parts = cluster.scored(work, spans, ray, workers, bar.update)
+        else:
+            parts = _scored(Scorer(session, recipe), recipe, cut, spans, bar.update)
+        for part in stack.enter_context(closing(parts)):
+            folder.write(*part)
+            del part
+        if not total:
+            folder.write(0, 0, encoded(recipe.schema.empty_table(), keep))
+        if folder.missing(total):
+            raise InvalidArgument(f"Parts went missing from {output} during the run. Run the command again.")
+        folder.finish()
+        return Summary(left, total - left, time.perf_counter() - start)
+
+
+def _scored(
+    scorer: Scorer, recipe: Recipe, cut: Cut, spans: Sequence[Span], advance: Callable[[int], object]
+) -> Generator[tuple[int, int, Any]]:
+    for span in spans:
+        for part in read_parts(*span, needed_columns(recipe), cut):
+            yield part.first, len(part.table), encoded(scorer.score(part, advance), recipe.keep)
+
+
+def _spans(files: Sequence[File], gaps: Sequence[tuple[int, int]]) -> list[Span]:
+    bounds = ((file, max(a - file.first, 0), min(b - file.first, file.rows)) for file in files for a, b in gaps)
+    return [(file, start, end) for file, start, end in bounds if start < end]
+
+
+def _check(input: Any, output: Any, batch_size: Any, columns: Any, ray: Any, workers: Any) -> None:
+    for name, path in (("input", input), ("output", output)):
+        if not isinstance(path, str | os.PathLike) or "://" in str(path):
+            raise InvalidArgument(f"The {name} must be a path on this machine, but is {path!r:.100}. Mount it.")
+    if Path(output).resolve().is_relative_to(Path(input).resolve()):
+        raise InvalidArgument(f"The output {output} lies within the input {input}. Name a folder outside it.")
+    for name, count in (("batch_size", batch_size), ("workers", 1 if workers is None else workers)):
+        if not isinstance(count, Integral) or count < 1:
+            raise InvalidArgument(f"{name} must be a whole number from 1, but is {count!r}.")
+    if not isinstance(columns, Mapping | None):
+        raise InvalidArgument(f"columns must be a dict from input name to column name, but is {columns!r}.")
+    if ray is not None and (not isinstance(ray, str) or not ray or ray.startswith(("ray://", "http"))):
+        raise InvalidArgument(f"ray must be 'local', 'auto' or HOST:PORT, on a node of the cluster, but is {ray!r}.")
+    if workers and not ray:
+        raise InvalidArgument("Workers are Ray's. Add --ray local, or leave --workers out.")

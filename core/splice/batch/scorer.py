@@ -1,0 +1,122 @@
+"""From a part's rows to its Parquet file. The same code runs in this process and on a Ray worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from splice.batch.inputs import Part
+from splice.batch.tensors import BadRow, Reader, Rows, Tensors, to_column
+from splice.errors import InvalidArgument
+from splice.session import InferenceSession
+
+
+@dataclass(frozen=True)
+class Recipe:
+    columns: Mapping[str, str]
+    """By input."""
+    keep: Sequence[str]
+    batch_size: int
+    fixed: bool
+    """The model takes only batches of that size."""
+    axes: Sequence[int | None] = ()
+    """For each output, the axis that counts rows. With None, a batch is one row and the output is all its own."""
+    schema: pa.Schema = None
+
+
+class Scorer:
+    def __init__(self, session: InferenceSession, recipe: Recipe) -> None:
+        self._session, self._recipe = session, recipe
+        self._ports = session._open().inputs
+
+    def score(self, part: Part, advance: Callable[[int], object] = int) -> pa.Table:
+        recipe, results = self._recipe, [list[tuple[Rows, Any]]() for _ in self._recipe.axes]
+        with naming_rows(part):
+            tensors = self.read(part)
+            for rows in self._batches(tensors):
+                for found, output in zip(results, self._stacks(tensors, rows), strict=True):
+                    found.append((rows, output))
+                advance(len(rows))
+            kinds, columns = recipe.schema.types[len(recipe.keep) :], [part.table[name] for name in recipe.keep]
+            columns += [_column(results.pop(0), len(part.table), kind) for kind in kinds]
+        return pa.Table.from_arrays(columns, schema=recipe.schema)
+
+    def read(self, part: Part) -> dict[str, Tensors]:
+        table, columns = part.table, self._recipe.columns
+        return {name: Reader(table.field(c), self._ports[name]).read(table[c]) for name, c in columns.items()}
+
+    def feeds(self, tensors: Mapping[str, Tensors], rows: Rows) -> dict[str, NDArray[Any]]:
+        """A batch of fixed size is filled up with copies of its last row, whose results are dropped."""
+        size, feeds = self._recipe.batch_size if self._recipe.fixed else len(rows), {}
+        for name, column in tensors.items():
+            stack = column.stack(rows)
+            if self._ports[name].shape == ():
+                stack = stack[0, ...]
+            elif len(rows) < size:
+                stack = stack[np.minimum(np.arange(size), len(rows) - 1)]
+            feeds[name] = stack
+        return feeds
+
+    def run(self, tensors: Mapping[str, Tensors], rows: Rows) -> list[Any]:
+        try:
+            return self._session.run(None, self.feeds(tensors, rows))
+        except InvalidArgument as error:
+            if len(rows) == 1:
+                raise BadRow(rows[0], str(error).rstrip(".")) from None
+            for i in range(len(rows)):
+                self.run(tensors, rows[i : i + 1])
+            raise type(error)(f"{error} Each row runs alone, so lower --batch-size.") from None
+
+    def _batches(self, tensors: Mapping[str, Tensors]) -> Iterator[Rows]:
+        """Rows go together if their shapes are equal, and their values for any input without axes."""
+        keys = np.column_stack(
+            [
+                np.unique(each.values, return_inverse=True)[1] if self._ports[name].shape == () else each.shapes
+                for name, each in tensors.items()
+            ]
+        )
+        order, size = np.lexsort(keys.T) if keys.size else np.arange(len(keys)), self._recipe.batch_size
+        for group in np.split(order, 1 + np.flatnonzero(np.diff(keys[order], axis=0).any(1))):
+            for start in range(0, len(group), size):
+                yield group[start : start + size]
+
+    def _stacks(self, tensors: Mapping[str, Tensors], rows: Rows) -> Iterator[Any]:
+        size = self._recipe.batch_size if self._recipe.fixed else len(rows)
+        for i, (output, axis) in enumerate(zip(self.run(tensors, rows), self._recipe.axes, strict=True)):
+            stack = output[None] if axis is None else np.moveaxis(output, axis, 0) if axis else output
+            if len(stack) != size:
+                name = self._session.get_outputs()[i].name
+                raise BadRow(rows[0], f"the output {name!r} has {len(stack)} rows for the {size} of its batch")
+            yield stack[: len(rows)]
+
+
+def _column(batches: list[tuple[Rows, Any]], count: int, kind: pa.DataType) -> pa.Array:
+    if pa.types.is_map(kind):
+        maps = {row: list(each.items()) for rows, found in batches for row, each in zip(rows, found, strict=True)}
+        return pa.array([maps[row] for row in range(count)], kind)
+    for rows, stack in batches:
+        if stack.ndim != 1 + str(kind).count("list<"):
+            raise BadRow(rows[0], "an output has another number of axes than for the first row")
+    return to_column(batches, count)
+
+
+@contextmanager
+def naming_rows(part: Part) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as bad:
+        raise InvalidArgument(f"{part.path}, row {part.position + bad.row} (the first is 0): {bad.problem}.") from None
+
+
+def encoded(table: pa.Table, keep: Sequence[str]) -> pa.Buffer:
+    """Results are mostly floats that neither repeat nor compress, and trying costs more than all else here."""
+    sink, names = pa.BufferOutputStream(), list(keep)
+    pq.write_table(table, sink, use_dictionary=names, write_statistics=names)
+    return sink.getvalue()

@@ -1,0 +1,148 @@
+"""All that is checked or found out before work starts: columns, the output's schema, and the size of a part."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from splice.batch.inputs import Cut, File, Part, read_parts
+from splice.batch.scorer import Recipe, Scorer, naming_rows
+from splice.batch.tensors import Reader, column_type
+from splice.errors import InvalidArgument
+from splice.session import InferenceSession
+from splice.signature import Port, no_such_input
+from splice.wording import listed, shape_text, suggestion
+
+# A part ends at the first of these. It is what a kill can lose, and what is in memory at once.
+PART_BYTES, PART_SECONDS, PART_ROWS = 32 << 20, 30, 8192
+_SAMPLE, _COPIES = 4, 3
+_MAP_KEYS = {"seq(map(int64,tensor(float)))": pa.int64(), "seq(map(string,tensor(float)))": pa.string()}
+
+
+def survey(
+    session: InferenceSession, files: Sequence[File], named: Mapping[str, str], keep: Sequence[str], batch_size: int
+) -> tuple[Recipe, Cut]:
+    inputs, outputs = session._open().inputs, session._open().outputs
+    if not inputs:
+        raise InvalidArgument("The model has no inputs, so it cannot score rows.")
+    for name in named.keys() - inputs.keys():
+        raise no_such_input(name, inputs)
+    for name in {port.name for port in outputs}.intersection(keep):
+        raise InvalidArgument(f"The kept column {name!r} has the name of an output. Rename it, or do not keep it.")
+    columns = {name: named.get(name, name) for name in inputs}
+    kept = _kept_fields(files, keep)
+    for file in files:
+        for name, column in columns.items():
+            field = _field(file, column, f"Name the column for input {name!r} with --column {name}=COLUMN.")
+            try:
+                Reader(field, inputs[name])
+            except InvalidArgument as error:
+                raise InvalidArgument(f"{file.path}: {error}") from None
+
+    fixed = _fixed_batch(inputs)
+    recipe, cut = Recipe(columns, keep, fixed or batch_size, bool(fixed)), Cut(_SAMPLE, _SAMPLE, 0)
+    if not (first := next((file for file in files if file.rows), None)):
+        kinds = [_type(port, port.dtype, len(port.shape or [1]) - 1) for port in outputs]
+        return replace(recipe, schema=_schema(kept, outputs, kinds)), cut
+    sample = next(read_parts(first, 0, min(first.rows, _SAMPLE), needed_columns(recipe), cut))
+    with naming_rows(sample):
+        axes, kinds = _try_out(Scorer(session, recipe), session, recipe, sample)
+    recipe = replace(recipe, axes=axes, schema=_schema(kept, outputs, kinds))
+    return recipe, _cut(Scorer(session, recipe), sample, recipe.batch_size)
+
+
+def needed_columns(recipe: Recipe) -> list[str]:
+    return list(dict.fromkeys([*recipe.columns.values(), *recipe.keep]))
+
+
+def _field(file: File, name: str, advice: str) -> pa.Field:
+    names = file.schema.names
+    if names.count(name) != 1:
+        raise InvalidArgument(
+            f"{file.path} has {'more than one' if name in names else 'no'} column {name!r}.{suggestion(name, names)} "
+            f"Its columns are {listed(names, 20)}. {advice}"
+        )
+    return file.schema.field(name)
+
+
+def _kept_fields(files: Sequence[File], keep: Sequence[str]) -> list[pa.Field]:
+    schemas = [pa.schema([_field(file, name, "Correct --keep.") for name in keep]) for file in files]
+    try:
+        return list(pa.unify_schemas(schemas, promote_options="permissive"))
+    except pa.ArrowException as error:
+        raise InvalidArgument(f"A kept column's type differs between the files: {error}. Convert it.") from None
+
+
+def _fixed_batch(inputs: Mapping[str, Port]) -> int:
+    """0 if the model takes any number of rows."""
+    firsts = {name: port.shape[0] if port.shape else None for name, port in inputs.items() if port.shape != ()}
+    sizes = {size for size in firsts.values() if isinstance(size, int)}
+    if len(sizes) > 1 or 0 in sizes:
+        raise InvalidArgument(f"Each input's first axis must count the rows, and the model fixes them as {firsts}.")
+    return max(sizes, default=0 if firsts else 1)
+
+
+def _try_out(
+    scorer: Scorer, session: InferenceSession, recipe: Recipe, sample: Part
+) -> tuple[list[int | None], list[pa.DataType]]:
+    """Declared shapes are often wrong, so one row and some copies of it show which axis counts rows."""
+    tensors, row = scorer.read(sample), np.zeros(1, np.int64)
+    one, many = scorer.run(tensors, row), None
+    if not recipe.fixed:
+        feeds = {name: x.repeat(_COPIES, 0) if x.ndim else x for name, x in scorer.feeds(tensors, row).items()}
+        try:
+            many = session.run(None, feeds)
+        except InvalidArgument as error:
+            if recipe.batch_size > 1:
+                raise InvalidArgument(f"The model takes one row at a time. Use --batch-size 1. {error}") from None
+    axes, kinds = list[int | None](), []
+    firsts = {1, *(port.shape[0] for port in session._open().inputs.values() if port.shape and port.shape[0])}
+    for i, (port, output) in enumerate(zip(session._open().outputs, one, strict=True)):
+        if not isinstance(output, np.ndarray):
+            axes.append(0)
+            kinds.append(_type(port, None, 0))
+            continue
+        shape = output.shape
+        if many is None:
+            by_chance = recipe.batch_size == 1 and port.shape and port.shape[0] not in firsts  # As a count of boxes.
+            axis = 0 if shape[:1] == (recipe.batch_size,) and not by_chance else None
+        else:
+            grown = [
+                (*shape[:a], _COPIES * size, *shape[a + 1 :]) if size == 1 else None for a, size in enumerate(shape)
+            ]
+            axis = grown.index(many[i].shape) if many[i].shape in grown else None
+        if axis is None and recipe.batch_size > 1:
+            raise InvalidArgument(
+                f"The output {port.name!r}, of shape {shape_text(shape)}, has no axis that counts the rows. "
+                + ("Export the model with an open batch size." if recipe.fixed else "Use --batch-size 1.")
+            )
+        axes.append(axis)
+        kinds.append(_type(port, output.dtype, len(shape) - (axis is not None)))
+    return axes, kinds
+
+
+def _type(port: Port, dtype: np.dtype[Any] | None, rank: int) -> pa.DataType:
+    if port.type in _MAP_KEYS:
+        return pa.map_(_MAP_KEYS[port.type], pa.float32())
+    if dtype is None or dtype.kind == "c":
+        raise InvalidArgument(f"The output {port.name!r} is a {port.type}, which cannot be a column. Remove it.")
+    return column_type(dtype, rank)
+
+
+def _schema(kept: Sequence[pa.Field], outputs: Sequence[Port], kinds: Sequence[pa.DataType]) -> pa.Schema:
+    return pa.schema([*kept, *(pa.field(port.name, kind) for port, kind in zip(outputs, kinds, strict=True))])
+
+
+def _cut(scorer: Scorer, sample: Part, batch_size: int) -> Cut:
+    """Results and time are taken to grow with the input's bytes, so that longer rows make shorter parts."""
+    start, given = time.perf_counter(), max(sample.table.nbytes, 1)
+    made = scorer.score(sample).nbytes
+    size = given * min(PART_BYTES / (given + made), PART_SECONDS / (time.perf_counter() - start))
+    rows = min(int(size / given * len(sample.table)), PART_ROWS)
+    # Small steps, since the rows to come may be far longer.
+    return Cut(batch_size * max(min(rows // 16, 512) // batch_size, 1), PART_ROWS, size)
