@@ -61,6 +61,10 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*inputs, **attributes)
         except SpliceError:
             raise
+        except (TypeError, AttributeError):
+            if any(isinstance(x, list | dict) for x in inputs):  # Inference does not always know that it is one.
+                raise InvalidArgument("it got a sequence or a map where it takes a tensor.") from None
+            raise
         except (ValueError, IndexError, ArithmeticError) as error:  # Sizes or indices do not fit.
             shapes = ", ".join(str(list(x.shape)) for x in inputs if isinstance(x, np.ndarray))
             advice = f" (its inputs have shapes {shapes}). Check the feeds' shapes and values" if shapes else ""

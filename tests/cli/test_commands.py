@@ -91,6 +91,7 @@ def test_integers_in_text_stay_exact(splice, tmp_path):
         ("one", "1,5;2,5;3,5", "line 1: the comma in '1,5'"),
         ("one", '"1,5","2,5","3,5"', "the comma in"),
         ("column", "2,25", "the comma in '2,25' may be a decimal mark"),
+        ("one", '1.5,"3,000.5"', "the comma in '3,000.5'"),
         ("one", "1,,2,3", "empty cell"),
         ("one", "1\t\t2\t3", "empty cell"),
         ("one", "1 2 3\n4 five 6", "line 2: 'five' is not a number"),

@@ -25,7 +25,7 @@ _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|nan|inf|infinity)
 _TOKEN = re.compile(r"""[\[\](){}]|[^\s,;|"'\[\](){}]+""")
 _COMMA_IN_NUMBER = re.compile(r"[^\s;|\"]*\d,\d[^\s;|\"]*")
 _PAIR = re.compile(r"(?<![\d.])[+-]?\d+,\d+(?![\d.])")
-_OTHER_SEPARATOR = re.compile(r"""\d"?(\s*[;|]\s*|\s+)"?[+-]?\d|"[+-]?[\d.]+,\d[\d,.]*"\s*,""")
+_OTHER_SEPARATOR = re.compile(r"""\d"?(\s*[;|]\s*|\s+)"?[+-]?\d|"[+-]?[\d.]+,\d[\d,.]*"\s*,|,\s*"[+-]?[\d.]+,\d""")
 _EMPTY_CELL = re.compile(r"(^|[,;|])\s*[,;|]|(^|\t) *\t(?=.*\t)")
 _SPOILT_NUMBER = re.compile(r"[\d+.]|-\d|#\S*[!?]$|(#?n/?a|null|none)$", re.IGNORECASE)
 _OPENING, _CLOSING = "[({", "])}"

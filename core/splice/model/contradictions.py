@@ -99,6 +99,9 @@ def _blocks(shapes: Shapes, attributes: Mapping[str, Any]) -> Iterator[str]:
     for name, shape, count in (("weights", shapes[1], blocks * size * bits // 8), ("scales", shapes[2], blocks)):
         if shape is not None and math.prod(shape) != count and not attributes.get("weight_prepacked"):
             yield f"has {name} of shape {shape_text(shape)}, and its attributes need {count} values"
+    packed = attributes["N"] * -(-blocks // attributes["N"] * bits // 8)
+    if (shape := shapes[3]) is not None and math.prod(shape) not in (blocks, packed):
+        yield f"has zero points of shape {shape_text(shape)}, and its attributes need {packed} bytes"
 
 
 _CHECKS: dict[str, Callable[[Shapes, Mapping[str, Any]], Iterator[str]]] = {

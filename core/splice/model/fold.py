@@ -41,7 +41,7 @@ class Folder:
         arrays = [ctx.constant(value) for value in inputs]
         # A feed is checked against its declared shape, so that shape is a fact where an inferred one is not.
         measures_feed = self._checked and node.op_type in ("Shape", "Size") and inputs[0].is_graph_input()
-        if measures_feed and (shape := _static_shape(inputs[0])):
+        if measures_feed and (shape := _static_shape(inputs[0])) and _is_possible(shape):
             arrays = [np.broadcast_to(False, shape)]
         if any(array is None for array in arrays):
             return None
@@ -72,6 +72,10 @@ def measure_earliest(node: ir.Node) -> None:
         if maker is None or maker.domain or maker.op_type not in _SHAPE_KEEPING or value.const_value is not None:
             return
         node.replace_input_with(0, maker.inputs[0])
+
+
+def _is_possible(shape: tuple[int, ...]) -> bool:
+    return len(shape) <= 64 and math.prod(filter(None, shape)) < 2**62
 
 
 def _static_shape(value: ir.Value) -> tuple[int, ...] | None:

@@ -71,7 +71,7 @@ def form_of(node: ir.Node, opset: int) -> Form:
     attributes = dict(schema_defaults(node.domain, node.op_type, opset))
     try:
         attributes.update((name, _plain(attribute)) for name, attribute in node.attributes.items())
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, KeyError, AssertionError) as error:  # onnx-ir asserts what a tensor holds.
         raise InvalidModel(f"An attribute of {node_text(node)} is malformed: {error}.") from None
     inputs = list(node.inputs)
     constants = {}

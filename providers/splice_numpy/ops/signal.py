@@ -36,7 +36,7 @@ def dft(x: Array, length: Array | None = None, axis: Array | None = None, *, inv
 @op("STFT", widen=True)
 def stft(x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int) -> Array:
     signal = _complex(x) if x.ndim == 3 else x
-    size = length.item() if length is not None else signal.shape[1] if window is None else len(window)
+    size = length.item() if length is not None else signal.shape[1] if window is None else window.size
     frames = np.lib.stride_tricks.sliding_window_view(signal, size, 1)[:, :: step.item()]
     return _parts(_spectrum(frames if window is None else frames * window, size, 2, onesided), x)
 

@@ -76,10 +76,12 @@ def tf_idf_vectorizer(
     weighted = choose({"TF": False, "IDF": True, "TFIDF": True}, mode, "mode")
     if weights and weighted:
         factors[ngram_indexes] = weights
-    lengths = range(min_gram_length, max_gram_length + 1)
-    shapes = [(n, step) for n in lengths for step in range(1, 2 + (max_skip_count if n > 1 else 0))]
+    lengths = range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1)  # The pool has no others.
 
     def run(x: Array) -> Array:
+        if x.ndim not in (1, 2):
+            raise ValueError("it takes one row of tokens, or a batch of rows")
+        shapes = [(n, step) for n in lengths for step in range(1, 2 + min(max_skip_count, x.shape[-1]) * (n > 1))]
         y = np.zeros((*x.shape[:-1], len(factors)), np.float32)
         for result, row in zip(np.atleast_2d(y), np.atleast_2d(x).tolist(), strict=True):
             found = (gram for n, step in shapes for gram in zip(*(row[i * step :] for i in range(n)), strict=False))
