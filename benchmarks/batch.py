@@ -1,6 +1,6 @@
 """`splice.batch` beside a bare loop over the same batches, and its peak memory at ten times the rows.
 
-    python benchmarks/batch.py ENCODER.onnx [--rows 500]
+    python benchmarks/batch.py ENCODER.onnx [--rows 5000] [--rounds 3]
 
 The encoder takes input_ids, attention_mask and token_type_ids, as an export of all-MiniLM-L6-v2 does.
 """
@@ -32,31 +32,45 @@ def write_rows(path: Path, count: int) -> None:
     )
 
 
-def measure(model: str, rows: Path) -> tuple[float, float, float]:
-    """The seconds in all and within `session.run`, which is the bare loop at the same moments; and peak MiB."""
-    run, calls = splice.InferenceSession.run, []
+def scored(model: str, rows: Path) -> float:
+    with tempfile.TemporaryDirectory() as output:
+        return score(model, rows, output, keep=["id"]).seconds
 
-    def timed(session, names, feeds):
-        start = time.perf_counter()
-        results = run(session, names, feeds)
-        calls.append((len(feeds["input_ids"]), time.perf_counter() - start))
-        return results
 
-    with tempfile.TemporaryDirectory() as output, patch.object(splice.InferenceSession, "run", timed):
-        summary = score(model, rows, output, keep=["id"])
-    # The trial runs at the start are overhead.
-    needed = np.cumsum([count for count, _ in calls[::-1]]) <= summary.rows
-    bare = sum(seconds for (_, seconds), counts in zip(calls[::-1], needed, strict=True) if counts)
-    return summary.seconds, bare, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def peak_mib(model: str, rows: Path) -> float:
+    scored(model, rows)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def batches_of(model: str, rows: Path) -> list[dict[str, np.ndarray]]:
+    """As `score` forms them, without its trial runs at the start."""
+    with patch.object(splice.InferenceSession, "run", autospec=True, side_effect=splice.InferenceSession.run) as run:
+        scored(model, rows)
+    batches = [call.args[2] for call in run.call_args_list][::-1]
+    counts = np.cumsum([len(feeds["input_ids"]) for feeds in batches])
+    return batches[: np.sum(counts <= pq.read_metadata(rows).num_rows)][::-1]
+
+
+def bare(session: splice.InferenceSession, batches: list[dict[str, np.ndarray]]) -> float:
+    start = time.perf_counter()
+    for feeds in batches:
+        session.run(None, feeds)
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--rows", type=int, default=500)
+    parser.add_argument("--rows", type=int, default=5000)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    for count in (arguments.rows, 10 * arguments.rows):
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
+    model = arguments.model
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (arguments.rows // 10, arguments.rows):
             write_rows(rows := Path(folder, "rows.parquet"), count)
-            seconds, bare, peak = process.submit(measure, arguments.model, rows).result()
-        print(f"{count:,} rows: {count / seconds:.1f} rows/s, {bare / seconds:.1%} of the bare loop, {peak:.0f} MiB")
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                print(f"{count:,} rows: {process.submit(peak_mib, model, rows).result():.0f} MiB", flush=True)
+        batches, session = batches_of(model, rows), splice.InferenceSession(model)
+        for _ in range(arguments.rounds):
+            loop, whole = bare(session, batches), scored(model, rows)
+            print(f"{count / whole:.1f} rows/s; the bare loop {count / loop:.1f}; {loop / whole:.1%}", flush=True)

@@ -26,6 +26,7 @@ ROWS = 600
 def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("splice.batch.survey.PART_ROWS", 50)
+    monkeypatch.setattr("splice.batch.scorer._ROW_GROUP", 2000)
     write_inputs(tmp_path, ROWS)
 
 

@@ -11,7 +11,7 @@ import logging
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from splice import pickling
 from splice.batch.inputs import Cut, File, read_parts
-from splice.batch.scorer import Recipe, Scorer, encoded
+from splice.batch.scorer import Recipe, Scorer, write_tables
 from splice.batch.survey import needed_columns
 from splice.errors import Fail, ProviderUnavailable, SpliceError
 from splice.model.load import Source
@@ -103,7 +103,6 @@ def scored(
     spans: Sequence[tuple[File, int, int]],
     address: str,
     workers: int | None,
-    advance: Callable[[int], object],
 ) -> Generator[tuple[int, int, Any]]:
     """Each part's first row, its number of rows and its Parquet file, in any order."""
     gpus = max((count for _, count in _gpus(work.options, work.requests)), default=0)
@@ -141,7 +140,6 @@ def scored(
                 for result in _contents(block):
                     if isinstance(result, SpliceError):
                         raise result
-                    advance(result[1])
                     yield result
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
@@ -204,6 +202,7 @@ class Worker:
         if isinstance(part, SpliceError) or isinstance(self._scorer, SpliceError):
             return part if isinstance(part, SpliceError) else self._scorer
         try:
-            return part.first, len(part.table), encoded(self._scorer.score(part), self._recipe.keep)
+            write_tables(self._scorer.score(part), self._recipe, sink := pa.BufferOutputStream())
+            return part.first, len(part.table), sink.getvalue()
         except SpliceError as error:
             return error

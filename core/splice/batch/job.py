@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from numbers import Integral
@@ -14,9 +15,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splice.batch.inputs import Cut, File, find_files, read_parts
+from splice.batch.inputs import Cut, File, Part, find_files, read_parts
 from splice.batch.outputs import Folder, identity
-from splice.batch.scorer import Recipe, Scorer, encoded
+from splice.batch.scorer import Recipe, Scorer, write_tables
 from splice.batch.survey import needed_columns, survey
 from splice.errors import InvalidArgument
 from splice.model.load import ModelArgument
@@ -88,26 +89,37 @@ def score(
         if ray and spans:
             session.close()
             work = cluster.Work(source, options, requests, recipe, cut)
-            parts = cluster.scored(work, spans, ray, workers, bar.update)
+            for first, rows, data in stack.enter_context(closing(cluster.scored(work, spans, ray, workers))):
+                with folder.new_part(first, rows) as file:
+                    file.write(data)
+                bar.update(rows)
         else:
-            parts = _scored(Scorer(session, recipe), recipe, cut, spans, bar.update)
-        for part in stack.enter_context(closing(parts)):
-            folder.write(*part)
-            del part
+            _score_here(Scorer(session, recipe), recipe, cut, spans, folder, bar.update)
         if not total:
-            folder.write(0, 0, encoded(recipe.schema.empty_table(), keep))
+            with folder.new_part(0, 0) as file:
+                write_tables([], recipe, file)
         if folder.missing(total):
             raise InvalidArgument(f"Parts went missing from {output} during the run. Run the command again.")
         folder.finish()
         return Summary(left, total - left, time.perf_counter() - start)
 
 
-def _scored(
-    scorer: Scorer, recipe: Recipe, cut: Cut, spans: Sequence[Span], advance: Callable[[int], object]
-) -> Generator[tuple[int, int, Any]]:
-    for span in spans:
-        for part in read_parts(*span, needed_columns(recipe), cut):
-            yield part.first, len(part.table), encoded(scorer.score(part, advance), recipe.keep)
+def _score_here(
+    scorer: Scorer, recipe: Recipe, cut: Cut, spans: Sequence[Span], folder: Folder, advance: Callable[[int], object]
+) -> None:
+    """One part is written while the next is scored."""
+
+    def write(part: Part, tables: Iterable[Any]) -> None:
+        with folder.new_part(part.first, len(part.table)) as file:
+            write_tables(tables, recipe, file)
+
+    with ThreadPoolExecutor(1, "splice-writer") as writer:
+        written = writer.submit(lambda: None)
+        for part in (part for span in spans for part in read_parts(*span, needed_columns(recipe), cut)):
+            tables = scorer.score(part, advance)
+            written.result()
+            written = writer.submit(write, part, tables)
+        written.result()
 
 
 def _spans(files: Sequence[File], gaps: Sequence[tuple[int, int]]) -> list[Span]:

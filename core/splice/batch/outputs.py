@@ -10,7 +10,7 @@ import sys
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -113,9 +113,8 @@ class Folder:
             (self._path / DONE).unlink(missing_ok=True)
         return gaps
 
-    def write(self, first: int, rows: int, data: Any) -> None:
-        with new_file(self._path / f"part-{first:012}-{first + rows:012}.parquet") as file:
-            file.write(data)
+    def new_part(self, first: int, rows: int) -> contextlib.AbstractContextManager[BinaryIO]:
+        return new_file(self._path / f"part-{first:012}-{first + rows:012}.parquet")
 
     def finish(self) -> None:
         with new_file(self._path / DONE):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,8 @@ from splice.batch.tensors import BadRow, Reader, Rows, Tensors, to_column
 from splice.errors import InvalidArgument
 from splice.session import InferenceSession
 
+_ROW_GROUP = 2 << 20  # Bytes of results.
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -28,6 +30,8 @@ class Recipe:
     """The model takes only batches of that size."""
     axes: Sequence[int | None] = ()
     """For each output, the axis that counts rows. With None, a batch is one row and the output is all its own."""
+    ranks: Sequence[int | None] = ()
+    """None for a list of maps."""
     schema: pa.Schema = None
 
 
@@ -36,16 +40,27 @@ class Scorer:
         self._session, self._recipe = session, recipe
         self._ports = session._open().inputs
 
-    def score(self, part: Part, advance: Callable[[int], object] = int) -> pa.Table:
-        recipe, results = self._recipe, [list[tuple[Rows, Any]]() for _ in self._recipe.axes]
+    def score(self, part: Part, advance: Callable[[int], object] = int) -> Iterator[pa.Table]:
+        """All rows are run at once, and then put in order a row group at a time, which needs little new memory."""
+        results, size = [list[tuple[Rows, Any]]() for _ in self._recipe.axes], 0
         with naming_rows(part):
             tensors = self.read(part)
             for rows in self._batches(tensors):
                 for found, output in zip(results, self._stacks(tensors, rows), strict=True):
                     found.append((rows, output))
+                    size += getattr(output, "nbytes", 0)
                 advance(len(rows))
-            kinds, columns = recipe.schema.types[len(recipe.keep) :], [part.table[name] for name in recipe.keep]
-            columns += [_column(results.pop(0), len(part.table), kind) for kind in kinds]
+        step = max(len(part.table) * _ROW_GROUP // max(size, 1), 1)
+        return (self._table(part.table.slice(at, step), at, results) for at in range(0, len(part.table), step))
+
+    def _table(self, given: pa.Table, start: int, results: list[list[tuple[Rows, Any]]]) -> pa.Table:
+        recipe, count = self._recipe, len(given)
+        columns = [given[name] for name in recipe.keep]
+        for batches, kind in zip(results, recipe.schema.types[len(columns) :], strict=True):
+            cuts = ((rows, stack, *rows.searchsorted([start, start + count])) for rows, stack in batches)
+            columns.append(
+                _column([(rows[a:b] - start, stack[a:b]) for rows, stack, a, b in cuts if a < b], count, kind)
+            )
         return pa.Table.from_arrays(columns, schema=recipe.schema)
 
     def read(self, part: Part) -> dict[str, Tensors]:
@@ -90,6 +105,8 @@ class Scorer:
     def _stacks(self, tensors: Mapping[str, Tensors], rows: Rows) -> Iterator[Any]:
         size = self._recipe.batch_size if self._recipe.fixed else len(rows)
         for i, (output, axis) in enumerate(zip(self.run(tensors, rows), self._recipe.axes, strict=True)):
+            if getattr(output, "ndim", None) != self._recipe.ranks[i]:
+                raise BadRow(rows[0], "an output has another number of axes than for the first row")
             stack = output[None] if axis is None else np.moveaxis(output, axis, 0) if axis else output
             if len(stack) != size:
                 name = self._session.get_outputs()[i].name
@@ -101,9 +118,6 @@ def _column(batches: list[tuple[Rows, Any]], count: int, kind: pa.DataType) -> p
     if pa.types.is_map(kind):
         maps = {row: list(each.items()) for rows, found in batches for row, each in zip(rows, found, strict=True)}
         return pa.array([maps[row] for row in range(count)], kind)
-    for rows, stack in batches:
-        if stack.ndim != 1 + str(kind).count("list<"):
-            raise BadRow(rows[0], "an output has another number of axes than for the first row")
     return to_column(batches, count)
 
 
@@ -115,8 +129,9 @@ def naming_rows(part: Part) -> Iterator[None]:
         raise InvalidArgument(f"{part.path}, row {part.position + bad.row} (the first is 0): {bad.problem}.") from None
 
 
-def encoded(table: pa.Table, keep: Sequence[str]) -> pa.Buffer:
-    """Results are mostly floats that neither repeat nor compress, and trying costs more than all else here."""
-    sink, names = pa.BufferOutputStream(), list(keep)
-    pq.write_table(table, sink, use_dictionary=names, write_statistics=names)
-    return sink.getvalue()
+def write_tables(tables: Iterable[pa.Table], recipe: Recipe, sink: Any) -> None:
+    """Results are mostly floats that neither repeat nor compress, so only kept columns get dictionaries."""
+    kept = list(recipe.keep)
+    with pq.ParquetWriter(sink, recipe.schema, use_dictionary=kept, write_statistics=kept) as writer:
+        for table in tables:
+            writer.write_table(table)

@@ -51,8 +51,8 @@ def survey(
         return replace(recipe, schema=_schema(kept, outputs, kinds)), cut
     sample = next(read_parts(first, 0, min(first.rows, _SAMPLE), needed_columns(recipe), cut))
     with naming_rows(sample):
-        axes, kinds = _try_out(Scorer(session, recipe), session, recipe, sample)
-    recipe = replace(recipe, axes=axes, schema=_schema(kept, outputs, kinds))
+        axes, ranks, kinds = _try_out(Scorer(session, recipe), session, recipe, sample)
+    recipe = replace(recipe, axes=axes, ranks=ranks, schema=_schema(kept, outputs, kinds))
     return recipe, _cut(Scorer(session, recipe), sample, recipe.batch_size)
 
 
@@ -89,7 +89,7 @@ def _fixed_batch(inputs: Mapping[str, Port]) -> int:
 
 def _try_out(
     scorer: Scorer, session: InferenceSession, recipe: Recipe, sample: Part
-) -> tuple[list[int | None], list[pa.DataType]]:
+) -> tuple[list[int | None], list[int | None], list[pa.DataType]]:
     """Declared shapes are often wrong, so one row and some copies of it show which axis counts rows."""
     tensors, row = scorer.read(sample), np.zeros(1, np.int64)
     one, many = scorer.run(tensors, row), None
@@ -123,7 +123,7 @@ def _try_out(
             )
         axes.append(axis)
         kinds.append(_type(port, output.dtype, len(shape) - (axis is not None)))
-    return axes, kinds
+    return axes, [getattr(output, "ndim", None) for output in one], kinds
 
 
 def _type(port: Port, dtype: np.dtype[Any] | None, rank: int) -> pa.DataType:
@@ -141,7 +141,7 @@ def _schema(kept: Sequence[pa.Field], outputs: Sequence[Port], kinds: Sequence[p
 def _cut(scorer: Scorer, sample: Part, batch_size: int) -> Cut:
     """Results and time are taken to grow with the input's bytes, so that longer rows make shorter parts."""
     start, given = time.perf_counter(), max(sample.table.nbytes, 1)
-    made = scorer.score(sample).nbytes
+    made = sum(table.nbytes for table in scorer.score(sample))
     size = given * min(PART_BYTES / (given + made), PART_SECONDS / (time.perf_counter() - start))
     rows = min(int(size / given * len(sample.table)), PART_ROWS)
     # Small steps, since the rows to come may be far longer.

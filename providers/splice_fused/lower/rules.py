@@ -67,7 +67,8 @@ def rule(
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
-        keywords = None if any(p.kind is p.VAR_KEYWORD for p in parameters) else {p.name for p in parameters}
+        named = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY or domain != MICROSOFT}
+        keywords = None if any(p.kind is p.VAR_KEYWORD for p in parameters) else named
         needed = [p for p in parameters if p.default is p.empty and p.name not in ("b", "num_outputs")] * (
             domain == MICROSOFT
         )
