@@ -11,10 +11,12 @@ import logging
 import os
 import pickle
 import tempfile
+import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,6 @@ from splice.session import InferenceSession
 try:
     import ray
     import ray.data
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     from splice.batch.launch import connected
 except ImportError as error:
@@ -113,28 +114,28 @@ def scored(
         options = copy.copy(work.options)
         options.intra_op_num_threads, options.bind_threads = cpus, False
         model = ray.put(pickling.packed(work.source, options, work.requests, {}))
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        results = (
-            ray.data.from_arrow([_block(span) for span in spans])
-            .map_batches(
-                partial(_read, columns=needed_columns(work.recipe), cut=work.cut),
-                compute=ray.data.TaskPoolStrategy(size=_READERS),
-                num_cpus=0,
-                scheduling_strategy=here,
-                batch_size=None,
-                batch_format="pyarrow",
-            )
-            .map_batches(
+        rows = ray.data.from_arrow([_block(span) for span in spans]).map_batches(
+            partial(_read, columns=needed_columns(work.recipe), cut=work.cut),
+            compute=ray.data.TaskPoolStrategy(size=min(_READERS, len(spans))),
+            num_cpus=0,
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+            batch_size=None,
+            batch_format="pyarrow",
+        )
+        # Ray means to remove this setting, and would then retry without end.
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature(rows.map_batches).parameters.values())
+        retries: dict[str, Any] = {"max_task_retries": _RETRIES} if takes_any else {}
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            results = rows.map_batches(
                 Worker,
                 fn_constructor_args=([model], work.recipe, Path(plugins).read_bytes() if plugins else None),
                 compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
                 num_cpus=cpus,
                 num_gpus=gpus,
-                max_task_retries=_RETRIES,
                 batch_size=None,
                 batch_format="pyarrow",
+                **retries,
             )
-        )
         try:
             for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 for result in _contents(block):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -51,16 +52,16 @@ class Scorer:
                     size += getattr(output, "nbytes", 0)
                 advance(len(rows))
         step = max(len(part.table) * _ROW_GROUP // max(size, 1), 1)
-        return (self._table(part.table.slice(at, step), at, results) for at in range(0, len(part.table), step))
+        return (self._table(part.table, at, step, results) for at in range(0, len(part.table), step))
 
-    def _table(self, given: pa.Table, start: int, results: list[list[tuple[Rows, Any]]]) -> pa.Table:
-        recipe, count = self._recipe, len(given)
-        columns = [given[name] for name in recipe.keep]
+    def _table(self, given: pa.Table, start: int, step: int, results: list[list[tuple[Rows, Any]]]) -> pa.Table:
+        recipe, count = self._recipe, min(step, (total := len(given)) - start)
+        columns = [given[name].slice(start, count) for name in recipe.keep]
         for batches, kind in zip(results, recipe.schema.types[len(columns) :], strict=True):
-            cuts = ((rows, stack, *rows.searchsorted([start, start + count])) for rows, stack in batches)
-            columns.append(
-                _column([(rows[a:b] - start, stack[a:b]) for rows, stack, a, b in cuts if a < b], count, kind)
-            )
+            if count < total:
+                cuts = ((rows, stack, *rows.searchsorted([start, start + count])) for rows, stack in batches)
+                batches = [(rows[a:b] - start, stack[a:b]) for rows, stack, a, b in cuts if a < b]
+            columns.append(_column(batches, count, kind))
         return pa.Table.from_arrays(columns, schema=recipe.schema)
 
     def read(self, part: Part) -> dict[str, Tensors]:
@@ -116,8 +117,11 @@ class Scorer:
 
 def _column(batches: list[tuple[Rows, Any]], count: int, kind: pa.DataType) -> pa.Array:
     if pa.types.is_map(kind):
-        maps = {row: list(each.items()) for rows, found in batches for row, each in zip(rows, found, strict=True)}
-        return pa.array([maps[row] for row in range(count)], kind)
+        maps = [each for _, found in batches for each in found]
+        keys = pa.array(list(chain.from_iterable(maps)), kind.key_type)
+        values = np.fromiter(chain.from_iterable(map(dict.values, maps)), np.float32, len(keys))
+        column = pa.MapArray.from_arrays(np.cumsum([0, *map(len, maps)], dtype=np.int32), keys, values)
+        return column.take(np.concatenate([rows for rows, _ in batches]).argsort())
     return to_column(batches, count)
 
 
