@@ -1,6 +1,8 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Tests run side by side, so a library's thread that spins while it waits takes another test's core.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
 
 import pytest
 from hypothesis import settings

@@ -19,7 +19,8 @@ class Claimant:
     refused: list = field(default_factory=list)
 
     def claim(self, free):
-        return [splice.Claim(group, worthwhile=self.worthwhile) for group in self.groups if set(group) <= set(free)]
+        free = set(free)
+        return [splice.Claim(group, worthwhile=self.worthwhile) for group in self.groups if free.issuperset(group)]
 
     def refuse(self, claim, reason):
         self.refused.append((list(claim.nodes), reason))

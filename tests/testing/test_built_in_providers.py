@@ -1,3 +1,4 @@
+import onnx
 import pytest
 
 from splice.testing import conform
@@ -9,4 +10,10 @@ from splice.testing import conform
 def test_it_conforms(provider, options):
     """numpy is the kit's reference. The standard's cases and onnxruntime check it elsewhere."""
     report = conform(provider, options=options, timeout=60)
+    assert report.passed, str(report)
+
+
+@pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="the installed onnx lacks the operator")
+def test_the_reference_decodes_strided_bytes():
+    report = conform("numpy", operators=["DequantizePacked"])
     assert report.passed, str(report)

@@ -107,6 +107,7 @@ def _needs_gguf(node: Node, ctx: splice.Context) -> str | None:
 
 @op("DequantizePacked", check=_needs_gguf)
 def dequantize_packed(x: Array, *, format: str, shape: list[int], output_dtype: int) -> Array:
+    x = np.ascontiguousarray(x)  # The decoders view bytes as wider types.
     if not x.size and not math.prod(shape):
         y = np.zeros(0)
     elif format in _FORMATS:
