@@ -1,97 +1,128 @@
 """Splice: an ONNX runtime with pluggable execution providers.
 
 The names listed here and those in `splice.errors` are the public interface. Other modules are internal.
+A name's module is imported when the name is first used, so that `import splice` itself costs next to nothing.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
-from splice import errors
-from splice.binding import IOBinding
-from splice.budget import reserve
-from splice.compat import install_as_onnxruntime
-from splice.compat.hints import disable_telemetry_events, enable_telemetry_events
-from splice.contract import (
-    API_VERSION,
-    HOST,
-    Body,
-    Claim,
-    Claimant,
-    Context,
-    Decline,
-    Device,
-    Kernel,
-    Partition,
-    Provider,
-    ProviderSpec,
-    Subgraph,
-    Timing,
-)
-from splice.defaults import set_default_logger_severity, set_seed
-from splice.errors import Unsupported
-from splice.explanation import Explanation
-from splice.forest import Forest, read_forest
-from splice.geometry import WindowAxis, transposed_window_axes, window_axes
-from splice.hookspecs import hookimpl
-from splice.model.mapped import reading
-from splice.optable import OpTable
-from splice.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from splice.plugins.aliases import get_all_providers, get_available_providers, get_device
-from splice.sampling import ResizeAxis, resize_axes
-from splice.session import InferenceSession
-from splice.signature import ModelMetadata, NodeArg
-from splice.values import OrtValue
+from splice import errors as errors
 from splice.version import VERSION
+
+if TYPE_CHECKING:
+    from splice.contract import API_VERSION as API_VERSION
+    from splice.contract import HOST as HOST
+    from splice.contract import Body as Body
+    from splice.contract import Claim as Claim
+    from splice.contract import Claimant as Claimant
+    from splice.contract import Context as Context
+    from splice.contract import Decline as Decline
+    from splice.contract import Device as Device
+    from splice.contract import Kernel as Kernel
+    from splice.contract import Partition as Partition
+    from splice.contract import Provider as Provider
+    from splice.contract import ProviderSpec as ProviderSpec
+    from splice.contract import Subgraph as Subgraph
+    from splice.contract import Timing as Timing
+    from splice.contract.hooks import hookimpl as hookimpl
+    from splice.errors import Unsupported as Unsupported
+    from splice.operators.forests import Forest as Forest
+    from splice.operators.forests import read_forest as read_forest
+    from splice.operators.sampling import ResizeAxis as ResizeAxis
+    from splice.operators.sampling import resize_axes as resize_axes
+    from splice.operators.table import OpTable as OpTable
+    from splice.operators.windows import WindowAxis as WindowAxis
+    from splice.operators.windows import transposed_window_axes as transposed_window_axes
+    from splice.operators.windows import window_axes as window_axes
+    from splice.options import ExecutionMode as ExecutionMode
+    from splice.options import ExecutionOrder as ExecutionOrder
+    from splice.options import GraphOptimizationLevel as GraphOptimizationLevel
+    from splice.options import RunOptions as RunOptions
+    from splice.options import SessionOptions as SessionOptions
+    from splice.ort.hints import disable_telemetry_events as disable_telemetry_events
+    from splice.ort.hints import enable_telemetry_events as enable_telemetry_events
+    from splice.ort.install import install_as_onnxruntime as install_as_onnxruntime
+    from splice.plugins.aliases import get_all_providers as get_all_providers
+    from splice.plugins.aliases import get_available_providers as get_available_providers
+    from splice.plugins.aliases import get_device as get_device
+    from splice.report.explanation import Explanation as Explanation
+    from splice.runtime.budget import reserve as reserve
+    from splice.runtime.feeds import ModelMetadata as ModelMetadata
+    from splice.runtime.feeds import NodeArg as NodeArg
+    from splice.runtime.mapped import reading as reading
+    from splice.session import InferenceSession as InferenceSession
+    from splice.session.binding import IOBinding as IOBinding
+    from splice.session.values import OrtValue as OrtValue
+    from splice.system.defaults import set_default_logger_severity as set_default_logger_severity
+    from splice.system.defaults import set_seed as set_seed
+    from splice.system.files import atomic_write as atomic_write
+    from splice.system.locks import Lock as Lock
 
 __version__ = VERSION
 
-__all__ = [
-    "API_VERSION",
-    "HOST",
-    "Body",
-    "Claim",
-    "Claimant",
-    "Context",
-    "Decline",
-    "Device",
-    "ExecutionMode",
-    "ExecutionOrder",
-    "Explanation",
-    "Forest",
-    "GraphOptimizationLevel",
-    "IOBinding",
-    "InferenceSession",
-    "Kernel",
-    "ModelMetadata",
-    "NodeArg",
-    "OpTable",
-    "OrtValue",
-    "Partition",
-    "Provider",
-    "ProviderSpec",
-    "ResizeAxis",
-    "RunOptions",
-    "SessionOptions",
-    "Subgraph",
-    "Timing",
-    "Unsupported",
-    "WindowAxis",
-    "disable_telemetry_events",
-    "enable_telemetry_events",
-    "errors",
-    "get_all_providers",
-    "get_available_providers",
-    "get_device",
-    "hookimpl",
-    "install_as_onnxruntime",
-    "read_forest",
-    "reading",
-    "reserve",
-    "resize_axes",
-    "set_default_logger_severity",
-    "set_seed",
-    "transposed_window_axes",
-    "window_axes",
-]
+_HOMES = {
+    "API_VERSION": "contract",
+    "HOST": "contract",
+    "Body": "contract",
+    "Claim": "contract",
+    "Claimant": "contract",
+    "Context": "contract",
+    "Decline": "contract",
+    "Device": "contract",
+    "Kernel": "contract",
+    "Partition": "contract",
+    "Provider": "contract",
+    "ProviderSpec": "contract",
+    "Subgraph": "contract",
+    "Timing": "contract",
+    "hookimpl": "contract.hooks",
+    "Unsupported": "errors",
+    "Forest": "operators.forests",
+    "read_forest": "operators.forests",
+    "ResizeAxis": "operators.sampling",
+    "resize_axes": "operators.sampling",
+    "OpTable": "operators.table",
+    "WindowAxis": "operators.windows",
+    "transposed_window_axes": "operators.windows",
+    "window_axes": "operators.windows",
+    "ExecutionMode": "options",
+    "ExecutionOrder": "options",
+    "GraphOptimizationLevel": "options",
+    "RunOptions": "options",
+    "SessionOptions": "options",
+    "disable_telemetry_events": "ort.hints",
+    "enable_telemetry_events": "ort.hints",
+    "install_as_onnxruntime": "ort.install",
+    "get_all_providers": "plugins.aliases",
+    "get_available_providers": "plugins.aliases",
+    "get_device": "plugins.aliases",
+    "Explanation": "report.explanation",
+    "reserve": "runtime.budget",
+    "ModelMetadata": "runtime.feeds",
+    "NodeArg": "runtime.feeds",
+    "reading": "runtime.mapped",
+    "InferenceSession": "session",
+    "IOBinding": "session.binding",
+    "OrtValue": "session.values",
+    "set_default_logger_severity": "system.defaults",
+    "set_seed": "system.defaults",
+    "atomic_write": "system.files",
+    "Lock": "system.locks",
+}
 
 if not TYPE_CHECKING:  # A checker would take any name for valid.
-    from splice.compat.names import rare_name as __getattr__  # noqa: F401
+    __all__ = ["errors", *_HOMES]
+
+    def __getattr__(name):
+        if name in _HOMES:
+            globals()[name] = found = getattr(importlib.import_module(f"splice.{_HOMES[name]}"), name)
+            return found
+        if name == "compat":
+            return importlib.import_module("splice.compat")
+        if name.startswith("__"):
+            raise AttributeError(f"module 'splice' has no attribute {name!r}")
+        return importlib.import_module("splice.ort.names").rare_name(name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -13,7 +13,7 @@ from splice_torch.table import Kind, Operator, operator_of, table
 from splice_torch.types import TORCH_TYPES
 
 ON_HOST = "on the host"
-MOST_HOST_CONSTANT = 64  # Elements. A larger constant is a weight, and not a list of sizes.
+MAX_HOST_CONSTANT = 64  # Elements. A larger constant is a weight, and not a list of sizes.
 OPEN_SIZE = 64  # Assumed for a dimension that is known only at run time.
 _GLUE = (Kind.MOVE, Kind.CHEAP, Kind.GROW)
 
@@ -73,7 +73,7 @@ def _host_values(taken: dict[Node, Operator], ctx: splice.Context) -> set[Value]
 
     def at_hand(value: Value) -> bool:
         constant = ctx.constant(value)
-        return value in hosted if constant is None else constant.size <= MOST_HOST_CONSTANT
+        return value in hosted if constant is None else constant.size <= MAX_HOST_CONSTANT
 
     for node, operator in taken.items():
         small = operator.kind in _GLUE if node.outputs[0] in wanted else operator.kind in (Kind.MOVE, Kind.CHEAP)

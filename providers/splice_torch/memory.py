@@ -21,7 +21,7 @@ from splice_torch.faults import raise_if_marked
 from splice_torch.types import BFLOAT16, NUMPY_TYPES
 
 CPU = torch.device("cpu")
-MOST_PINNED = 64 << 20  # Bytes. torch never frees a pinned buffer, so larger tensors take the driver's own staging.
+MAX_PINNED = 64 << 20  # Bytes. torch never frees a pinned buffer, so larger tensors take the driver's own staging.
 
 
 def open_device(name: str | torch.device) -> torch.device:
@@ -80,7 +80,7 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """From the host, without waiting. torch reuses a pinned buffer only when its copy is done."""
-    if device.type != "cuda" or tensor.nbytes > MOST_PINNED:
+    if device.type != "cuda" or tensor.nbytes > MAX_PINNED:
         return tensor.to(device)
     staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return staged.to(device, non_blocking=True)
@@ -88,7 +88,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def fetch(tensor: Tensor) -> Tensor:
     """To the host, which waits for the device."""
-    if not tensor.is_cuda or tensor.nbytes > MOST_PINNED:
+    if not tensor.is_cuda or tensor.nbytes > MAX_PINNED:
         return tensor.cpu()
     staged = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=True)
     return staged.copy_(tensor).clone()

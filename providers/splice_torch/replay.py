@@ -11,8 +11,8 @@ from torch import Tensor
 
 from splice_torch import staging
 
-MOST_GRAPHS = 8  # Per partition. Each holds a run's worth of memory.
-MOST_SHAPES = 256  # Remembered as seen once.
+MAX_GRAPHS = 8  # Per partition. Each holds a run's worth of memory.
+MAX_SHAPES = 256  # Remembered as seen once.
 
 Work = Callable[[Sequence[Tensor]], list[Tensor]]
 Recorder = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], None], list[Tensor]]]
@@ -56,7 +56,7 @@ class Replays:
                 graph = self._recorded([x.clone(memory_format=torch.contiguous_format) for x in inputs])
             if graph:
                 self._graphs[key] = graph
-                if len(self._graphs) > MOST_GRAPHS:
+                if len(self._graphs) > MAX_GRAPHS:
                     del self._graphs[next(iter(self._graphs))]
                 for own, (x, on_host) in zip(graph.inputs, sides, strict=True):
                     if not on_host:
@@ -66,7 +66,7 @@ class Replays:
         outputs = self._work(inputs)
         with self._lock:
             self._seen[key] = None
-            if len(self._seen) > MOST_SHAPES:
+            if len(self._seen) > MAX_SHAPES:
                 del self._seen[next(iter(self._seen))]
         return outputs
 

@@ -23,7 +23,7 @@ from fuzz import IN_PEER
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 SEEDS_PER_CHILD = 500  # Generated code is never unloaded.
-MOST_SECONDS = 60  # Of processor time, for one seed.
+MAX_SECONDS = 60  # Of processor time, for one seed.
 
 
 def work(check, seeds, progress, folder):
@@ -31,7 +31,7 @@ def work(check, seeds, progress, folder):
     faulthandler.enable()
     faulthandler.register(signal.SIGPROF, chain=True)
     for progress[0] in seeds:
-        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
         for finding in check(progress[0], folder):
             progress[1] += 1
             print(f"{progress[0]}: {' '.join(finding.split())[:400]}", flush=True)

@@ -8,14 +8,14 @@ import onnx_ir as ir
 
 import splice
 from splice.errors import InvalidArgument
-from splice.model.context import GraphContext
+from splice.prepare.context import GraphContext
 from splice.testing.reference import reference
 from splice.testing.written import OPSET, from_text
 from splice_numpy.provider import NumpyProvider
 
 logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)  # It warns of the inputs of a node that stands alone.
 
-MOST_ELEMENTS = 60_000
+MAX_ELEMENTS = 60_000
 # These round nothing, so every provider must give the same bits, and a step function may follow them.
 EXACT = {
     *("Abs", "And", "ArgMax", "Cast", "Ceil", "Clip", "Concat", "Equal", "Expand", "Flatten", "Floor", "Gather"),
@@ -88,7 +88,7 @@ class Graph:
             reference(from_text(line, feeds, names, {}, False), [feeds])[0] if captures else _evaluate(line, feeds)
         )
         for result in results:
-            if result.size > MOST_ELEMENTS or (result.dtype.kind == "f" and not (np.abs(result) < 1e4).all()):
+            if result.size > MAX_ELEMENTS or (result.dtype.kind == "f" and not (np.abs(result) < 1e4).all()):
                 raise InvalidArgument("A result is too large.")
         self.lines.append(line)
         for name, result in zip(names, results, strict=True):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import splice
-from splice.model.order import subgraph
+from splice.prepare.order import subgraph
 from splice_partitioner import splice_partition
 
 

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from splice.model.opsets import NOW_INPUTS
+from splice.operators.schemas import NOW_INPUTS
 from splice_numpy.provider import table
 from support import operators
 

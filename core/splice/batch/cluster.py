@@ -22,7 +22,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from splice import pickling
 from splice.batch.inputs import Cut, File, read_parts
 from splice.batch.scorer import Recipe, Scorer, write_tables
 from splice.batch.survey import needed_columns
@@ -33,7 +32,7 @@ from splice.plugins.aliases import CPU, CUDA, is_alias
 from splice.plugins.config import VARIABLE, load_config
 from splice.plugins.lineup import resolve
 from splice.plugins.registry import Registry
-from splice.session import InferenceSession
+from splice.session import InferenceSession, pickling
 
 try:
     import ray

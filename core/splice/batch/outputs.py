@@ -18,9 +18,9 @@ import pyarrow.parquet as pq
 
 from splice.batch.inputs import File
 from splice.errors import InvalidArgument
-from splice.files import new_file
 from splice.model.load import Source
-from splice.model.mapped import reading
+from splice.runtime.mapped import reading
+from splice.system.files import atomic_write
 
 FORMAT, VERSION = "splice-batch", 1
 MANIFEST, DONE = "_splice.json", "_SUCCESS"
@@ -94,7 +94,7 @@ class Folder:
             for name in filter(_UNFINISHED.fullmatch, names):
                 (self._path / name).unlink()
             if MANIFEST not in names:
-                with new_file(self._path / MANIFEST) as file:
+                with atomic_write(self._path / MANIFEST) as file:
                     file.write(json.dumps(manifest, indent=1).encode())
             yield
 
@@ -114,10 +114,10 @@ class Folder:
         return gaps
 
     def new_part(self, first: int, rows: int) -> contextlib.AbstractContextManager[BinaryIO]:
-        return new_file(self._path / f"part-{first:012}-{first + rows:012}.parquet")
+        return atomic_write(self._path / f"part-{first:012}-{first + rows:012}.parquet")
 
     def finish(self) -> None:
-        with new_file(self._path / DONE):
+        with atomic_write(self._path / DONE):
             pass
 
     def _check(self, manifest: Mapping[str, Any]) -> None:

@@ -14,9 +14,9 @@ from splice.batch.inputs import Cut, File, Part, read_parts
 from splice.batch.scorer import Recipe, Scorer, naming_rows
 from splice.batch.tensors import Reader, column_type
 from splice.errors import InvalidArgument
+from splice.runtime.feeds import Port, no_such_input
 from splice.session import InferenceSession
-from splice.signature import Port, no_such_input
-from splice.wording import listed, shape_text, suggestion
+from splice.system.wording import listed, shape_text, suggestion
 
 # A part ends at the first of these. It is what a kill can lose, and what is in memory at once.
 PART_BYTES, PART_SECONDS, PART_ROWS = 32 << 20, 30, 8192

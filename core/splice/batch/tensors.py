@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument
-from splice.signature import Port
-from splice.wording import shape_text
+from splice.runtime.feeds import Port
+from splice.system.wording import shape_text
 
 Rows = NDArray[np.int64]
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)

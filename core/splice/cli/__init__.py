@@ -12,8 +12,8 @@ from pathlib import Path
 import splice
 from splice.cli import commands, demo, providers
 from splice.errors import SpliceError
-from splice.machine import usable_cores
-from splice.wording import memory_text
+from splice.system.machine import usable_cores
+from splice.system.wording import memory_text
 
 _PROVIDER = "a name, or NAME:KEY=VALUE,... with options"
 

@@ -16,7 +16,7 @@ from splice.testing.judge import Tolerance, difference
 Run = Callable[[Mapping[str, Any]], list[Any]]
 
 TURN = 0.1  # Seconds.
-LEAST_TURNS = 5
+MIN_TURNS = 5
 _PAUSE = 0.005  # Between turns, for the other's threads to stop spinning.
 
 
@@ -56,7 +56,7 @@ def race(engines: Mapping[str, Run], feeds: Mapping[str, Any], seconds: float) -
             raise InvalidArgument(f"{name} cannot run these feeds. Set them with --input or --dim. {problem}") from None
     turns: dict[str, list[float]] = {name: [] for name in engines}
     end = time.perf_counter() + seconds
-    while time.perf_counter() < end or min(map(len, turns.values())) < LEAST_TURNS:
+    while time.perf_counter() < end or min(map(len, turns.values())) < MIN_TURNS:
         for name, run in engines.items():
             turns[name].append(_turn(run, feeds))
             time.sleep(_PAUSE)

@@ -12,10 +12,10 @@ from splice.cli import inputs, outputs, scaffold
 from splice.cli.profile import measure, save_trace, table
 from splice.cli.samples import sample_feeds
 from splice.errors import InvalidArgument
-from splice.files import new_file
 from splice.options import SessionOptions
 from splice.session import InferenceSession
-from splice.wording import shape_text
+from splice.system.files import atomic_write
+from splice.system.wording import shape_text
 
 
 def _feeds(arguments: Namespace, session: InferenceSession) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def explain(arguments: Namespace) -> None:
     with InferenceSession(arguments.model, options, arguments.provider) as session:
         explanation = session.explain()
     if arguments.html:
-        with new_file(arguments.html) as file:
+        with atomic_write(arguments.html) as file:
             file.write(explanation.to_html().encode())
     if arguments.json:
         print(json.dumps(explanation.to_dict(), indent=2))
@@ -100,7 +100,7 @@ def conform(arguments: Namespace) -> bool:
     report = testing.conform(name, options=options, **settings)
     print(report)
     if arguments.json:
-        with new_file(arguments.json) as file:
+        with atomic_write(arguments.json) as file:
             file.write(json.dumps(report.to_dict(), indent=2).encode())
     return report.passed
 

@@ -13,7 +13,7 @@ from splice.errors import InvalidArgument, SpliceError
 from splice.session import InferenceSession
 from splice.testing.judge import PRECISION, Tolerance, difference
 
-MOST_BYTES = 1 << 30  # Of inner tensors fetched in one run.
+MAX_BYTES = 1 << 30  # Of inner tensors fetched in one run.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Comparison:
         return (name, alone[1]) if alone else (whole[0] or name, whole[1])
 
     def _batches(self, tensors: Sequence[str]) -> list[Sequence[str]]:
-        count = max(MOST_BYTES // max(self._largest(), 1), 16)
+        count = max(MAX_BYTES // max(self._largest(), 1), 16)
         return [tensors[start : start + count] for start in range(0, len(tensors), count)]
 
     def _largest(self) -> int:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from splice.cli.text import Table, read_table
 from splice.errors import InvalidArgument, NoSuchFile
-from splice.signature import Port, no_such_input
-from splice.wording import listed
+from splice.runtime.feeds import Port, no_such_input
+from splice.system.wording import listed
 
 Content = NDArray[Any] | Table
 

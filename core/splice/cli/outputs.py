@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from splice.errors import InvalidArgument
-from splice.files import new_file
-from splice.wording import shape_text
+from splice.system.files import atomic_write
+from splice.system.wording import shape_text
 
-MOST_ROWS = 64
+MAX_ROWS = 64
 
 
 def describe(name: str, value: Any, top: int | None) -> Iterator[str]:
@@ -27,13 +27,13 @@ def describe(name: str, value: Any, top: int | None) -> Iterator[str]:
         yield "  " + np.array2string(value, max_line_width=110, threshold=64, edgeitems=4, prefix="  ")
         return
     rows = value.reshape(-1, value.shape[-1])
-    for number, row in enumerate(rows[:MOST_ROWS].astype(np.float64)):
+    for number, row in enumerate(rows[:MAX_ROWS].astype(np.float64)):
         if len(rows) > 1:
             yield f" row {number}"
         for index in np.argsort(-row, kind="stable")[:top]:
             yield f"  {index:>6}  {row[index]:.6g}"
-    if len(rows) > MOST_ROWS:
-        yield f" and {len(rows) - MOST_ROWS} more rows; save them with --output"
+    if len(rows) > MAX_ROWS:
+        yield f" and {len(rows) - MAX_ROWS} more rows; save them with --output"
 
 
 def save(results: Mapping[str, Any], path: Path) -> None:
@@ -41,7 +41,7 @@ def save(results: Mapping[str, Any], path: Path) -> None:
     for name, value in results.items():
         if not isinstance(value, np.ndarray) or value.dtype.kind == "V":
             raise InvalidArgument(f"Output {name!r} is of a type that .npz cannot hold. Run the model from Python.")
-    with new_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, value in results.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, value.astype(str) if value.dtype.kind == "O" else value, allow_pickle=False)

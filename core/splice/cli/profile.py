@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from splice.contract import Timing
-from splice.files import new_file
-from splice.plan.timing import Record, Stopwatch, supervised
+from splice.runtime.timing import Record, Stopwatch, supervised
 from splice.session import InferenceSession
-from splice.wording import listed
+from splice.system.files import atomic_write
+from splice.system.wording import listed
 
 
 def measure(session: InferenceSession, feeds: Mapping[str, Any], runs: int) -> list[Record]:
@@ -60,5 +60,5 @@ def save_trace(records: Sequence[Record], path: Path) -> None:
         span = {"ph": "X", "ts": clock, "dur": timing.seconds * 1e6, "pid": 1, "tid": 1}
         events.append({"name": timing.name, "cat": provider or "transfer", **span, "args": details})
         clock += timing.seconds * 1e6
-    with new_file(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())

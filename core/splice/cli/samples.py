@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from splice.errors import InvalidArgument
-from splice.signature import Port
-from splice.wording import listed, suggestion
+from splice.runtime.feeds import Port
+from splice.system.wording import listed, suggestion
 
 OPEN_SIZE = 32
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from string import Template
 
 from splice.errors import InvalidArgument
-from splice.files import new_folder
 from splice.plugins.config import built_in
+from splice.system.files import atomic_folder
 
 _FILES = {
     "pyproject.toml": "pyproject.toml",
@@ -28,7 +28,7 @@ def write_package(name: str, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidArgument(f"{folder} exists and is not an empty folder. Name a new one.")
     words = {"name": name, "package": f"splice_{name.replace('-', '_')}"}
-    with new_folder(folder.resolve()) as root:
+    with atomic_folder(folder.resolve()) as root:
         for source, target in _FILES.items():
             path = root / Template(target).substitute(words)
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -20,10 +20,10 @@ from tqdm import tqdm
 
 from splice.errors import InvalidArgument, NoSuchFile
 from splice.options import SessionOptions
-from splice.signature import Port
+from splice.runtime.feeds import Port
+from splice.system.wording import listed, suggestion
 from splice.training import TrainingSession
 from splice.training.losses import LOSSES
-from splice.wording import listed, suggestion
 
 SECONDS_PER_CHECKPOINT = 120
 _FIXED = "loss optimizer learning_rate momentum trainable batch_size validation labels seed"

@@ -1,1 +1,1 @@
-"""From a file to a prepared graph: load, check, infer and fold."""
+"""From bytes to a `Source`, and back."""

@@ -6,9 +6,9 @@ import codecs
 import contextlib
 import re
 
-from splice.entries import NO_ORT_FORMAT
 from splice.model import wire
-from splice.model.limits import MOST_NESTING, TOO_NESTED
+from splice.model.limits import MAX_NESTING, TOO_NESTED
+from splice.ort.terms.entries import NO_ORT_FORMAT
 
 HEAD = 512
 _AGAIN = "Export or download the model again."
@@ -65,7 +65,7 @@ def damage(data: bytes) -> str:
     if len(data) >= 2**31:
         return "is over 2 GB, which protobuf cannot read. Pass its path, or save it with external data."
     with contextlib.suppress(ValueError, IndexError):
-        for _ in range(MOST_NESTING + 1):
+        for _ in range(MAX_NESTING + 1):
             for wanted in (wire.NODE, wire.ATTRIBUTE, wire.BODY):
                 graphs = [b for each in graphs for number, _, *b in wire.fields(data, *each) if number == wanted]
         if graphs:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
-from splice.model.mapped import LEAST_TENSOR, Mapping
+from splice.runtime.mapped import MIN_TENSOR_BYTES, Mapping
 
 
 def read_external(
@@ -48,7 +48,7 @@ def read_external(
         )
     if path.stat().st_size < offset + size:
         raise InvalidModel(f"{model.parent / location} is cut short: it lacks tensor {tensor.name!r}. Copy it again.")
-    if mappings is not None and size >= LEAST_TENSOR:
+    if mappings is not None and size >= MIN_TENSOR_BYTES:
         if path not in mappings:
             mappings[path] = Mapping.of(path)
         if file := mappings[path]:

@@ -8,10 +8,10 @@ import onnx
 
 from splice.errors import InvalidModel
 
-MOST_NESTING = 30  # protobuf reads messages 100 deep, and each subgraph takes three.
-MOST_CALLS = 64
-MOST_NODES = 2_000_000
-TOO_NESTED = f"has subgraphs nested over {MOST_NESTING} deep, which is the limit. Flatten its If and Loop nodes."
+MAX_NESTING = 30  # protobuf reads messages 100 deep, and each subgraph takes three.
+MAX_CALLS = 64
+MAX_NODES = 2_000_000
+TOO_NESTED = f"has subgraphs nested over {MAX_NESTING} deep, which is the limit. Flatten its If and Loop nodes."
 
 
 def check_size(model: onnx.ModelProto) -> None:
@@ -30,18 +30,18 @@ def check_size(model: onnx.ModelProto) -> None:
                 continue
             own = 1, 0, 0
             if function is not None:
-                if key not in known and callers < MOST_CALLS:
+                if key not in known and callers < MAX_CALLS:
                     size, inner, depth = measure(function, callers + 1, around)
                     known[key] = max(size, 1), inner + 1, depth
-                if key not in known or callers + known[key][1] > MOST_CALLS:
+                if key not in known or callers + known[key][1] > MAX_CALLS:
                     raise InvalidModel(
-                        f"The function {node.op_type} calls itself, or is nested over {MOST_CALLS} deep. "
+                        f"The function {node.op_type} calls itself, or is nested over {MAX_CALLS} deep. "
                         f"ONNX allows no recursion."
                     )
                 own = known[key]
             attributes = node.attribute if function is None else [*node.attribute, *function.attribute_proto]
             graphs = [graph for attribute in attributes for graph in graphs_in(attribute)]
-            if around + own[2] + bool(graphs) > MOST_NESTING:
+            if around + own[2] + bool(graphs) > MAX_NESTING:
                 raise InvalidModel(f"The model {TOO_NESTED}")
             bodies = [measure(graph, callers, around + own[2] + 1) for graph in graphs]
             within = sum(body[0] for body in bodies)
@@ -51,9 +51,9 @@ def check_size(model: onnx.ModelProto) -> None:
             nesting = max(nesting, own[2] + max((body[2] + 1 for body in bodies), default=0))
         return nodes, calls, nesting
 
-    if measure(model.graph, 0, 0)[0] > MOST_NODES:
+    if measure(model.graph, 0, 0)[0] > MAX_NODES:
         subject = "The model's functions expand to" if functions else "The model has"
-        raise InvalidModel(f"{subject} more than {MOST_NODES:,} nodes, which is the limit. Split it, or use a Loop.")
+        raise InvalidModel(f"{subject} more than {MAX_NODES:,} nodes, which is the limit. Split it, or use a Loop.")
 
 
 def graphs_in(attribute: onnx.AttributeProto) -> list[onnx.GraphProto]:

@@ -16,16 +16,16 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from splice import budget
 from splice.errors import InvalidArgument, InvalidModel, InvalidProtobuf, NoSuchFile, OutOfMemory, SpliceError
-from splice.model import diagnose, mapped
+from splice.model import diagnose
 from splice.model.external import read_external
 from splice.model.gradient import expand_gradients
 from splice.model.limits import check_size, graphs_in
-from splice.wording import listed, size_text
+from splice.runtime import budget, mapped
+from splice.system.wording import listed, size_text
 
 ModelArgument = str | os.PathLike[str] | bytes | bytearray | memoryview
-MOST_EMBEDDED_SPARSE = 64 << 20  # Bytes. These are made dense within the graph, which each stage copies.
+MAX_EMBEDDED_SPARSE = 64 << 20  # Bytes. These are made dense within the graph, which each stage copies.
 
 
 class _NotAModel(InvalidArgument, TypeError):
@@ -231,8 +231,8 @@ def _dense(sparse: onnx.SparseTensorProto, model: Path | None, embedded: bool = 
     values, indices = _array(sparse.values, model), _array(sparse.indices, model)
     try:
         budget.reserve(size := math.prod(sparse.dims) * values.itemsize)
-        if embedded and size > MOST_EMBEDDED_SPARSE:
-            raise OutOfMemory(f"In a node or a subgraph, the limit is {size_text(MOST_EMBEDDED_SPARSE)}.")
+        if embedded and size > MAX_EMBEDDED_SPARSE:
+            raise OutOfMemory(f"In a node or a subgraph, the limit is {size_text(MAX_EMBEDDED_SPARSE)}.")
         budget.count(array := np.zeros(sparse.dims, values.dtype))
         array.flat[np.ravel_multi_index(tuple(indices.T), array.shape) if indices.ndim == 2 else indices] = values
     except MemoryError as error:

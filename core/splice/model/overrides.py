@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 import onnx
 
-from splice.defaults import defaults
-from splice.entries import DATA_FOLDER
-from splice.model.fold import RANDOM
 from splice.model.load import ModelArgument, Source, graphs_of, load
 from splice.options import SessionOptions
+from splice.ort.terms.entries import DATA_FOLDER
+from splice.prepare.fold import RANDOM
+from splice.system.defaults import defaults
 
 
 def load_as_asked(model: ModelArgument, options: SessionOptions) -> Source:

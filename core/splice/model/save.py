@@ -9,12 +9,12 @@ import onnx
 import onnx_ir as ir
 
 from splice.errors import InvalidArgument
-from splice.files import new_file
 from splice.model.load import Source
-from splice.model.mapped import reading
-from splice.model.prepare import Prepared
+from splice.prepare.pipeline import Prepared
+from splice.runtime.mapped import reading
+from splice.system.files import atomic_write
 
-MOST_EMBEDDED = 2**31 - (1 << 20)  # protobuf reads no message of 2 GiB.
+MAX_EMBEDDED = 2**31 - (1 << 20)  # protobuf reads no message of 2 GiB.
 _ALIGNMENT = 64
 
 
@@ -51,7 +51,7 @@ def save(source: Source, path: Path, data_name: str = "", least_external: int = 
     A file that is not named gets a new name each time, so that the model it replaces stays whole until the end.
     """
     size = source.skeleton.ByteSize() + sum(array.nbytes + 64 for array in source.weights.values())
-    if not data_name and size > MOST_EMBEDDED:
+    if not data_name and size > MAX_EMBEDDED:
         data_name = f"{path.name}.{secrets.token_hex(4)}.data"
     if data_name and (Path(data_name).name != data_name or data_name in ("..", path.name)):
         raise InvalidArgument(f"External data goes beside the model, so {data_name!r} must be another file's name.")
@@ -62,7 +62,7 @@ def save(source: Source, path: Path, data_name: str = "", least_external: int = 
     }
     model = whole_model(Source(source.skeleton, {n: a for n, a in source.weights.items() if n not in outside}))
     if outside:
-        with new_file(path.parent / data_name) as file:
+        with atomic_write(path.parent / data_name) as file:
             for name, array in outside.items():
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 with reading(array):
@@ -72,5 +72,5 @@ def save(source: Source, path: Path, data_name: str = "", least_external: int = 
                 record.data_location = onnx.TensorProto.EXTERNAL
                 for key, value in (("location", data_name), ("offset", offset), ("length", length)):
                     record.external_data.add(key=key, value=str(value))
-    with new_file(path) as file:
+    with atomic_write(path) as file:
         file.write(model.SerializeToString())

@@ -1,1 +1,1 @@
-"""From a prepared graph to a flat list of steps: place nodes, compile partitions, run."""
+"""From a prepared graph to a plan: place the nodes, and compile the partitions."""

@@ -11,15 +11,15 @@ from onnx_ir import Value
 
 from splice.contract import HOST, Device, Kernel, Partition, Subgraph
 from splice.errors import Unsupported
-from splice.locks import Lock
-from splice.model.context import GraphContext
-from splice.model.order import subgraph
 from splice.plan.place import Declines, Partitioner, place
-from splice.plan.steps import Compute, Plan, Sides, Transfer
 from splice.plugins.lineup import Member, blaming
-from splice.wording import listed
+from splice.prepare.context import GraphContext
+from splice.prepare.order import subgraph
+from splice.runtime.steps import Compute, Plan, Sides, Transfer
+from splice.system.locks import Lock
+from splice.system.wording import listed
 
-MOST_WIRINGS = 16
+MAX_WIRINGS = 16
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Planner:
         granted = {(node, each.member.name) for each, _ in compiled for node in each.partition.nodes}
         reasons = {(str(key[0].name), key[1]): reason for key, reason in declines.items() if key not in granted}
         plan = wire((), (HOST,) * len(graph.outputs))
-        return replace(plan, declines=reasons, rewired=lru_cache(MOST_WIRINGS)(wire))
+        return replace(plan, declines=reasons, rewired=lru_cache(MAX_WIRINGS)(wire))
 
     def _compile(self, graph: Subgraph, members: Sequence[Member], declines: Declines) -> Iterator[_Compiled]:
         names = [member.name for member in members]

@@ -11,15 +11,15 @@ from onnx_ir import Node, Value
 
 from splice.contract import Claim
 from splice.errors import InvalidModel, UnsupportedOperator
-from splice.model.bodies import body_source
-from splice.model.context import GraphContext
-from splice.model.prepare import Prepared, Preparer
-from splice.model.uploads import Uploads
 from splice.plan.build import Planner
 from splice.plan.place import Partitioner
-from splice.plan.steps import Plan
 from splice.plugins.lineup import Member, blaming
-from splice.signature import declared_port
+from splice.prepare.bodies import body_source
+from splice.prepare.context import GraphContext
+from splice.prepare.pipeline import Prepared, Preparer
+from splice.runtime.feeds import declared_port
+from splice.runtime.steps import Plan
+from splice.runtime.uploads import Uploads
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from onnx_ir import Node, Value
 
 from splice.contract import Claim, Claimant, Decline, Device, Partition, Subgraph
 from splice.errors import PluginError, UnsupportedOperator
-from splice.model.context import GraphContext
 from splice.plugins.lineup import Member, blaming
-from splice.wording import node_text
+from splice.prepare.context import GraphContext
+from splice.system.wording import node_text
 
 Partitioner = Callable[[Subgraph, Sequence[Claimant]], Sequence[Partition]]
 Declines = dict[tuple[Node, str], str]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from splice.errors import NoSuchFile, PluginError
-from splice.wording import listed, suggestion
+from splice.system.wording import listed, suggestion
 
 VERSION = 1
 VARIABLE = "SPLICE_PLUGINS"

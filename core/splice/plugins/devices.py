@@ -9,7 +9,7 @@ from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
 from splice.plugins.lineup import start
 from splice.plugins.registry import Registry
-from splice.wording import listed
+from splice.system.wording import listed
 
 GPU_PROVIDER = "torch"
 

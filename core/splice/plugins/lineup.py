@@ -12,10 +12,10 @@ from onnx_ir import Node
 
 from splice.contract import Device, Provider, ProviderSpec
 from splice.errors import InvalidArgument, OutOfMemory, PluginError, ProviderError, SpliceError
-from splice.locks import Lock
 from splice.options import Request
 from splice.plugins.registry import FALLBACK, Registry, spec_problem
-from splice.wording import listed, memory_text, suggestion
+from splice.system.locks import Lock
+from splice.system.wording import listed, memory_text, suggestion
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from importlib import metadata
 
 import pluggy
 
-import splice.hookspecs as hookspecs
 from splice.contract import API_VERSION, Claimant, Partition, ProviderSpec, Subgraph
+from splice.contract import hooks as hookspecs
 from splice.errors import PluginError, SpliceError, UnknownProvider
 from splice.plugins.config import BUILT_IN, Config, built_in, load_config
+from splice.system.wording import listed, suggestion
 from splice.version import VERSION
-from splice.wording import listed, suggestion
 
 FALLBACK = "numpy"
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from splice.errors import InvalidArgument
-from splice.files import new_folder
+from splice.system.files import atomic_folder
 from splice.testing.judge import Tolerance
 
 Feeds = dict[str, Any]
@@ -46,7 +46,7 @@ def plain(datum: Any) -> Any:
 
 def save_case(case: Case, expected: Sequence[Sequence[Any]], folder: Path) -> None:
     graph = onnx.ModelProto.FromString(case.model).graph
-    with new_folder(folder) as root:
+    with atomic_folder(folder) as root:
         (root / "model.onnx").write_bytes(case.model)
         for i, feeds in enumerate(case.feeds):
             (data := root / f"test_data_set_{i}").mkdir()

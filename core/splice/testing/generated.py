@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from splice.model.opsets import NOW_INPUTS
+from splice.operators.schemas import NOW_INPUTS
 from splice.testing.case import Case, Feeds
 from splice.testing.recipes import RECIPES, Constant, Draw, Variant
 

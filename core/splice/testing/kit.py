@@ -20,7 +20,8 @@ import onnx
 
 from splice.contract import ProviderSpec
 from splice.errors import InvalidArgument
-from splice.machine import usable_cores
+from splice.system.machine import usable_cores
+from splice.system.wording import suggestion
 from splice.testing.case import GRAPHS, Case, load_cases, save_case
 from splice.testing.generated import Family, families
 from splice.testing.random_graph import RandomGraph
@@ -30,14 +31,13 @@ from splice.testing.standard import standard_cases
 from splice.testing.trial import DECLINED, PASSED, Verdict, try_case, try_device
 from splice.testing.worker import Worker
 from splice.testing.written import pattern_cases
-from splice.wording import suggestion
 
 DEVICE, PROVIDER = "(device)", "(provider)"
 RANDOM_GRAPHS = 40
-MOST_WORKERS = 4
-MOST_UNCLAIMED = 3  # A large graph is not even offered if more of its operators than this were declined on their own.
+MAX_WORKERS = 4
+MAX_UNCLAIMED = 3  # A large graph is not even offered if more of its operators than this were declined on their own.
 # Each death costs a restart or a timeout, so after these the remaining cases are skipped.
-MOST_DEATHS_PER_OPERATOR, MOST_DEATHS = 2, 8
+MAX_DEATHS_PER_OPERATOR, MAX_DEATHS = 2, 8
 
 PathArgument = str | os.PathLike[str]
 
@@ -64,7 +64,7 @@ def conform(
     own = load_cases(Path(cases)) if cases else []
     with ExitStack() as stack:
         workers = []
-        for _ in range(min(usable_cores(), MOST_WORKERS)):
+        for _ in range(min(usable_cores(), MAX_WORKERS)):
             workers.append(Worker((provider, dict(options or {}), plugins_file), timeout))
             stack.callback(workers[-1].stop)
         run = _Run(provider if isinstance(provider, str) else provider.name, workers, failures)
@@ -136,7 +136,7 @@ class _Run:
 
     def _graph(self, claimed: set[str] | None, case: Case) -> None:
         used = {node.op_type for node in onnx.ModelProto.FromString(case.model).graph.node} - {"Constant"}
-        if claimed is not None and len(used - claimed) > MOST_UNCLAIMED:
+        if claimed is not None and len(used - claimed) > MAX_UNCLAIMED:
             self.record(GRAPHS, case.name, Verdict(DECLINED))
         else:
             self._case(case)
@@ -158,7 +158,7 @@ class _Run:
         return self._ask(case.operator, case.name, try_case, case)
 
     def _ask(self, operator: str, name: str, check: Any, item: Any) -> str:
-        if self._stopped or self._deaths[operator] >= MOST_DEATHS_PER_OPERATOR or self._deaths.total() >= MOST_DEATHS:
+        if self._stopped or self._deaths[operator] >= MAX_DEATHS_PER_OPERATOR or self._deaths.total() >= MAX_DEATHS:
             verdict = Verdict("skipped")
         else:
             worker = self._idle.get()

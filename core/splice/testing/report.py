@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 FORMAT_VERSION = 1
-MOST_SHOWN = 5  # Failures per operator.
+MAX_SHOWN = 5  # Failures per operator.
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class Report:
         shown = Counter[str]()
         for failure in self.failures:
             shown[failure.operator] += 1
-            if shown[failure.operator] <= MOST_SHOWN:
+            if shown[failure.operator] <= MAX_SHOWN:
                 yield f"\nFAILED {failure}"
-        if hidden := sum(max(count - MOST_SHOWN, 0) for count in shown.values()):
+        if hidden := sum(max(count - MAX_SHOWN, 0) for count in shown.values()):
             yield f"\n{hidden} more failures are not shown."
         total = sum((row.counts for row in self._rows.values()), Counter[str]())
         skipped = f", {total['skipped']} skipped after crashes or hangs" if total["skipped"] else ""

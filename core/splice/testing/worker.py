@@ -19,7 +19,7 @@ from splice.plugins.lineup import resolve, start
 from splice.plugins.registry import Registry
 from splice.testing.trial import Verdict
 
-LEAST_START = 120  # Seconds that importing and starting a provider may take.
+MIN_START = 120  # Seconds that importing and starting a provider may take.
 Check = Callable[[Any, ProviderSpec, dict[str, Any]], Verdict]
 Subject = tuple[str | ProviderSpec, dict[str, Any], Any]
 """A provider, its options and the plugins file."""
@@ -42,7 +42,7 @@ class Worker:
     def wait_until_ready(self) -> Verdict | None:
         """Raises if the provider does not exist or refuses its options, and tells if it died."""
         if not self._ready:
-            if isinstance(answer := self._receive(max(self._timeout, LEAST_START)), SpliceError):
+            if isinstance(answer := self._receive(max(self._timeout, MIN_START)), SpliceError):
                 raise answer
             self._ready = answer is None
             return answer

@@ -14,9 +14,9 @@ import onnx
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidCheckpoint, NoSuchFile
-from splice.files import new_file
 from splice.model.load import Source
-from splice.model.mapped import reading
+from splice.runtime.mapped import reading
+from splice.system.files import atomic_write
 from splice.training.settings import Settings
 
 FORMAT, VERSION = "splice-checkpoint", 1
@@ -44,7 +44,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
             {"name": n, "type": checkpoint.types[n], "tensors": list(each)} for n, each in checkpoint.state.items()
         ],
     }
-    with new_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("checkpoint.json", json.dumps(index, indent=1))
         archive.writestr("graph.onnx", checkpoint.source.skeleton.SerializeToString())
         for i, array in enumerate(checkpoint.source.weights.values()):

@@ -15,31 +15,31 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from splice.contract import HOST
-from splice.engine import make_preparer, start_providers
 from splice.errors import InvalidArgument
-from splice.explanation import Explanation
-from splice.log import Log
-from splice.memory import few_collections
-from splice.model.fold import RANDOM
 from splice.model.load import Source, graphs_of
-from splice.model.prepare import Prepared
-from splice.model.uploads import Uploads
 from splice.options import Request, SessionOptions
 from splice.plan.compiler import Compiler
-from splice.plan.steps import Compute, Plan, owned
 from splice.plugins.config import built_in
 from splice.plugins.devices import GPU_PROVIDER
 from splice.plugins.lineup import Member, close_all, start
 from splice.plugins.registry import Registry
-from splice.signature import Port, check_feeds, declared_port, no_such_input
+from splice.prepare.fold import RANDOM
+from splice.prepare.pipeline import Prepared
+from splice.report.explanation import Explanation
+from splice.runtime.engine import make_preparer, start_providers
+from splice.runtime.feeds import Port, check_feeds, declared_port, no_such_input
+from splice.runtime.steps import Compute, Plan, owned
+from splice.runtime.uploads import Uploads
+from splice.system.log import Log
+from splice.system.memory import few_collections
+from splice.system.wording import listed, suggestion
 from splice.training.normalise import keep_only, unused_name
 from splice.training.reach import check_reach
 from splice.training.wiring import Wiring, is_move
-from splice.wording import listed, suggestion
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _ON_LOGITS = {"Softmax": "LogSoftmax", "Sigmoid": "Identity"}
-MOST_PLANS = 4
+MAX_PLANS = 4
 
 
 def wide(array: Any) -> Any:
@@ -129,7 +129,7 @@ class TrainingGraph:
                 prepared.graph, trained, {n: plan.declines.get((str(n.name), self._own.name), "") for n in others}
             )
         self._plans[key] = plan
-        if len(self._plans) > MOST_PLANS:
+        if len(self._plans) > MAX_PLANS:
             del self._plans[next(iter(self._plans))]
         return plan
 

@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from splice.errors import InvalidArgument
 from splice.model.load import Source
-from splice.signature import declared_port
+from splice.runtime.feeds import declared_port
+from splice.system.wording import listed, shape_text, suggestion
 from splice.training.graph import wide
-from splice.wording import listed, shape_text, suggestion
 
 IGNORED = -100
 Loss = Callable[[Tensor, Tensor, int | None], tuple[Tensor, int]]

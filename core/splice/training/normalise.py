@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from splice.model.functions import inline
 from splice.model.load import Source, detach_constants
 from splice.model.names import node_names
+from splice.prepare.functions import inline
 from splice.training.roles import FLOATS, find_weights, is_statistic
 from splice.training.wiring import Wiring
 

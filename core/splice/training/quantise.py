@@ -7,12 +7,12 @@ import onnx
 from onnx import helper
 
 from splice.model.load import Source
-from splice.model.mapped import private
+from splice.runtime.mapped import private
 from splice.training.normalise import keep_only, unused_name
 from splice.training.roles import find_weights
 from splice.training.wiring import Wiring
 
-LEAST_SIZE = 128  # Under this, the scales and the extra node outweigh the saving.
+MIN_SIZE = 128  # Under this, the scales and the extra node outweigh the saving.
 
 
 def with_int8_weights(source: Source) -> Source:
@@ -23,7 +23,7 @@ def with_int8_weights(source: Source) -> Source:
     outputs, inputs = {info.name for info in graph.output}, {info.name for info in graph.input}
     for name in find_weights(source):
         shape, dtype = weights[name].shape, weights[name].dtype
-        if sum(size > 1 for size in shape) < 2 or weights[name].size < LEAST_SIZE or name in outputs:
+        if sum(size > 1 for size in shape) < 2 or weights[name].size < MIN_SIZE or name in outputs:
             continue
         array, axis = private(weights.pop(name)).astype(np.float32), _channel_axis(wiring, name, shape)
         largest = np.abs(array).max(tuple(i for i in range(array.ndim) if i != axis), keepdims=True)

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from splice.contract import Subgraph
 from splice.errors import InvalidArgument, UnsupportedOperator
 from splice.model.load import Source
+from splice.system.wording import listed, node_text, suggestion
 from splice.training.roles import find_weights
 from splice.training.wiring import Wiring
-from splice.wording import listed, node_text, suggestion
 
 _MEASURES = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
 # Their results are floats, or may be of a type that inference did not find, and stay put when an input moves a little.

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 
 from splice.model.load import Source
-from splice.model.mapped import reading
+from splice.runtime.mapped import reading
 from splice.training.wiring import MOVES, Use, Wiring
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")

@@ -15,17 +15,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splice.errors import InvalidArgument, NotFinite, SessionClosed, SpliceError
-from splice.explanation import Explanation
-from splice.locks import Lock
-from splice.memory import release_memory
 from splice.model.load import ModelArgument, Source
-from splice.model.mapped import private
 from splice.model.overrides import load_as_asked
 from splice.model.save import save
 from splice.options import SessionOptions, check_options
-from splice.plan.steps import Plan
 from splice.plugins.aliases import ProviderArgument, read_requests
-from splice.signature import NodeArg, no_such_input, resized_port
+from splice.report.explanation import Explanation
+from splice.runtime.feeds import NodeArg, no_such_input, resized_port
+from splice.runtime.mapped import private
+from splice.runtime.steps import Plan
+from splice.system.locks import Lock
+from splice.system.memory import release_memory
+from splice.system.wording import listed, shape_text, suggestion
 from splice.training import checkpoint, reach
 from splice.training.graph import TrainingGraph, wide
 from splice.training.losses import LOSSES, as_tensors, hits, loss_inputs
@@ -33,7 +34,6 @@ from splice.training.normalise import normalised
 from splice.training.quantise import with_int8_weights
 from splice.training.settings import Settings, amount, whole
 from splice.training.updater import OPTIMIZERS, Updater
-from splice.wording import listed, shape_text, suggestion
 
 Feeds = Mapping[str, Any]
 LossFunction = Callable[[Any, Any], Tensor]

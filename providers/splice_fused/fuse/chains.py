@@ -7,7 +7,7 @@ from dataclasses import replace
 from splice_fused.fuse.match import Matcher, keeps_shape
 from splice_fused.primitives import Computation, Flow, Map
 
-MOST_OPERATIONS = 64  # Keeps a kernel's compile time and its register pressure low.
+MAX_OPERATIONS = 64  # Keeps a kernel's compile time and its register pressure low.
 
 
 def fuse_chains(flow: Flow) -> None:
@@ -23,7 +23,7 @@ def fuse_chains(flow: Flow) -> None:
         if not only_in_epilogue or not keeps_shape(user, producer.output):
             continue
         merged = user.epilogue.substitute({producer.output: producer.epilogue})
-        if sum(each.op != "load" for each in merged.walk()) + len(merged.loads()) > MOST_OPERATIONS:
+        if sum(each.op != "load" for each in merged.walk()) + len(merged.loads()) > MAX_OPERATIONS:
             continue
         if isinstance(producer, Map):
             matcher.absorb(producer, user)

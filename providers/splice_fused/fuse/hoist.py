@@ -12,8 +12,8 @@ from splice_fused.fuse.match import Matcher
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Shape, Size, hint, product, same, same_shape
 
-_MOST_REPEATED = 4096
-_MOST_MOVES = 8  # Without a limit, a long chain of views would take quadratic time.
+_MAX_REPEATED = 4096
+_MAX_MOVES = 8  # Without a limit, a long chain of views would take quadratic time.
 
 
 def hoist_maps(flow: p.Flow) -> None:
@@ -40,7 +40,7 @@ class _Hoister:
     def map(self, expr: Expr, output: Tensor, along: Tensor | None = None, moves: int = 0) -> Tensor:
         """Once it has moved, it goes on only `along` the same operand."""
         whole = [x for x in expr.loads() if x.constant is None and same_shape(x.shape, output.shape)]
-        makers = filter(None, map(self._makers.get, [along] if along else whole)) if moves < _MOST_MOVES else ()
+        makers = filter(None, map(self._makers.get, [along] if along else whole)) if moves < _MAX_MOVES else ()
         for view in sorted(filter(self._gain, makers), key=self._gain, reverse=True):
             source = view.inputs[0]
             if isinstance(view, p.Transpose) and len(whole) == 1:
@@ -58,7 +58,7 @@ class _Hoister:
     def _gain(self, view: p.Primitive) -> int:
         """Highest where a kernel's epilogue can take the map. Over a reshaped Expand it saves the Reshape's copy."""
         below: p.Primitive | None = view
-        for _ in range(_MOST_MOVES):
+        for _ in range(_MAX_MOVES):
             if not isinstance(below, p.Reshape | p.Transpose):
                 break
             below = self._makers.get(below.inputs[0])
@@ -118,7 +118,7 @@ def _regrouped(x: Tensor, old: Shape, new: Shape) -> tuple[Tensor, Shape] | None
     if same_shape(before, own):
         return x, tuple(after)
     count = product(before)
-    if x.constant is None or not isinstance(count, int) or count > _MOST_REPEATED:
+    if x.constant is None or not isinstance(count, int) or count > _MAX_REPEATED:
         return None
     array = np.broadcast_to(x.constant, list(map(hint, before))).copy()
     return Tensor(array.shape, x.dtype, array), tuple(after)

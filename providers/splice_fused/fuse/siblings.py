@@ -13,7 +13,7 @@ from splice_fused.expr import RESULT
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import hint
 
-MOST_BIAS = 1 << 13  # Elements. Larger ones may be mapped, and their products are large enough as they are.
+MAX_BIAS = 1 << 13  # Elements. Larger ones may be mapped, and their products are large enough as they are.
 
 
 def _bias(op: p.Product) -> NDArray[Any] | None:
@@ -28,7 +28,7 @@ def _bias(op: p.Product) -> NDArray[Any] | None:
 
 def _by_one_matrix(op: p.Product) -> bool:
     weights = op.inputs[1].constant
-    return not op.exact and weights is not None and weights.ndim == 2 and 0 < weights.shape[1] <= MOST_BIAS
+    return not op.exact and weights is not None and weights.ndim == 2 and 0 < weights.shape[1] <= MAX_BIAS
 
 
 def merge_siblings(flow: p.Flow) -> None:

@@ -11,7 +11,7 @@ from splice_fused.generate.epilogue import Epilogue
 from splice_fused.generate.typed import Pointer, Val
 
 STRIP = 8  # Pixels: as many sums as hide the latency of a multiplication.
-MOST_TAPS = 15  # Across. The code is unrolled over them.
+MAX_TAPS = 15  # Across. The code is unrolled over them.
 
 
 class DepthwiseArguments(NamedTuple):

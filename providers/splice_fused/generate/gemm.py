@@ -11,7 +11,7 @@ from splice_fused.generate.formats import Format
 from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, RowTiles
 from splice_fused.generate.typed import Pointer, Val, iota
 
-MOST_TAPS = 64
+MAX_TAPS = 64
 """In one chunk of the depth."""
 
 
@@ -112,7 +112,7 @@ class Gemm(KernelRoutine):
         a = k.arguments(GemmArguments)
         window = k.arguments(WindowArguments) if self.windows else None
         sink = self.epilogue.bind(k)
-        width, table = self.vectors * k.lanes, k.stack(MOST_TAPS * TABLE_WIDTH, "int64")
+        width, table = self.vectors * k.lanes, k.stack(MAX_TAPS * TABLE_WIDTH, "int64")
 
         outer, inner, block = unravel(k.task, [a.inner_batch, a.row_blocks * a.column_blocks])
         by_columns = a.columns_first > 0

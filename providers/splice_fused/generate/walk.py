@@ -17,7 +17,7 @@ from typing import ClassVar
 from splice_fused.generate.code import Code, Var
 from splice_fused.generate.typed import Pointer, Val
 
-MOST_ARGUMENTS = 1024
+MAX_ARGUMENTS = 1024
 LINE = 16  # Words. Two cache lines, since CPUs fetch them in pairs.
 
 # Indices into the shared state.
@@ -41,7 +41,7 @@ def _walk(k: Code, state: Pointer, me: Val) -> None:
     threads, values, end = state[THREADS], state[VALUES].pointer("int64"), state[TABLE_END]
     addresses = state[ARRAYS].pointer("int64")
     scratch = addresses[state[COUNT] - 1] + me * state[SCRATCH_STRIDE]
-    resolved, position, first = k.stack(MOST_ARGUMENTS + 1, "int64"), k.var(state[TABLE]), k.var(0)
+    resolved, position, first = k.stack(MAX_ARGUMENTS + 1, "int64"), k.var(state[TABLE]), k.var(0)
     with k.while_(lambda: position.get < end):
         step = position.get.pointer("int64")
         with k.loop(0, step[1]) as i:

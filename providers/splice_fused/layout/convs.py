@@ -32,7 +32,7 @@ def emit_conv(stage: Stage, op: p.Conv) -> None:
     assert source is not None
     weights = source.reshape(*source.shape[:2], *(axis.kernel for axis in op.axes))
     if op.is_depthwise and not op.exact:
-        (_emit_depthwise if op.axes[1].kernel <= depthwise.MOST_TAPS else _emit_long_depthwise)(stage, op, weights)
+        (_emit_depthwise if op.axes[1].kernel <= depthwise.MAX_TAPS else _emit_long_depthwise)(stage, op, weights)
     elif size := winograd_size(stage, op, weights):
         emit_winograd(stage, op, weights, size)
     else:

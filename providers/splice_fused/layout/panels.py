@@ -21,7 +21,7 @@ from splice_fused.layout.views import View, dense
 from splice_fused.layout.weights import flush, pieces
 from splice_fused.sizes import Size, ceil_div, product, same
 
-_LEAST_NARROWED = 1 << 16  # Elements. Fewer stay in the cache anyway.
+_MIN_NARROWED = 1 << 16  # Elements. Fewer stay in the cache anyway.
 _HALVES = {"bfloat16": Format("bfloat16", bits=16), "float16": Format("float16", bits=16)}
 
 
@@ -59,7 +59,7 @@ def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]],
     vectors = panel_vectors(stage.target, columns)
     width = vectors * stage.target.lanes
     shape = (*first.shape[:2], -(-columns // width), int(np.prod(first.shape[2:-1])), width)
-    kinds = ["bfloat16", *["float16"] * stage.target.reads_float16] if narrow and first.size >= _LEAST_NARROWED else []
+    kinds = ["bfloat16", *["float16"] * stage.target.reads_float16] if narrow and first.size >= _MIN_NARROWED else []
     options = [*((_HALVES[kind], "uint16") for kind in kinds), (PLAIN, "float32")]
     weights = stage.machine.weights
     known = [each for each in options if weights.known(factors, (form, each[0]), shape, each[1])]

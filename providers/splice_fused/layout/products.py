@@ -22,7 +22,7 @@ from splice_fused.sizes import Size, computed, product, same
 MULTIPLIES_PER_TASK = 1 << 18  # A few microseconds.
 CHUNK = 512  # Of the depth: long enough to hide a tile's start and end, short enough for its rows to stay in L1.
 EXACT_CHUNK = 256  # So many products of two bytes stay below 2**24.
-MOST_TILES = 48  # In a block of rows.
+MAX_TILES = 48  # In a block of rows.
 
 
 def emit_product(stage: Stage, op: p.Product) -> None:
@@ -102,13 +102,13 @@ class _Blocking:
         # With few rows nothing is used twice, and whole panels make one stream through memory.
         longest = EXACT_CHUNK if self.exact else CHUNK if rows > FEW_ROWS or self.windows else depth
         chunk_run = _up(_up(run, _up(run, longest)), self.unit) * self.unit
-        chunk_taps = max(min(longest // run, self.taps, gemm.MOST_TAPS), 1)
+        chunk_taps = max(min(longest // run, self.taps, gemm.MAX_TAPS), 1)
         chunk = chunk_run * chunk_taps
 
         # A quarter of the L2 cache each for a block's rows, its partial sums, and the weights in use and on their way.
         quarter = l2_bytes() // 4 // 4
         group = 1 if chunk < depth else max(quarter // 2 // (chunk * width), 1)
-        row_blocks = _up(tiles, min(max(quarter // (chunk * self.tile_rows), 1), MOST_TILES))
+        row_blocks = _up(tiles, min(max(quarter // (chunk * self.tile_rows), 1), MAX_TILES))
         block_rows = _up(tiles, row_blocks) * self.tile_rows
         column_blocks = _up(count, max(quarter // (block_rows * width), 1)) if chunk < depth else 1
 

@@ -11,13 +11,13 @@ from splice import Unsupported
 from splice_fused import primitives as p
 from splice_fused.generate.code import Routine
 from splice_fused.generate.epilogue import Epilogue
-from splice_fused.generate.walk import MOST_ARGUMENTS
+from splice_fused.generate.walk import MAX_ARGUMENTS
 from splice_fused.layout.maps import ELEMENTS_PER_TASK, TASKS_PER_THREAD, describe, emit_copy
 from splice_fused.layout.schedule import Argument, Machine, Schedule, Step
 from splice_fused.layout.views import Buffer, View, dense
 from splice_fused.sizes import Shape, Size, product, same_shape, smaller
 
-_MOST_BIASES = 1 << 14
+_MAX_BIASES = 1 << 14
 
 Arrange = Callable[[View], View | None]
 """Turns a view shaped like a primitive's output into the axes that its kernel counts, if that takes no copy."""
@@ -121,7 +121,7 @@ class Stage:
 
     def _bias(self, tensor: p.Tensor) -> View:
         """A pruned channel's subnormal bias would slow the next layer down like subnormal weights."""
-        if tensor.constant is None or tensor.dtype != "float32" or not 1 < tensor.constant.size <= _MOST_BIASES:
+        if tensor.constant is None or tensor.dtype != "float32" or not 1 < tensor.constant.size <= _MAX_BIASES:
             return self.view(tensor)
         return dense(
             self.machine.weights.plain(tensor.constant, tensor.dtype, flushed=True), tensor.shape, tensor.dtype
@@ -141,8 +141,8 @@ class Stage:
         return 1 if threads == 1 else smaller(work // grain + 1, threads * TASKS_PER_THREAD)
 
     def step(self, routine: Routine, tasks: Size, arguments: Sequence[Argument], scratch: Size = 0) -> None:
-        if len(arguments) > MOST_ARGUMENTS:
-            raise Unsupported(f"node {self.node!r} needs more than {MOST_ARGUMENTS} arguments")
+        if len(arguments) > MAX_ARGUMENTS:
+            raise Unsupported(f"node {self.node!r} needs more than {MAX_ARGUMENTS} arguments")
         self.schedule.steps.append(Step(routine, tasks, arguments, scratch, self.node, self.primitive))
 
 

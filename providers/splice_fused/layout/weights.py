@@ -21,7 +21,7 @@ _SLAB = 64 << 20
 _PIECE = 4 << 20  # Bytes of a mapped weight that are in memory at once while it is copied.
 _SMALL = 256  # Bytes. Up to this, equal constants are one.
 _SAMPLE = 4096
-_LEAST_NORMAL = float(np.finfo(np.float32).tiny)
+_MIN_NORMAL = float(np.finfo(np.float32).tiny)
 
 
 class Weights:
@@ -115,5 +115,5 @@ def flush(weights: NDArray[Any]) -> None:
     Pruning by weight decay leaves them. They are then below 2**-100 of the largest.
     """
     sizes = np.abs(sample(weights))
-    if ((sizes < _LEAST_NORMAL) & (sizes > 0)).any() and sizes.max() > 2.0**-26:
-        weights[np.abs(weights) < _LEAST_NORMAL] = 0
+    if ((sizes < _MIN_NORMAL) & (sizes > 0)).any() and sizes.max() > 2.0**-26:
+        weights[np.abs(weights) < _MIN_NORMAL] = 0

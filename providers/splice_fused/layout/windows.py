@@ -63,7 +63,7 @@ def emit_strips(stage: Stage, op: p.Conv | p.Pool, kind: str, weights: Argument 
 
 
 def emit_pool(stage: Stage, op: p.Pool) -> None:
-    if op.kind == "max" and op.axes[1].kernel <= depthwise.MOST_TAPS and isinstance(op.output.shape[1], int):
+    if op.kind == "max" and op.axes[1].kernel <= depthwise.MAX_TAPS and isinstance(op.output.shape[1], int):
         emit_strips(stage, op, op.kind)
         return
     image = channels_last(stage, op.inputs[0])

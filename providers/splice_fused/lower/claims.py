@@ -13,7 +13,7 @@ import onnx_ir as ir
 import splice
 from splice_fused.lower.builder import type_name
 from splice_fused.lower.rules import ANY, RULES
-from splice_fused.lower.values import MOST_SIZES
+from splice_fused.lower.values import MAX_SIZES
 
 _SIZE_TYPES = ("int64", "int32", "bool")
 
@@ -110,7 +110,7 @@ def _static_size(value: ir.Value) -> int | None:
 
 def _may_hold_sizes(value: ir.Value) -> bool:
     size = _static_size(value)
-    small = value.shape is None or len(value.shape) < 2 if size is None else size <= MOST_SIZES
+    small = value.shape is None or len(value.shape) < 2 if size is None else size <= MAX_SIZES
     return small and _dtype(value) in _SIZE_TYPES
 
 

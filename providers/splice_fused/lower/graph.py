@@ -20,7 +20,7 @@ from splice_fused.primitives import Flow, Reshape, Tensor
 from splice_fused.sizes import Size, Trace
 
 _SMALL = 16
-_MOST_AXES = 64  # numpy's limit.
+_MAX_AXES = 64  # numpy's limit.
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,8 @@ def lower(
                 f"Cannot run node {call.node!r} ({call.op_type}): {str(error).rstrip('.')}. Check the input shapes."
             ) from None
         for value, tensor in zip(call.outputs, made if isinstance(made, list) else [made], strict=False):
-            if tensor and len(tensor.shape) > _MOST_AXES:
-                raise Unsupported(f"node {call.node!r} gives over {_MOST_AXES} axes")
+            if tensor and len(tensor.shape) > _MAX_AXES:
+                raise Unsupported(f"node {call.node!r} gives over {_MAX_AXES} axes")
             tensors[value] = tensor
     outputs: list[Tensor] = []
     for tensor in (tensors[value] for value in recipe.outputs):  # Each output has memory of its own.

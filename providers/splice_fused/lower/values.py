@@ -16,7 +16,7 @@ from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.sizes import Size, Trace, fixed, larger, smaller
 
-MOST_SIZES = 256
+MAX_SIZES = 256
 _LIMITS = {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("int64", "int32", "int8", "uint8")}
 _LIMITS["float32"] = (-(2**24), 2**24)
 
@@ -53,7 +53,7 @@ class Values:
                 stack += missing
             elif stack.pop() not in self._known:
                 shape = tuple(map(fixed, top.shape))
-                if math.prod(shape) > MOST_SIZES:
+                if math.prod(shape) > MAX_SIZES:
                     raise Unsupported("a shape is computed from the data of a tensor")
                 self._known[top] = np.asarray(self._evaluate(top, shape), object).reshape(shape)
         return self._known[tensor]

@@ -25,7 +25,7 @@ from splice_fused.primitives import Tensor
 from splice_fused.sizes import Shape, product
 
 _NO_AXIS = WindowAxis(kernel=1, stride=1, dilation=1, before=0, after=0, output=1)
-_MOST_PHASES = 1024
+_MAX_PHASES = 1024
 
 
 def one_or_two_axes(position: int | None) -> Check:
@@ -128,7 +128,7 @@ def conv_transpose(
     require(group > 0 and channels % group == 0, "its groups do not divide the channels")
     sizes: Any = x.shape[2:]
     axes, outputs = transposed_window_axes(sizes, kernel, window)
-    if product(x.shape) == 0 or math.prod(a.stride * a.dilation for a in axes) > _MOST_PHASES:
+    if product(x.shape) == 0 or math.prod(a.stride * a.dilation for a in axes) > _MAX_PHASES:
         raise Unsupported("no kernel for an empty input, or for so long a stride")
     weights, rank, strides = (
         b.once("phases", lambda: _by_phase(contents(w), group, axes)),

@@ -21,7 +21,7 @@ from splice_fused.run.program import Program, Setup, link
 from splice_fused.run.runtime import Runtime
 from splice_fused.sizes import Trace
 
-MOST_PROGRAMS = MOST_SETUPS = 16
+MAX_PROGRAMS = MAX_SETUPS = 16
 _ASSUMED_SIZE = 64  # For an open dimension, until a run shows a real one.
 
 
@@ -42,7 +42,7 @@ class FusedKernel:
         if (setup := self._setups.get(shapes := tuple([feed.shape for feed in feeds]))) is None:
             setup = self._setup(feeds, self._machine.winograd)
             if not setup.program.reads_values:
-                if len(self._setups) >= MOST_SETUPS:
+                if len(self._setups) >= MAX_SETUPS:
                     self._setups = {}
                 self._setups[shapes] = setup
         outputs = self._runtime.run(setup, feeds)
@@ -87,7 +87,7 @@ class FusedKernel:
             program = link(flow, schedule := lay_out(flow, machine), trace, machine, self._runtime.guarded)
         except OverflowError:
             raise Unsupported("a size does not fit in 64 bits") from None
-        self._programs[winograd] = [program, *self._programs[winograd]][:MOST_PROGRAMS]
+        self._programs[winograd] = [program, *self._programs[winograd]][:MAX_PROGRAMS]
         return program, schedule.steps
 
     def _compile_ahead(self) -> None:

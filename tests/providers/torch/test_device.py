@@ -166,7 +166,7 @@ def test_shapes_that_come_again_are_recorded_and_replayed_on_new_values(monkeypa
         return lambda: [old.copy_(new) for old, new in zip(outputs, work(), strict=True)], outputs
 
     monkeypatch.setattr(kernel, "Replays", lambda *given: replay.Replays(*given, record))
-    monkeypatch.setattr(replay, "MOST_GRAPHS", 1)
+    monkeypatch.setattr(replay, "MAX_GRAPHS", 1)
     opened, reference = session(DECODER, on("cpu:1", graphs=True)), session(DECODER, "numpy")
     runs = [
         {"tokens": ints(i)[None], "past": normal(1, 2, size, 4, seed=i)} for i, size in enumerate([3, 3, 3, 5, 5, 3])

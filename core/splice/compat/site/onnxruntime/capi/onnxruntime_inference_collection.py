@@ -1,3 +1,0 @@
-from splice.compat import stand_in
-
-globals().update(stand_in.contents(), Session=stand_in.InferenceSession)

@@ -1,6 +1,0 @@
-import sys
-
-from splice.compat import stand_in
-
-__path__ += stand_in.real_folders("transformers")
-sys.path += __path__[1:]  # The modules there import each other by their bare names.

@@ -1,3 +1,0 @@
-from splice.compat.type_helper import TypeHelper
-
-__all__ = ["TypeHelper"]

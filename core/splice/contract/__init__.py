@@ -1,0 +1,25 @@
+"""What a provider or a partitioner sees and gives. Graphs are read-only to both.
+
+The contract only grows: every addition has a default. It names onnx-ir's classes without importing them.
+"""
+
+from splice.contract.devices import HOST, Device
+from splice.contract.partitions import Claim, Claimant, Decline, Partition, Subgraph
+from splice.contract.provider import API_VERSION, Body, Context, Kernel, Provider, ProviderSpec, Timing
+
+__all__ = [
+    "API_VERSION",
+    "HOST",
+    "Body",
+    "Claim",
+    "Claimant",
+    "Context",
+    "Decline",
+    "Device",
+    "Kernel",
+    "Partition",
+    "Provider",
+    "ProviderSpec",
+    "Subgraph",
+    "Timing",
+]

@@ -1,0 +1,123 @@
+"""What a provider is, what it is told, and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from numpy.typing import NDArray
+
+from splice.contract.devices import HOST, Device
+from splice.contract.partitions import Claim, Decline, Partition
+
+if TYPE_CHECKING:
+    from onnx_ir import Node, Value
+
+API_VERSION = 1
+
+Kernel = Callable[[Sequence[Any]], Sequence[Any]]
+"""Maps a partition's inputs to its outputs, both in the partition's order.
+
+It must not change its inputs, nor keep or reuse what it returns. Baked inputs arrive as None.
+It may have a method `profile`, which does the same and returns a list of `Timing` beside the outputs.
+"""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A part of a kernel, for `splice profile`. Parts of one name share a line."""
+
+    name: str
+    nodes: Sequence[str]
+    seconds: float
+    flops: int = 0
+    bytes: int = 0
+
+
+class Body(Protocol):
+    """A graph attribute, partitioned and compiled like any graph. It takes and gives numpy values."""
+
+    @property
+    def captures(self) -> Sequence[Value]:
+        """What it reads from outside, constants apart. They are among the inputs of the node's partition."""
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        """With their types and shapes, as far as known."""
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """From its own inputs, followed by the captures, to its outputs."""
+
+
+class Context(Protocol):
+    """What the core knows about the model and the session."""
+
+    @property
+    def threads(self) -> int:
+        """The session's thread budget, the calling thread included."""
+
+    @property
+    def bind_threads(self) -> bool:
+        """Whether worker threads should each be pinned to a core."""
+
+    @property
+    def optimization_level(self) -> int:
+        """A `GraphOptimizationLevel`."""
+
+    @property
+    def arena(self) -> bool:
+        """Whether working memory may be kept between runs."""
+
+    def since_version(self, node: Node) -> int:
+        """The opset that introduced the node's form of its operator; the domain's opset if it has no schema."""
+
+    def inputs(self, node: Node) -> Sequence[Value | None]:
+        """The node's inputs in the newest opset's form: attributes that later became inputs appear as constants."""
+
+    def attributes(self, node: Node) -> Mapping[str, Any]:
+        """The remaining attributes as Python values and arrays, with the schema's defaults filled in."""
+
+    def constant(self, value: Value) -> NDArray[Any] | None:
+        """The value's read-only array, if it is the same in every run."""
+
+    def body(self, node: Node, attribute: str) -> Body:
+        """Inside `compile`: one of the node's graphs, ready to run on the session's providers."""
+
+    def metered(self, node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, which computes the node from its inputs on the host, held to the session's memory limit."""
+
+    def bake(self, value: Value, *, copy: bool = True) -> NDArray[Any]:
+        """Like `constant`, inside `compile`: the kernel keeps the value, so it is neither uploaded nor passed.
+
+        A large weight is mapped from its file, and this copies it. A provider that makes its own copy saves that with
+        `copy=False`, and then reads the array only within `splice.reading`.
+        """
+
+
+class Provider(Protocol):
+    """An execution provider. One instance serves one session.
+
+    It may also have `close()`, called when the session closes, and a `device` attribute holding a `Device`,
+    which overrides the spec's when the device depends on options.
+    """
+
+    def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:
+        """Choose among the nodes that no earlier provider took. May be called more than once."""
+
+    def compile(self, partition: Partition, ctx: Context) -> Kernel:
+        """Make the kernel for a partition of whole claims."""
+
+
+@dataclass(frozen=True)
+class ProviderSpec:
+    """How to get a provider. Making a spec creates nothing and imports nothing heavy."""
+
+    name: str
+    api: int
+    """The `API_VERSION` that the provider was written against."""
+    create: Callable[..., Provider]
+    """Called once per session, with the options given to `append_provider` as keywords."""
+    device: Device = HOST
+    reentrant: bool = False
+    """True if its kernels may run in several threads at once. Otherwise the core runs them one at a time."""

@@ -1,0 +1,1 @@
+"""What an operator means, said once for all providers."""

@@ -1,0 +1,3 @@
+from splice.ort.type_helper import TypeHelper
+
+__all__ = ["TypeHelper"]

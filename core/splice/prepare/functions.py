@@ -1,0 +1,119 @@
+"""Replace a node that no provider takes whole by the nodes of its function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from splice.errors import InvalidModel
+from splice.model.load import Source, graphs_of
+from splice.model.names import node_names
+from splice.operators.schemas import find_schema
+from splice.system.wording import node_text
+
+Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+"""A model's own, by domain, name and overload."""
+
+
+def may_have_function(node: ir.Node, opset: int, local: Functions) -> bool:
+    schema: Any = find_schema(node.domain, node.op_type, opset)
+    return (node.domain, node.op_type, node.overload) in local or bool(
+        schema and (schema.has_function or schema.has_context_dependent_function)
+    )
+
+
+def function_of(node: ir.Node, opset: int, local: Functions) -> onnx.FunctionProto | None:
+    """The model's own function, else the schema's. Some schemas can give one only once the input types are known."""
+    if (key := (node.domain, node.op_type, node.overload)) in local:
+        return local[key]
+    schema: Any = find_schema(node.domain, node.op_type, opset)
+    if schema is None:
+        return None
+    if versions := [v for v in schema.function_opset_versions if v <= opset]:
+        data = schema.get_function_with_opset_version(max(versions))
+    elif versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
+        if any(value and value.type is None for value in node.inputs):
+            return None
+        types = [ir.serde.serialize_value(value).type if value else onnx.TypeProto() for value in node.inputs]
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(
+                max(versions), ir.serde.serialize_node(node).SerializeToString(), [t.SerializeToString() for t in types]
+            )
+        except (RuntimeError, ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise InvalidModel(f"The model's {node_text(node)} breaks its schema: {error}") from None
+    else:
+        return None
+    function = onnx.FunctionProto.FromString(data)
+    function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)
+    return function if function.node else None
+
+
+def inline(source: Source, functions: Mapping[str, onnx.FunctionProto]) -> Source:
+    """`functions` is keyed by the name of the node to replace."""
+    model = onnx.ModelProto()
+    model.CopyFrom(source.skeleton)
+    del model.graph.node[:]
+    taken = {*source.weights, *(value.name for value in model.graph.input)}
+    taken.update(name for graph in graphs_of(source.skeleton.graph) for node in graph.node for name in node.output)
+    imported = {opset.domain for opset in model.opset_import}
+    for node, name in zip(source.skeleton.graph.node, node_names(source.skeleton.graph.node), strict=True):
+        if name not in functions:
+            model.graph.node.append(node)
+            model.graph.node[-1].name = name
+            continue
+        model.graph.node.extend(_instantiate(functions[name], node, name, taken))
+        model.opset_import.extend(each for each in functions[name].opset_import if each.domain not in imported)
+        imported.update(opset.domain for opset in model.opset_import)
+    return replace(source, skeleton=model)
+
+
+def _instantiate(
+    function: onnx.FunctionProto, call: onnx.NodeProto, prefix: str, taken: set[str]
+) -> Iterator[onnx.NodeProto]:
+    if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+        raise InvalidModel(f"Node {prefix!r} has more inputs or outputs than its function {call.op_type}.")
+    names = {"": "", **dict.fromkeys(function.input, ""), **dict(zip(function.input, call.input, strict=False))}
+    settings = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+
+    def rename(name: str) -> str:
+        if name not in names:
+            names[name] = f"{prefix}/{name}"
+            while names[name] in taken:
+                names[name] += "_"
+            taken.add(names[name])
+        return names[name]
+
+    def adapt(nodes: Sequence[onnx.NodeProto]) -> None:
+        for node in nodes:
+            node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
+            for attribute in list(node.attribute):
+                if attribute.ref_attr_name and attribute.ref_attr_name not in settings:
+                    node.attribute.remove(attribute)
+                elif attribute.ref_attr_name:  # A graph from the caller keeps the caller's names.
+                    name = attribute.name
+                    attribute.CopyFrom(settings[attribute.ref_attr_name])
+                    attribute.name = name
+                elif attribute.HasField("g"):
+                    body = attribute.g
+                    for values in (body.input, body.output, body.value_info, body.initializer):
+                        for value in values:
+                            value.name = rename(value.name)
+                    adapt(body.node)
+
+    passed_on = []
+    for formal, actual in zip(function.output, call.output, strict=False):
+        if actual and formal in names:  # An input, or another output, under a second name.
+            passed_on.append(onnx.helper.make_node("Identity", [names[formal]], [actual], f"{prefix}/{formal}"))
+        elif actual:
+            names[formal] = actual
+    copy = onnx.FunctionProto()
+    copy.CopyFrom(function)
+    adapt(copy.node)
+    for node, name in zip(copy.node, node_names(copy.node), strict=True):
+        node.name = f"{prefix}/{name}"
+        yield node
+    yield from passed_on

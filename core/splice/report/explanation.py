@@ -1,0 +1,139 @@
+"""What `explain()` returns."""
+
+from __future__ import annotations
+
+import copy
+import html
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onnx_ir import Value
+
+from splice.prepare.order import reads
+from splice.report.page import render
+from splice.runtime.steps import Compute, Plan
+from splice.system.wording import shape_text
+
+
+class Explanation:
+    """Which node runs where and why. Print it, show it in a notebook, or take `to_dict()` or `to_html()`."""
+
+    def __init__(self, plan: Plan, warnings: Sequence[str], title: str = "", providers: Sequence[str] = ()) -> None:
+        self._title, self._providers = title, list(providers)
+        self._wiring = _wiring(plan)
+        self._steps: list[dict[str, Any]] = [
+            _partition(step)
+            if isinstance(step, Compute)
+            else {"tensor": step.tensor, "source": step.source.name, "target": step.target.name}
+            for step in plan.steps
+        ]
+        self._declined = [
+            {"node": node, "provider": provider, "reason": reason} for (node, provider), reason in plan.declines.items()
+        ]
+        self._warnings = list(warnings)
+        self._bodies = {key: Explanation(body, ()) for key, body in plan.bodies.items()}
+        nodes = {node["name"]: node for step in self._steps for node in step.get("nodes", ())}
+        for (node, attribute), body in self._bodies.items():
+            nodes[node].setdefault("bodies", {})[attribute] = body.to_dict()
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Partitions and transfers in running order, declined nodes and warnings, as plain data."""
+        return copy.deepcopy(
+            {
+                "partitions": [step for step in self._steps if "provider" in step],
+                "transfers": [step for step in self._steps if "tensor" in step],
+                "declined": self._declined,
+                "warnings": self._warnings,
+            }
+        )
+
+    def to_html(self) -> str:
+        """One page, which needs no network, with the graph coloured by provider."""
+        return render({"title": self._title, "providers": self._providers, "warnings": self._warnings} | self._drawn())
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" style="width: 100%; height: 640px; border: 1px solid #ccc"'
+        return f'<div><iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe></div>'
+
+    def _drawn(self) -> dict[str, Any]:
+        wiring, declined, bodies = dict(self._wiring), defaultdict(list), defaultdict[str, dict[str, Any]](dict)
+        edges = wiring.pop("nodes")
+        for entry in self._declined:
+            declined[entry["node"]].append((entry["provider"], entry["reason"]))
+        for (owner, attribute), body in self._bodies.items():
+            bodies[owner][attribute] = body._drawn()
+
+        def node(plain: dict[str, Any]) -> dict[str, Any]:
+            return plain | edges[name := plain["name"]] | {"declined": declined[name], "bodies": bodies[name]}
+
+        steps = [step | {"nodes": list(map(node, step["nodes"]))} if "nodes" in step else step for step in self._steps]
+        return wiring | {"steps": steps}
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    __repr__ = __str__
+
+    def _lines(self) -> Iterator[str]:
+        partitions = sum("provider" in step for step in self._steps)
+        yield f"{_count(partitions, 'partition')}, {_count(len(self._steps) - partitions, 'transfer')}"
+        number = 0
+        for step in self._steps:
+            if "tensor" in step:
+                yield f"\nTransfer {step['tensor']}: {step['source']} -> {step['target']}"
+                continue
+            number += 1
+            nodes = step["nodes"]
+            yield f"\nPartition {number}: {step['provider']} on {step['device']}, {_count(len(nodes), 'node')}"
+            names = defaultdict(list)
+            for node in nodes:
+                names[node["op_type"]].append(node["name"] + (f" ({node['note']})" if "note" in node else ""))
+            for op_type, count in Counter(node["op_type"] for node in nodes).items():
+                yield _wrap(f"{op_type}{f' x{count}' if count > 1 else ''}: {', '.join(names[op_type])}")
+        if self._declined:
+            yield "\nDeclined"
+            groups = defaultdict(list)
+            for entry in self._declined:
+                groups[entry["provider"], entry["reason"]].append(entry["node"])
+            for (provider, reason), declined in groups.items():
+                yield _wrap(f"{provider} declined {', '.join(declined)}: {reason}")
+        for (owner, attribute), body in self._bodies.items():
+            yield f"\nIn the {attribute} of {owner}:\n" + textwrap.indent(str(body), "    ")
+        if self._warnings:
+            yield "\nWarnings"
+            yield from map(_wrap, self._warnings)
+
+
+def _partition(step: Compute) -> dict[str, Any]:
+    notes = {node: {"note": claim.note} for claim in step.partition.claims if claim.note for node in claim.nodes}
+    nodes = [{"name": node.name, "op_type": node.op_type, **notes.get(node, {})} for node in step.partition.nodes]
+    return {"provider": step.member.name, "device": step.member.device.name, "nodes": nodes}
+
+
+def _wiring(plan: Plan) -> dict[str, Any]:
+    """What the drawing needs beyond `to_dict`, as plain data, so that an explanation keeps no weights alive."""
+    nodes, types = {}, {}
+    for node in (node for step in plan.steps if isinstance(step, Compute) for node in step.partition.nodes):
+        sides = {"reads": reads(node), "writes": [value for value in node.outputs if value.name]}
+        nodes[node.name] = {side: [value.name for value in values] for side, values in sides.items()}
+        types.update({value.name: _type(value) for values in sides.values() for value in values})
+    return {"inputs": list(plan.feeds), "outputs": list(plan.output_names), "nodes": nodes, "types": types}
+
+
+def _type(value: Value) -> str:
+    dims = (dim if isinstance(dim, int) else dim.value for dim in value.shape or ())
+    shape = shape_text(None if str(dim).startswith("_d") else dim for dim in dims)  # Inference's own names say nothing.
+    kind = value.dtype.name.lower() if value.dtype else ""
+    return "constant " * (value.const_value is not None) + kind + shape * (value.shape is not None)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(
+        text, 110, initial_indent="  ", subsequent_indent="      ", break_long_words=False, break_on_hyphens=False
+    )

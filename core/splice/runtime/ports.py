@@ -1,0 +1,1 @@
+from splice.runtime.feeds import ModelMetadata, NodeArg  # noqa: F401

@@ -1,0 +1,116 @@
+"""Inputs and outputs that stay where they are between runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from splice.contract import Device
+from splice.errors import InvalidArgument
+from splice.plugins.devices import find_device
+from splice.runtime.engine import Engine
+from splice.session.values import OrtValue, at_address
+
+
+class IOBinding:
+    """Made by `session.io_binding()`, and run by `session.run_with_iobinding`. It serves one thread at a time."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._inputs: dict[str, Any] = {}
+        self._outputs: dict[str, Device | OrtValue] = {}
+        self._results: list[OrtValue] | None = None
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        """Anything that `run` takes as a feed. Each run reads it anew."""
+        self._session._open().check_feed(name, arr_on_cpu)
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, _required(ortvalue))
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        """Memory by its address. The caller keeps it alive."""
+        self.bind_cpu_input(name, at_address(buffer_ptr, shape, element_type, self._device(device_type, device_id)))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str | Device = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Have each run leave a new tensor on the device; or, given `buffer_ptr`, write into that memory."""
+        device = self._device(device_type, device_id)
+        if buffer_ptr is not None and shape is None:
+            raise InvalidArgument("buffer_ptr needs element_type and shape as well.")
+        self._bind(name, device if buffer_ptr is None else at_address(buffer_ptr, shape or (), element_type, device))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        """Have each run write into the value, which must have the result's shape and type."""
+        self._bind(name, _required(ortvalue))
+
+    def get_outputs(self) -> list[OrtValue]:
+        """The last run's results, in the order in which they were bound."""
+        if self._results is None:
+            raise InvalidArgument("There are no outputs yet. Bind them, and call session.run_with_iobinding.")
+        return list(self._results)
+
+    def get_outputs_as_ortvaluevector(self) -> list[OrtValue]:
+        return self.get_outputs()
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        arrays = [(value.numpy(), value._tensor) for value in self.get_outputs()]
+        return [array.copy() if array is tensor and array is not None else array for array, tensor in arrays]
+
+    def synchronize_inputs(self) -> None:
+        for value in self._inputs.values():
+            if isinstance(value, OrtValue):
+                value._wait()
+
+    def synchronize_outputs(self) -> None:
+        """Wait until the device has computed the results, and raise what went wrong there."""
+        for value in self._results or ():
+            value._wait()
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs = {}
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs, self._results = {}, None
+
+    @property
+    def _iobinding(self) -> IOBinding:
+        """Programs reach through onnxruntime's wrapper by this name."""
+        return self
+
+    def _device(self, kind: str | Device, index: int) -> Device:
+        return find_device(kind, index, (member.device for member in self._session._open().parts.members))
+
+    def _bind(self, name: str, target: Device | OrtValue) -> None:
+        self._session._open().check_tensor_name(name)
+        self._outputs[name] = target
+
+    def _run(self, engine: Engine) -> None:
+        if not self._outputs:
+            raise InvalidArgument("No output is bound. Call bind_output for each that you need.")
+        devices = {name: to if isinstance(to, Device) else to._device for name, to in self._outputs.items()}
+        results = engine.run_to(devices, self._inputs)
+        for i, (name, target) in enumerate(self._outputs.items()):
+            if isinstance(target, OrtValue):
+                try:
+                    target.update_inplace(results[i])
+                except InvalidArgument as error:
+                    raise InvalidArgument(f"Output {name!r} was not written. {error}") from None
+                results[i] = target
+        self._results = results
+
+
+def _required(value: Any) -> OrtValue:
+    if not isinstance(value, OrtValue):
+        raise InvalidArgument(f"An OrtValue is needed, but got {type(value).__name__}. Use ortvalue_from_numpy.")
+    return value

@@ -1,0 +1,84 @@
+"""The lock that survives a fork. All of Splice's fork handlers are here."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+_POLL_SECONDS = 0.001
+
+_all: weakref.WeakSet[Lock] = weakref.WeakSet()
+_delaying: list[weakref.ref[Lock]] = []  # In the order in which a fork takes them.
+
+
+class Lock:
+    """A reentrant lock that a forked child finds open, although the thread that held it is gone.
+
+    What it guards must be whole at every moment, since a child may see it at any. Where it cannot be:
+
+    delays_forks: a fork waits for the lock, and holds it meanwhile. If this is a function, the fork then goes on
+        waiting for as long as that returns True.
+    in_child: is called in a forked child, to reset what the parent's other threads have left behind.
+    """
+
+    def __init__(
+        self, *, delays_forks: bool | Callable[[], bool] = False, in_child: Callable[[], None] | None = None
+    ) -> None:
+        self._delays_forks, self._in_child = delays_forks, in_child
+        self._open()
+        _all.add(self)
+        if delays_forks:
+            _delaying.append(weakref.ref(self, _delaying.remove))
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._lock._is_owned():  # type: ignore[attr-defined]  # It is not, if this thread forked meanwhile.
+            try:
+                if self._waiting:
+                    self._waiting.notify_all()
+            finally:
+                self._lock.release()
+
+    def wait_for(self, condition: Callable[[], bool]) -> None:
+        """While the lock is held: let other threads have it until `condition` holds."""
+        if not condition():
+            self._waiting = self._waiting or threading.Condition(self._lock)
+            self._waiting.wait_for(condition)
+
+    def _open(self) -> None:
+        self._lock = threading.RLock()
+        self._waiting: threading.Condition | None = None
+
+
+def _delaying_locks() -> list[Lock]:
+    return [lock for reference in list(_delaying) if (lock := reference())]
+
+
+def _before_fork() -> None:
+    for lock in _delaying_locks():
+        lock.__enter__()
+        while callable(lock._delays_forks) and lock._delays_forks():
+            time.sleep(_POLL_SECONDS)
+
+
+def _in_parent() -> None:
+    for lock in _delaying_locks():
+        lock.__exit__()
+
+
+def _in_child() -> None:
+    locks = list(_all)
+    for lock in locks:
+        lock._open()
+    for lock in locks:
+        if lock._in_child:
+            lock._in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
