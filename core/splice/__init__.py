@@ -43,14 +43,14 @@ if TYPE_CHECKING:
     from splice.ort.hints import disable_telemetry_events as disable_telemetry_events
     from splice.ort.hints import enable_telemetry_events as enable_telemetry_events
     from splice.ort.install import install_as_onnxruntime as install_as_onnxruntime
-    from splice.plugins.aliases import get_all_providers as get_all_providers
-    from splice.plugins.aliases import get_available_providers as get_available_providers
-    from splice.plugins.aliases import get_device as get_device
+    from splice.ort.providers import get_all_providers as get_all_providers
+    from splice.ort.providers import get_available_providers as get_available_providers
+    from splice.ort.providers import get_device as get_device
     from splice.report.explanation import Explanation as Explanation
     from splice.runtime.budget import reserve as reserve
-    from splice.runtime.feeds import ModelMetadata as ModelMetadata
-    from splice.runtime.feeds import NodeArg as NodeArg
     from splice.runtime.mapped import reading as reading
+    from splice.runtime.ports import ModelMetadata as ModelMetadata
+    from splice.runtime.ports import NodeArg as NodeArg
     from splice.session import InferenceSession as InferenceSession
     from splice.session.binding import IOBinding as IOBinding
     from splice.session.values import OrtValue as OrtValue
@@ -94,13 +94,13 @@ _HOMES = {
     "disable_telemetry_events": "ort.hints",
     "enable_telemetry_events": "ort.hints",
     "install_as_onnxruntime": "ort.install",
-    "get_all_providers": "plugins.aliases",
-    "get_available_providers": "plugins.aliases",
-    "get_device": "plugins.aliases",
+    "get_all_providers": "ort.providers",
+    "get_available_providers": "ort.providers",
+    "get_device": "ort.providers",
     "Explanation": "report.explanation",
     "reserve": "runtime.budget",
-    "ModelMetadata": "runtime.feeds",
-    "NodeArg": "runtime.feeds",
+    "ModelMetadata": "runtime.ports",
+    "NodeArg": "runtime.ports",
     "reading": "runtime.mapped",
     "InferenceSession": "session",
     "IOBinding": "session.binding",

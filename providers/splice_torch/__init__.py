@@ -24,4 +24,4 @@ def _create(
 
 @splice.hookimpl
 def splice_providers() -> list[splice.ProviderSpec]:
-    return [splice.ProviderSpec("torch", splice.API_VERSION, _create, reentrant=True)]
+    return [splice.ProviderSpec("torch", splice.API_VERSION, _create, reentrant=True, device_kinds=("cuda",))]

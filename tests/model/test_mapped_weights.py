@@ -32,8 +32,8 @@ def overwrite(folder):
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_a_loaded_session_no_longer_needs_its_file(path, provider):
     opened = session(path, provider)
-    weights = opened._engine.parts.source.weights
-    assert {name for name in weights if mapped.mapping_of(weights[name]) is not None} == {"table", "w"}
+    weights = opened._opened.source.weights
+    assert {name for name in weights if mapped.file_behind(weights[name]) is not None} == {"table", "w"}
     overwrite(path.parent)
     assert_close(opened.run(None, FEEDS), oracle(MODEL, FEEDS))
     with pytest.raises(errors.InvalidModel, match="was written over"):

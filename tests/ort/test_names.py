@@ -12,8 +12,8 @@ import splice
 from splice import errors
 from splice.ort.names import ERRORS
 from splice.ort.terms import entries
+from splice.ort.terms import providers as aliases
 from splice.ort.terms.missing import MISSING
-from splice.plugins import aliases
 from support.models import graph, model, normal, placement, session
 
 MANUAL = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs/migrating.md").read_text()))
@@ -79,7 +79,7 @@ def test_the_cuda_name_means_torch_on_that_gpu(monkeypatch):
     from splice_torch import memory
 
     asked = []
-    monkeypatch.setattr(aliases, "_has_driver", lambda: True)
+    monkeypatch.setattr(aliases, "has_driver", lambda: True)
     monkeypatch.setattr(memory, "open_device", lambda name: asked.append(name) or memory.CPU)
     opened = session(model("(float[2, 2] x) => (y) { y = MatMul(x, x) }"), (aliases.CUDA, {"device_id": "1"}))
     assert (set(asked), placement(opened)) == ({"cuda:1"}, [("torch", ["MatMul"])])

@@ -163,7 +163,7 @@ def test_resize_refuses_sizes_that_a_later_node_cannot_take(provider, body):
 def test_close_frees_the_weights_and_later_calls_say_so():
     with splice.InferenceSession(CNN) as opened:
         opened.run(None, FEEDS)
-        weights = weakref.ref(opened._engine.parts.source.weights["w"])
+        weights = weakref.ref(opened._opened.source.weights["w"])
     assert weights() is None
     opened.close()
     for call in (opened.get_inputs, opened.explain, lambda: opened.run(None, FEEDS), lambda: opened.resize({})):

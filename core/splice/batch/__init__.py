@@ -1,19 +1,8 @@
 """Score a Parquet data set, in this process or on Ray. docs/batch.md is the manual."""
 
-from splice.errors import ProviderUnavailable
+from splice.system.extras import require
 
-
-class _NeedsArrow(ProviderUnavailable, ImportError):
-    pass
-
-
-try:
-    import pyarrow  # noqa: F401
-except ImportError as error:
-    raise _NeedsArrow(
-        f"Batch scoring needs pyarrow, which cannot be imported ({error}). "
-        f"Install Splice with the extra [batch], or run `pip install pyarrow`."
-    ) from None
+require("pyarrow", title="pyarrow", feature="Batch scoring", extra="batch")
 
 from splice.batch.job import Summary, score  # noqa: E402
 

@@ -26,12 +26,12 @@ from splice.batch.inputs import Cut, File, read_parts
 from splice.batch.scorer import Recipe, Scorer, write_tables
 from splice.batch.survey import needed_columns
 from splice.errors import Fail, ProviderUnavailable, SpliceError
-from splice.model.load import Source
+from splice.model.source import Source
 from splice.options import Request, SessionOptions
-from splice.plugins.aliases import CPU, CUDA, is_alias
+from splice.ort.terms.providers import CPU, device_of, is_ort_name
 from splice.plugins.config import VARIABLE, load_config
-from splice.plugins.lineup import resolve
 from splice.plugins.registry import Registry
+from splice.plugins.start import resolve
 from splice.session import InferenceSession, pickling
 
 try:
@@ -62,13 +62,14 @@ def _gpus(options: SessionOptions, requests: Sequence[Request]) -> list[tuple[Re
     """Each provider, with how many GPUs it must see."""
     registry, found = Registry(load_config(options.plugins_file)), []
     for request in requests or [(name, {}) for name in registry.config.order]:
-        if is_alias(request[0]):
-            device = f"cuda:{request[1].get('device_id', 0)}" if request[0] == CUDA else ""
+        if is_ort_name(request[0]):
+            device = device_of(*request)
         else:
             spec, settings = resolve(registry, request)
             device = str(settings.get("device", spec.device.name))
         kind, _, index = device.partition(":")
-        found.append((request, (kind == "cuda") * (1 + int(index if index.isdecimal() else 0))))
+        number = int(index) if index.isdecimal() else 0
+        found.append((request, number + 1 if kind == "cuda" else 0))
     return found
 
 
@@ -83,19 +84,21 @@ def share_out(nodes: Sequence[Mapping[str, float]], gpus: int, workers: int | No
         rooms = [(node.get("CPU", 0) // cpus, node.get("GPU", 0) // gpus if gpus else 1e9) for node in nodes]
         return int(sum(map(min, rooms)))
 
-    if not (most := fitting(1)):
+    max_workers = fitting(1)
+    if not max_workers:
         needs = f"a CPU and {gpus} GPU" if gpus else "a CPU"
         raise ProviderUnavailable(f"A worker needs {needs}, and no node of the Ray cluster has that. Add one.")
     if workers is None and gpus:
-        workers = most
+        workers = max_workers
     elif workers is None:  # As many threads as leave the fewest CPUs idle.
         options = range(threads or THREADS, 0, -1)
         cpus = next(filter(fitting, options)) if threads else max(options, key=lambda each: each * fitting(each))
         return fitting(cpus), cpus
-    elif workers > most:
-        logging.getLogger("splice").warning(f"The cluster has room for {most} workers, so it gets that many.")
+    elif workers > max_workers:
+        logging.getLogger("splice").warning(f"The cluster has room for {max_workers} workers, so it gets that many.")
+        workers = max_workers
     largest = threads or int(max(node.get("CPU", 0) for node in nodes))
-    return min(workers, most), next(cpus for cpus in range(largest, 0, -1) if fitting(cpus) >= min(workers, most))
+    return workers, next(cpus for cpus in range(largest, 0, -1) if fitting(cpus) >= workers)
 
 
 def scored(
@@ -112,7 +115,7 @@ def scored(
         workers, cpus = share_out(nodes, gpus, workers, max(work.options.intra_op_num_threads, 0))
         options = copy.copy(work.options)
         options.intra_op_num_threads, options.bind_threads = cpus, False
-        model = ray.put(pickling.packed(work.source, options, work.requests, {}))
+        model = ray.put(pickling.packed(pickling.Saved(work.source, options, work.requests)))
         rows = ray.data.from_arrow([_block(span) for span in spans]).map_batches(
             partial(_read, columns=needed_columns(work.recipe), cut=work.cut),
             compute=ray.data.TaskPoolStrategy(size=min(_READERS, len(spans))),
@@ -178,19 +181,16 @@ def _read(block: pa.Table, columns: Sequence[str], cut: Cut) -> Iterator[pa.Tabl
 
 
 class Worker:
-    """Errors travel as results, so that the driver raises them as they are."""
+    """Scores parts on one Ray actor. Errors travel as results, so that the driver raises them as they are."""
 
     def __init__(self, model: list[Any], recipe: Recipe, plugins: bytes | None) -> None:
         self._recipe = recipe
         self._scorer: Scorer | SpliceError
-        state = ray.get(model[0])
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "plugins.toml")).write_bytes(plugins or b"version = 1")
-            state["options"]["plugins_file"] = path
-            session = InferenceSession.__new__(InferenceSession)
+            path = Path(folder, "plugins.toml")
+            path.write_bytes(plugins or b"version = 1")
             try:
-                session.__setstate__(state | {"added": {"_model_path": None}})
-                self._scorer = Scorer(session, recipe)
+                self._scorer = Scorer(pickling.restored(InferenceSession, ray.get(model[0]), path), recipe)
             except SpliceError as error:
                 self._scorer = error
 
@@ -199,10 +199,13 @@ class Worker:
             yield _block(self._result(part))
 
     def _result(self, part: Any) -> object:
-        if isinstance(part, SpliceError) or isinstance(self._scorer, SpliceError):
-            return part if isinstance(part, SpliceError) else self._scorer
+        if isinstance(part, SpliceError):
+            return part
+        if isinstance(self._scorer, SpliceError):
+            return self._scorer
+        sink = pa.BufferOutputStream()
         try:
-            write_tables(self._scorer.score(part), self._recipe, sink := pa.BufferOutputStream())
+            write_tables(self._scorer.score(part), self._recipe, sink)
             return part.first, len(part.table), sink.getvalue()
         except SpliceError as error:
             return error

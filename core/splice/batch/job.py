@@ -21,8 +21,7 @@ from splice.batch.scorer import Recipe, Scorer, write_tables
 from splice.batch.survey import needed_columns, survey
 from splice.errors import InvalidArgument
 from splice.model.load import ModelArgument
-from splice.options import SessionOptions, check_options
-from splice.plugins.aliases import ProviderArgument, read_requests
+from splice.options import ProviderArgument, SessionOptions, check_options, read_requests
 from splice.session import InferenceSession
 
 Span = tuple[File, int, int]
@@ -31,19 +30,22 @@ Span = tuple[File, int, int]
 
 @dataclass(frozen=True)
 class Summary:
+    """What a call of `score` did."""
+
     rows: int
-    """Scored by this call."""
+    """The rows that this call scored."""
     skipped: int
-    """Found in the output from an earlier call."""
+    """The rows that were in the output from an earlier call."""
     seconds: float
-    """After the model was loaded."""
+    """The time that it took after the model was loaded."""
 
     @property
     def rows_per_second(self) -> float:
+        """The speed of this call."""
         return self.rows / self.seconds
 
     def __str__(self) -> str:
-        earlier = f"; {self.skipped:,} were done before" * bool(self.skipped)
+        earlier = f"; {self.skipped:,} were done before" if self.skipped else ""
         return f"Scored {self.rows:,} rows in {self.seconds:.1f} s, {self.rows_per_second:,.1f} rows/s{earlier}"
 
 
@@ -66,10 +68,12 @@ def score(
     `columns` maps inputs to columns of other names. `ray` is "local" or a cluster's address. Calling it again goes on
     where it stopped.
     """
-    check_options(options := SessionOptions() if sess_options is None else sess_options)
+    options = SessionOptions() if sess_options is None else sess_options
+    check_options(options)
     _check(input, output, batch_size, columns, ray, workers)
-    keep, requests = list(dict.fromkeys([keep] if isinstance(keep, str) else keep or ())), read_requests(providers)
-    requests, files = requests or options._providers, find_files(Path(input))
+    keep = list(dict.fromkeys([keep] if isinstance(keep, str) else keep or ()))
+    requests = read_requests(providers) or options._providers
+    files = find_files(Path(input))
     if ray:
         from splice.batch import cluster
 
@@ -77,11 +81,12 @@ def score(
         # The driver only tries a few rows, and need not have the workers' GPU.
         own = cluster.without_gpus(options, requests) if ray else requests
         session = stack.enter_context(InferenceSession(model, options, own))
-        start, source, folder = time.perf_counter(), session._open().parts.source, Folder(Path(output))
+        start, source, folder = time.perf_counter(), session._open().source, Folder(Path(output))
         recipe, cut = survey(session, files, columns or {}, keep, int(batch_size))
         given = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
         stack.enter_context(folder.claimed(identity(given, source, files, recipe.columns, recipe.schema)))
-        spans = _spans(files, folder.missing(total := sum(file.rows for file in files)))
+        total = sum(file.rows for file in files)
+        spans = _spans(files, folder.missing(total))
         left = sum(end - begin for _, begin, end in spans)
         pause = 0.1 if sys.stderr and sys.stderr.isatty() else 10
         bar = tqdm(total=total, initial=total - left, unit="row", mininterval=pause, disable=not progress)
@@ -107,7 +112,7 @@ def score(
 def _score_here(
     scorer: Scorer, recipe: Recipe, cut: Cut, spans: Sequence[Span], folder: Folder, advance: Callable[[int], object]
 ) -> None:
-    """One part is written while the next is scored."""
+    """Score in this process. One part is written while the next is scored."""
 
     def write(part: Part, tables: Iterable[Any]) -> None:
         with folder.new_part(part.first, len(part.table)) as file:

@@ -19,10 +19,11 @@ class Device:
     adopt: Callable[[Any], Any] | None = field(default=None, compare=False, kw_only=True)
     """Shares, as a tensor of its own, memory offered by `__dlpack__` or `__cuda_array_interface__`."""
     wait: Callable[[Any], None] | None = field(default=None, compare=False, kw_only=True)
-    """For a device that works in the background: returns once a tensor is computed, or raises what went wrong."""
+    """Returns once a tensor is computed, or raises what went wrong. For a device that works in the background."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         return "HOST" if self is HOST else super().__reduce_ex__(protocol)
 
 
 HOST = Device("cpu", lambda array: array, lambda array: array)
+"""The host's memory, where tensors are numpy arrays."""

@@ -18,13 +18,13 @@ class Claim:
 
     nodes: Sequence[Node]
     note: str = ""
-    """Shown beside the nodes by `explain()`."""
+    """A remark that `explain()` shows beside the nodes."""
     on_host: Sequence[Value] = field(default=(), kw_only=True)
     """Inputs and outputs that the kernel takes and gives as numpy arrays although its provider has a device."""
     worthwhile: bool = field(default=True, kw_only=True)
     """False if the nodes are too cheap to justify a partition, and its transfers, on their own."""
     work: float = field(default=0, kw_only=True)
-    """If not worthwhile: about how many elements the nodes compute. Enough of it together outweighs the transfers."""
+    """About how many elements the nodes compute, if not worthwhile. Enough of it outweighs the transfers."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,12 @@ class Claimant(Protocol):
     """A provider as the partitioner sees it."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """What `Partition.provider` calls it."""
 
     @property
-    def device(self) -> Device: ...
+    def device(self) -> Device:
+        """The device on which its kernels take and give tensors."""
 
     def claim(self, free: Sequence[Node]) -> Sequence[Claim]:
         """Offer nodes to the provider. The claims are disjoint and hold only nodes of `free`."""

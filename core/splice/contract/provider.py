@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
@@ -44,10 +44,10 @@ class Body(Protocol):
 
     @property
     def outputs(self) -> Sequence[Value]:
-        """With their types and shapes, as far as known."""
+        """Its outputs, with their types and shapes as far as known."""
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """From its own inputs, followed by the captures, to its outputs."""
+        """Run it on its own inputs, followed by the captures."""
 
 
 class Context(Protocol):
@@ -82,13 +82,13 @@ class Context(Protocol):
         """The value's read-only array, if it is the same in every run."""
 
     def body(self, node: Node, attribute: str) -> Body:
-        """Inside `compile`: one of the node's graphs, ready to run on the session's providers."""
+        """One of the node's graphs, ready to run on the session's providers. Call it only inside `compile`."""
 
     def metered(self, node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, which computes the node from its inputs on the host, held to the session's memory limit."""
 
     def bake(self, value: Value, *, copy: bool = True) -> NDArray[Any]:
-        """Like `constant`, inside `compile`: the kernel keeps the value, so it is neither uploaded nor passed.
+        """A constant's array for the kernel to keep, so that it is neither uploaded nor passed. Only in `compile`.
 
         A large weight is mapped from its file, and this copies it. A provider that makes its own copy saves that with
         `copy=False`, and then reads the array only within `splice.reading`.
@@ -98,8 +98,8 @@ class Context(Protocol):
 class Provider(Protocol):
     """An execution provider. One instance serves one session.
 
-    It may also have `close()`, called when the session closes, and a `device` attribute holding a `Device`,
-    which overrides the spec's when the device depends on options.
+    It may also have `close()`, called when the session closes; a `device` attribute holding a `Device`, which
+    overrides the spec's when the device depends on options; and `for_training`, as in `splice.contract.training`.
     """
 
     def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:
@@ -117,7 +117,9 @@ class ProviderSpec:
     api: int
     """The `API_VERSION` that the provider was written against."""
     create: Callable[..., Provider]
-    """Called once per session, with the options given to `append_provider` as keywords."""
+    """Makes the provider. It is called once per session, with the options given to `append_provider` as keywords."""
     device: Device = HOST
     reentrant: bool = False
     """True if its kernels may run in several threads at once. Otherwise the core runs them one at a time."""
+    device_kinds: tuple[str, ...] = field(default=(), kw_only=True)
+    """The kinds of device, such as "cuda", that `create` opens when it is given the option `device="KIND:N"`."""

@@ -39,7 +39,7 @@ _FORMATS = {
 
 
 def other_format(head: bytes) -> str | None:
-    """From the first bytes alone, so that a large file of another kind is never read."""
+    """What the file is, if no model. The first bytes tell, so that a large file of another kind is never read."""
     if not head:
         return f"is empty. {_AGAIN}"
     if head[4:10] == b'\0\0\0\0{"':
@@ -51,7 +51,7 @@ def other_format(head: bytes) -> str | None:
 
 
 def damage(data: bytes) -> str:
-    """For data of no other known format, which protobuf refuses or finds no graph in."""
+    """What is wrong with data of no other known format, which protobuf refuses or finds no graph in."""
     if not data.startswith(b"\x08"):
         return f"is not an ONNX model. {_AGAIN}"
     try:

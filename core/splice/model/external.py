@@ -11,13 +11,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
-from splice.runtime.mapped import MIN_TENSOR_BYTES, Mapping
+from splice.runtime.mapped import MIN_TENSOR_BYTES, MappedFile
 
 
 def read_external(
-    tensor: onnx.TensorProto, model: Path | None, mappings: dict[Path, Mapping | None] | None = None
+    tensor: onnx.TensorProto, model: Path | None, mappings: dict[Path, MappedFile | None] | None = None
 ) -> NDArray[np.uint8]:
-    """With `mappings`, which gathers the files that are open, a large tensor is mapped."""
+    """The tensor's bytes. With `mappings`, which gathers the files that are open, a large one is mapped."""
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = fields.get("location", "")
     if model is None:
@@ -50,7 +50,7 @@ def read_external(
         raise InvalidModel(f"{model.parent / location} is cut short: it lacks tensor {tensor.name!r}. Copy it again.")
     if mappings is not None and size >= MIN_TENSOR_BYTES:
         if path not in mappings:
-            mappings[path] = Mapping.of(path)
+            mappings[path] = MappedFile.of(path)
         if file := mappings[path]:
             return file.bytes(offset, size)
     try:

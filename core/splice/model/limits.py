@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
 from splice.errors import InvalidModel
+from splice.model.source import FunctionKey, function_key, functions_of, graphs_in
 
 MAX_NESTING = 30  # protobuf reads messages 100 deep, and each subgraph takes three.
 MAX_CALLS = 64
@@ -14,47 +15,53 @@ MAX_NODES = 2_000_000
 TOO_NESTED = f"has subgraphs nested over {MAX_NESTING} deep, which is the limit. Flatten its If and Loop nodes."
 
 
-def check_size(model: onnx.ModelProto) -> None:
-    """Sizes count with all functions inlined."""
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    known: dict[tuple[str, str, str], tuple[int, int, int]] = {}
+class _Size(NamedTuple):
+    """How many nodes a graph has, and how deep calls and subgraphs go within it."""
 
-    def measure(root: Any, callers: int, around: int) -> tuple[int, int, int]:
-        """The nodes, and how deep calls and subgraphs go within it."""
+    nodes: int
+    calls: int
+    nesting: int
+
+
+_ONE_NODE = _Size(1, 0, 0)
+
+
+def check_size(model: onnx.ModelProto) -> None:
+    """Raise if the model, with all its functions inlined, is too large or too deep."""
+    functions = functions_of(model)
+    known: dict[FunctionKey, _Size] = {}
+
+    def measure_call(key: FunctionKey, callers: int, around: int) -> _Size:
+        if key not in known and callers < MAX_CALLS:
+            inner = measure(functions[key], callers + 1, around)
+            known[key] = _Size(max(inner.nodes, 1), inner.calls + 1, inner.nesting)
+        if key not in known or callers + known[key].calls > MAX_CALLS:
+            raise InvalidModel(
+                f"The function {key[1]} calls itself, or is nested over {MAX_CALLS} deep. ONNX allows no recursion."
+            )
+        return known[key]
+
+    def measure(root: Any, callers: int, around: int) -> _Size:
+        """The size of a graph or a function that lies within `callers` calls and `around` subgraphs."""
         nodes = calls = nesting = 0
         for node in root.node:
-            key = node.domain, node.op_type, node.overload
-            function = functions.get(key) if functions else None
+            function = functions.get(function_key(node)) if functions else None
             if function is None and not node.attribute:
                 nodes += 1
                 continue
-            own = 1, 0, 0
-            if function is not None:
-                if key not in known and callers < MAX_CALLS:
-                    size, inner, depth = measure(function, callers + 1, around)
-                    known[key] = max(size, 1), inner + 1, depth
-                if key not in known or callers + known[key][1] > MAX_CALLS:
-                    raise InvalidModel(
-                        f"The function {node.op_type} calls itself, or is nested over {MAX_CALLS} deep. "
-                        f"ONNX allows no recursion."
-                    )
-                own = known[key]
+            own = _ONE_NODE if function is None else measure_call(function_key(node), callers, around)
             attributes = node.attribute if function is None else [*node.attribute, *function.attribute_proto]
             graphs = [graph for attribute in attributes for graph in graphs_in(attribute)]
-            if around + own[2] + bool(graphs) > MAX_NESTING:
+            if around + own.nesting + (1 if graphs else 0) > MAX_NESTING:
                 raise InvalidModel(f"The model {TOO_NESTED}")
-            bodies = [measure(graph, callers, around + own[2] + 1) for graph in graphs]
-            within = sum(body[0] for body in bodies)
+            bodies = [measure(graph, callers, around + own.nesting + 1) for graph in graphs]
             # Each node of a function may use a graph that it is given, and an If twice.
-            nodes += own[0] + within * (1 if function is None else 2 * own[0])
-            calls = max(calls, own[1], *(body[1] for body in bodies))
-            nesting = max(nesting, own[2] + max((body[2] + 1 for body in bodies), default=0))
-        return nodes, calls, nesting
+            copies = 1 if function is None else 2 * own.nodes
+            nodes += own.nodes + copies * sum(body.nodes for body in bodies)
+            calls = max(calls, own.calls, *(body.calls for body in bodies))
+            nesting = max(nesting, own.nesting + max((body.nesting + 1 for body in bodies), default=0))
+        return _Size(nodes, calls, nesting)
 
-    if measure(model.graph, 0, 0)[0] > MAX_NODES:
+    if measure(model.graph, 0, 0).nodes > MAX_NODES:
         subject = "The model's functions expand to" if functions else "The model has"
         raise InvalidModel(f"{subject} more than {MAX_NODES:,} nodes, which is the limit. Split it, or use a Loop.")
-
-
-def graphs_in(attribute: onnx.AttributeProto) -> list[onnx.GraphProto]:
-    return [attribute.g, *attribute.graphs] if attribute.HasField("g") else list(attribute.graphs)

@@ -7,7 +7,8 @@ import onnx
 
 def node_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
     """A unique name for each node: its own, unless it has none or an earlier node has it."""
-    taken, names = {node.name for node in nodes}, dict[str, None]()
+    taken = {node.name for node in nodes}
+    names: dict[str, None] = {}
     for i, node in enumerate(nodes):
         name = node.name
         if not name or name in names:

@@ -9,34 +9,16 @@ import onnx
 import onnx_ir as ir
 
 from splice.errors import InvalidArgument
-from splice.model.load import Source
-from splice.prepare.pipeline import Prepared
+from splice.model.source import Source
 from splice.runtime.mapped import reading
 from splice.system.files import atomic_write
 
-MAX_EMBEDDED = 2**31 - (1 << 20)  # protobuf reads no message of 2 GiB.
+MAX_EMBEDDED_BYTES = 2**31 - (1 << 20)  # protobuf reads no message of 2 GiB.
 _ALIGNMENT = 64
 
 
-def folded_source(prepared: Prepared) -> Source:
-    """Only the nodes that will run, and the constants that they read."""
-    model = onnx.ModelProto()
-    model.CopyFrom(prepared.source.skeleton)
-    graph, constants, original = model.graph, prepared.context.constants, prepared.source.weights
-    del graph.node[:], graph.value_info[:]
-    graph.node.extend(map(ir.serde.serialize_node, prepared.graph.nodes))
-    weights = {str(value.name): constants[value] for value in prepared.graph.inputs if value in constants}
-    inputs = [info for info in graph.input if model.ir_version > 3 or info.name not in original]
-    weights |= {
-        info.name: prepared.source.weights[info.name] for info in inputs if info.name in prepared.source.weights
-    }
-    del graph.input[:]
-    graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, 4)  # Before that, every initializer had to be an input.
-    return Source(model, weights)
-
-
 def whole_model(source: Source) -> onnx.ModelProto:
+    """The model with its weights in it."""
     model = onnx.ModelProto()
     model.CopyFrom(source.skeleton)
     for name, array in source.weights.items():
@@ -45,20 +27,20 @@ def whole_model(source: Source) -> onnx.ModelProto:
     return model
 
 
-def save(source: Source, path: Path, data_name: str = "", least_external: int = 1024) -> None:
-    """Large weights go to a second file if it is named, or if they must.
+def save(source: Source, path: Path, data_name: str = "", min_external_bytes: int = 1024) -> None:
+    """Write the model. Large weights go to a second file if that is named, or if they must.
 
     A file that is not named gets a new name each time, so that the model it replaces stays whole until the end.
     """
     size = source.skeleton.ByteSize() + sum(array.nbytes + 64 for array in source.weights.values())
-    if not data_name and size > MAX_EMBEDDED:
+    if not data_name and size > MAX_EMBEDDED_BYTES:
         data_name = f"{path.name}.{secrets.token_hex(4)}.data"
     if data_name and (Path(data_name).name != data_name or data_name in ("..", path.name)):
         raise InvalidArgument(f"External data goes beside the model, so {data_name!r} must be another file's name.")
     outside = {
         name: array
         for name, array in source.weights.items()
-        if data_name and array.nbytes >= least_external and array.dtype.kind not in "OSU"
+        if data_name and array.nbytes >= min_external_bytes and array.dtype.kind not in "OSU"
     }
     model = whole_model(Source(source.skeleton, {n: a for n, a in source.weights.items() if n not in outside}))
     if outside:

@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _install() -> None:
-    """Also for the programs that this one starts. They must be able to import splice."""
+    """Put Splice in place, also for the programs that this one starts. They must be able to import splice."""
     install_as_onnxruntime()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
 

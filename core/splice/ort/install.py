@@ -18,7 +18,7 @@ SITE = Path(__file__).parent / "site"
 
 
 def install_as_onnxruntime() -> None:
-    """From now on `import onnxruntime` gives Splice, in this process and in those that multiprocessing starts."""
+    """Make `import onnxruntime` give Splice, in this process and in those that multiprocessing starts."""
     loaded = sys.modules.get("onnxruntime")
     if loaded is not None and not Path(getattr(loaded, "__file__", None) or "").is_relative_to(SITE):
         raise InvalidArgument(

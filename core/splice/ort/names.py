@@ -6,17 +6,16 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import splice
 from splice import errors
 from splice.ort import hints
 from splice.ort.terms.missing import MISSING, absent
-from splice.session.binding import IOBinding
 from splice.version import VERSION
 
 STANDS_FOR = "1.23.0"  # The version in `site` too.
 
 _OWN = {
     **{name: value for name, value in vars(hints).items() if name.startswith("Ort") or value is hints._ignore},
-    "SessionIOBinding": IOBinding,
     "get_version_string": lambda: STANDS_FOR,
     "get_build_info": lambda: f"Splice {VERSION}",
     "has_collective_ops": lambda: False,
@@ -42,6 +41,8 @@ def rare_name(name: str) -> Any:
     """The names that `import splice as ort` has beside those that it lists."""
     if name in _OWN and name[0] != "_":
         return _OWN[name]
+    if name == "SessionIOBinding":
+        return splice.IOBinding
     if name == "capi":
         return SimpleNamespace(**dict.fromkeys(["onnxruntime_pybind11_state", "_pybind_state"], _State()))
     if name not in MISSING["splice"]:
@@ -52,15 +53,15 @@ def rare_name(name: str) -> Any:
 
 
 class _State:
-    def __getattr__(self, name: str) -> Any:
-        import splice
+    """Stands for onnxruntime's native module."""
 
+    def __getattr__(self, name: str) -> Any:
         return ERRORS[name] if name in ERRORS else getattr(splice, name)
 
 
 @cache
 def _placeholder(name: str) -> type:
-    """A missing class can still be imported, and named in annotations and in `isinstance`."""
+    """A class that cannot be used, but can be imported and named in annotations and in `isinstance`."""
 
     def refuse(cls: type, *arguments: Any, **keywords: Any) -> NoReturn:
         raise absent("splice", name)

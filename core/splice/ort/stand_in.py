@@ -9,12 +9,12 @@ from typing import Any
 
 import splice
 from splice.ort.install import SITE
-from splice.ort.names import ERRORS
-from splice.plugins.aliases import CPU
+from splice.ort.names import ERRORS, rare_name
+from splice.ort.terms.providers import CPU
 
 
 class InferenceSession(splice.InferenceSession):
-    """Its default providers go by onnxruntime's name too, since that is all that the libraries know."""
+    """A session whose default providers go by onnxruntime's name too, since the libraries know no other."""
 
     def get_providers(self) -> list[str]:
         return list(self.get_provider_options())
@@ -24,19 +24,20 @@ class InferenceSession(splice.InferenceSession):
 
 
 def contents(with_errors: bool = False) -> dict[str, Any]:
-    """For a module's globals."""
-    names = {name: getattr(splice, name) for name in splice.__all__} | {"InferenceSession": InferenceSession}
-    names |= ERRORS if with_errors else {}
+    """The globals of one of the package's modules."""
+    names = {name: getattr(splice, name) for name in vars(splice)["__all__"]} | {"InferenceSession": InferenceSession}
+    if with_errors:
+        names |= ERRORS
     return {**names, "__all__": list(names), "__getattr__": _rare}
 
 
 def _rare(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    return vars(splice)["__getattr__"](name)
+    return rare_name(name)
 
 
 def real_folders(*inside: str) -> list[str]:
-    """Of an installed onnxruntime. Its tools, such as `quantization`, are plain Python and work on top of Splice."""
+    """The folders of an installed onnxruntime. Its tools, such as `quantization`, work on top of Splice."""
     spec = PathFinder.find_spec("onnxruntime", [entry for entry in sys.path if Path(entry) != SITE])
     return [str(Path(folder, *inside)) for folder in (spec and spec.submodule_search_locations) or ()]

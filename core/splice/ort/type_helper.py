@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from splice.errors import InvalidArgument
-from splice.runtime.feeds import NodeArg
+from splice.runtime.ports import NodeArg
 from splice.session import InferenceSession
 
 _NUMBERS = {f"tensor({name.lower()})": number for name, number in onnx.TensorProto.DataType.items() if number}

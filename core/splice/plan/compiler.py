@@ -1,95 +1,196 @@
-"""From a model to its plan, and likewise for each body within it."""
+"""The compiler: from a model and a request to a plan."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import time
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from onnx_ir import Node, Value
 
-from splice.contract import Claim
+from splice.contract import Subgraph
 from splice.errors import InvalidModel, UnsupportedOperator
-from splice.plan.build import Planner
-from splice.plan.place import Partitioner
-from splice.plugins.lineup import Member, blaming
+from splice.model.ports import declared_port, inferred_port
+from splice.model.source import Source
+from splice.plan.kernels import compile_partitions, names, successors, type_texts
+from splice.plan.place import Declines, Partitioner
 from splice.prepare.bodies import body_source
 from splice.prepare.context import GraphContext
-from splice.prepare.pipeline import Prepared, Preparer
-from splice.runtime.feeds import declared_port
-from splice.runtime.steps import Plan
+from splice.prepare.draft import Prepared
+from splice.prepare.order import subgraph
+from splice.prepare.pipeline import Preparer
+from splice.runtime.members import Member
+from splice.runtime.plan import Handover, Plan, PlanRequest, Warn
+from splice.runtime.ports import Port
+from splice.runtime.runner import Runner, Services
 from splice.runtime.uploads import Uploads
+from splice.system.log import Log
 
 
 @dataclass(frozen=True)
-class CompiledBody:
-    plan: Plan
-    names: Sequence[str]
+class _Body:
+    """The core's side of `splice.Body`."""
+
+    runner: Runner
+    inputs: Sequence[str]
+    """The names of its own inputs, and then of the captures."""
     captures: Sequence[Value]
     outputs: Sequence[Value]
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        if len(inputs) != len(self.names):
-            own = len(self.names) - len(self.captures)
+        if len(inputs) != len(self.inputs):
+            own = len(self.inputs) - len(self.captures)
             raise InvalidModel(f"A body has {own} inputs, and its node passes {len(inputs) - len(self.captures)}.")
-        return self.plan.run(dict(zip(self.names, inputs, strict=True)))
+        return self.runner.run(dict(zip(self.inputs, inputs, strict=True)))
 
 
-def wanted_whole(members: Sequence[Member], node: Node, ctx: GraphContext) -> bool:
-    for member in members:
-        with blaming(member.name, "claiming", [node]):
-            if any(isinstance(answer, Claim) and answer.nodes for answer in member.provider.claim([node], ctx)):
-                return True
-    return False
+_Bodies = dict[tuple[str, str], _Body]
+"""A graph's compiled bodies, by node and attribute."""
 
 
-@dataclass(frozen=True)
-class Compiler:
-    preparer: Preparer
-    members: Sequence[Member]
-    partitioner: Partitioner
-    warn: Callable[[str], None]
-    uploads: Uploads
+class ModelCompiler:
+    """Makes the plans of one model for one line-up. It is the runtime's `Compiler`."""
 
-    def plan(self, prepared: Prepared) -> Plan:
-        bodies: dict[tuple[str, str], CompiledBody] = {}
-        ctx = replace(prepared.context, uploads=self.uploads, compile_body=partial(self._body, prepared, bodies))
+    def __init__(
+        self, source: Source, preparer: Preparer, members: Sequence[Member], partitioner: Partitioner, log: Log
+    ) -> None:
+        self.source, self.preparer, self.members = source, preparer, members
+        self._partitioner, self._log = partitioner, log
+        self._uploads = Uploads()
+        # A plan holds its request, so its graph is at hand for a handover for as long as the plan lives.
+        self._graphs: weakref.WeakKeyDictionary[PlanRequest, Prepared] = weakref.WeakKeyDictionary()
+
+    def services(self) -> Services:
+        """What the plans run with."""
+        return Services(self.members, self._uploads, self)
+
+    def compile(self, request: PlanRequest, warn: Warn) -> Plan:
+        if request.handover:
+            return self._hand_over(request, request.handover, warn)
+        return self.build(request, self.prepare(request), warn)
+
+    def prepare(self, request: PlanRequest) -> Prepared:
+        """The first half of `compile`: the graph or the body that the request means."""
+        if not request.body:
+            return self.preparer.prepare(self.source, dict(request.inputs), request.outputs, resized=request.resized)
+        outer = self._graph(replace(request, body=request.body[:-1]))
+        name, attribute = request.body[-1]
+        node = next(node for node in outer.graph.nodes if node.name == name)
+        source, _ = body_source(outer.source, node, attribute, outer.context)
+        return self._prepare_body(source)
+
+    def build(self, request: PlanRequest, prepared: Prepared, warn: Warn) -> Plan:
+        """The second half of `compile`: place the nodes and compile the partitions."""
+        began = time.perf_counter()
+        plan = self._plan(request, prepared, prepared.graph, self.members, {}, warn)
+        self._graphs.pop(request, None)  # An equal key would stay, and the entry would go with an older plan.
+        self._graphs[request] = prepared
+        if request.body:
+            return plan
+        counts = f"{len(prepared.graph.nodes)} nodes into {len(plan.partitions)} partitions"
+        self._log(logging.INFO, f"Compiled {counts} in {time.perf_counter() - began:.2f} s.")
+        ports = self._output_ports(request, prepared)
+        return replace(plan, ports=ports, warnings=prepared.warnings, conflicts=prepared.conflicts)
+
+    def _graph(self, request: PlanRequest) -> Prepared:
+        return self._graphs.get(request) or self.prepare(request)
+
+    def _hand_over(self, request: PlanRequest, handover: Handover, warn: Warn) -> Plan:
+        prepared = self._graph(replace(request, handover=None))
+        by_name = {node.name: node for node in prepared.graph.nodes}
+        nodes = [by_name[name] for name in handover.nodes]
+        made = {value.name: value for node in nodes for value in node.outputs}
+        part = subgraph(nodes, [made[name] for name in handover.outputs])
+        declines = {(node, handover.provider): handover.reason for node in nodes}
+        return self._plan(request, prepared, part, successors(self.members, handover.provider), declines, warn)
+
+    def _plan(
+        self,
+        request: PlanRequest,
+        prepared: Prepared,
+        graph: Subgraph,
+        members: Sequence[Member],
+        declines: Declines,
+        warn: Warn,
+    ) -> Plan:
+        """The plan of `graph`, which is all of the prepared one or a part."""
+        bodies: _Bodies = {}
+        compile_body = partial(self._compile_body, request, prepared.source, bodies, warn)
+        ctx = replace(prepared.context, uploads=self._uploads, compile_body=compile_body)
         try:
-            plan = Planner(self.partitioner, ctx, self.warn).plan(prepared.graph, self.members, {})
+            compiled = list(compile_partitions(graph, members, self._partitioner, ctx, declines))
         except UnsupportedOperator as error:
-            raise self._with_those_in_bodies(error, prepared, ctx, bodies) from None
-        return replace(plan, bodies={key: body.plan for key, body in bodies.items()})
+            raise _with_those_in_bodies(error, graph, ctx) from None
+        partitions = [partition for partition, _ in compiled]
+        passed = {name for each in partitions for name in each.inputs if name not in each.baked}
+        passed.update(names(graph.outputs))
+        granted = {(node.name, each.provider) for each in partitions for node in each.nodes}
+        reasons = {(str(node.name), provider): reason for (node, provider), reason in declines.items()}
+        return Plan(
+            request=request,
+            inputs=names(value for value in graph.inputs if value not in ctx.constants),
+            constants={str(v.name): ctx.constants[v] for v in graph.inputs if v in ctx.constants and v.name in passed},
+            partitions=partitions,
+            kernels=[kernel for _, kernel in compiled],
+            outputs=names(graph.outputs),
+            bodies={key: body.runner.plan for key, body in bodies.items()},
+            types=type_texts(graph),
+            declines={key: reason for key, reason in reasons.items() if key not in granted},
+        )
 
-    def _body(
-        self, outer: Prepared, made: dict[tuple[str, str], CompiledBody], node: Node, attribute: str, ctx: GraphContext
-    ) -> CompiledBody:
-        if (key := (str(node.name), attribute)) not in made:
-            source, captures = body_source(outer.source, node, attribute, ctx)
-            graph = source.skeleton.graph
-            shapes = {info.name: declared_port(info).shape for info in graph.input if info.name not in source.weights}
-            prepared = self.preparer.prepare(source, shapes, [info.name for info in graph.output], checked=False)
+    def _compile_body(
+        self,
+        outer: PlanRequest,
+        model: Source,
+        made: _Bodies,
+        warn: Warn,
+        node: Node,
+        attribute: str,
+        ctx: GraphContext,
+    ) -> _Body:
+        key = str(node.name), attribute
+        if key not in made:
+            source, captures = body_source(model, node, attribute, ctx)
+            prepared = self._prepare_body(source)
+            plan = self.build(replace(outer, body=(*outer.body, key), handover=None), prepared, warn)
             declared = node.attributes[attribute].as_graph().outputs
             outputs = [
                 new if old.shape is None else old for old, new in zip(declared, prepared.graph.outputs, strict=True)
             ]
-            made[key] = CompiledBody(self.plan(prepared), list(shapes), captures, outputs)
+            made[key] = _Body(Runner(plan, self.services(), warn), list(_fed_ports(source)), captures, outputs)
         return made[key]
 
-    def _with_those_in_bodies(
-        self,
-        error: UnsupportedOperator,
-        prepared: Prepared,
-        ctx: GraphContext,
-        compiled: Mapping[tuple[str, str], CompiledBody],
-    ) -> UnsupportedOperator:
-        """So that one message lists all the missing operators. Its first and last lines are the same in each."""
-        first, *lines, last = str(error).splitlines()
-        for node in prepared.graph.nodes:
-            for name, attribute in node.attributes.items():
-                if attribute.type == attribute.type.GRAPH and (node.name, name) not in compiled:
-                    try:
-                        ctx.body(node, name)
-                    except UnsupportedOperator as inner:
-                        lines += str(inner).splitlines()[1:-1]
-        return UnsupportedOperator("\n".join([first, *dict.fromkeys(lines), last]))
+    def _prepare_body(self, source: Source) -> Prepared:
+        shapes = {name: port.shape for name, port in _fed_ports(source).items()}
+        return self.preparer.prepare(source, shapes, [info.name for info in source.skeleton.graph.output], is_body=True)
+
+    def _output_ports(self, request: PlanRequest, prepared: Prepared) -> list[Port]:
+        declared = self.source.skeleton.graph.output
+        if request.outputs != tuple(info.name for info in declared):
+            return []
+        known = {dim for _, shape in request.inputs for dim in shape or ()}
+        return [
+            inferred_port(declared_port(info), value, request.resized, known)
+            for info, value in zip(declared, prepared.graph.outputs, strict=True)
+        ]
+
+
+def _fed_ports(body: Source) -> dict[str, Port]:
+    return {info.name: declared_port(info) for info in body.skeleton.graph.input if info.name not in body.weights}
+
+
+def _with_those_in_bodies(error: UnsupportedOperator, graph: Subgraph, ctx: GraphContext) -> UnsupportedOperator:
+    """One error that lists the operators missing in the bodies too. All such errors share their first and last line."""
+    first, *lines, last = str(error).splitlines()
+    for node in graph.nodes:
+        for name, attribute in node.attributes.items():
+            if attribute.type == attribute.type.GRAPH:
+                try:
+                    ctx.body(node, name)
+                except UnsupportedOperator as inner:
+                    lines += str(inner).splitlines()[1:-1]
+    return UnsupportedOperator("\n".join([first, *dict.fromkeys(lines), last]))

@@ -10,17 +10,19 @@ from onnx_ir import Node, Value
 
 from splice.contract import Claim, Claimant, Decline, Device, Partition, Subgraph
 from splice.errors import PluginError, UnsupportedOperator
-from splice.plugins.lineup import Member, blaming
 from splice.prepare.context import GraphContext
+from splice.runtime.members import Member, blaming
 from splice.system.wording import node_text
 
 Partitioner = Callable[[Subgraph, Sequence[Claimant]], Sequence[Partition]]
 Declines = dict[tuple[Node, str], str]
-"""The reason, by node and provider."""
+"""Why a provider did not get a node, by node and provider."""
 
 
 @dataclass
 class _Claimant:
+    """The core's side of `splice.Claimant`. It checks and records what the provider answers."""
+
     member: Member
     ctx: GraphContext
     declines: Declines
@@ -63,7 +65,7 @@ class _Claimant:
 def place(
     graph: Subgraph, members: Sequence[Member], partitioner: Partitioner, ctx: GraphContext, declines: Declines
 ) -> list[Partition]:
-    """Complete partitions in running order. Reasons for declined nodes are added to `declines`."""
+    """The partitions in running order, with all their fields. Reasons for declined nodes are added to `declines`."""
     claimants = {member.name: _Claimant(member, ctx, declines) for member in members}
     partitions = [partition for partition in partitioner(graph, list(claimants.values())) if partition.nodes]
 

@@ -18,13 +18,23 @@ VERSION = 1
 VARIABLE = "SPLICE_PLUGINS"
 BUILT_IN = "built in"
 
-_KEYS = {"version": int, "partitioner": str, "order": list, "provider": list}
+_KEYS = {
+    "version": int,
+    "partitioner": str,
+    "order": list,
+    "on_cpu": list,
+    "fallback": str,
+    "training": str,
+    "provider": list,
+}
 _PROVIDER_KEYS = {"name": str, "module": str, "enabled": bool, "options": dict}
 _TYPE_NAMES = {int: "a number", str: "a quoted string", list: "a list", bool: "true or false", dict: "a table"}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One [[provider]] table."""
+
     name: str
     origin: str
     """The file that names its module, or else the one that lists it."""
@@ -35,15 +45,24 @@ class Entry:
 
 @dataclass(frozen=True)
 class Config:
+    """A plugins file. docs/providers.md says what each key means."""
+
     path: Path
     partitioner: str
     order: tuple[str, ...]
-    """For sessions that name no provider."""
+    on_cpu: tuple[str, ...]
+    fallback: str
+    training: str
     entries: Mapping[str, Entry]
+    listed: tuple[str, ...]
+    """The names of the entries, the user's before the built-in ones."""
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
-    """A file names code to import, so none is ever picked up from the working directory."""
+    """The built-in file, under the one at `path` or else the one that the environment names.
+
+    A file names code to import, so none is ever picked up from the working directory.
+    """
     base = built_in()
     if not (chosen := path or os.environ.get(VARIABLE)):
         return base
@@ -56,7 +75,16 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
         )
     order = own.order or tuple(dict.fromkeys([*own.entries, *base.order]))
     enabled = tuple(name for name in order if name not in entries or entries[name].enabled)
-    return Config(own.path, own.partitioner or base.partitioner, enabled, entries)
+    return Config(
+        path=own.path,
+        partitioner=own.partitioner or base.partitioner,
+        order=enabled,
+        on_cpu=own.on_cpu or base.on_cpu,
+        fallback=own.fallback or base.fallback,
+        training=own.training or base.training,
+        entries=entries,
+        listed=tuple(dict.fromkeys([*own.listed, *base.listed])),
+    )
 
 
 @cache
@@ -87,10 +115,23 @@ def _read(path: Path, origin: str) -> Config:
         if entry["name"] in entries:
             raise PluginError(f"{path} has two [[provider]] tables named {entry['name']!r}. Keep one.")
         entries[entry["name"]] = Entry(origin=origin, **entry)
-    order = table.get("order", [])
-    if not all(isinstance(name, str) for name in order) or len(set(order)) < len(order):
-        raise PluginError(f"In {path}, 'order' must list providers' names, each once, but is {order!r}.")
-    return Config(path, table.get("partitioner", ""), tuple(order), entries)
+    return Config(
+        path=path,
+        partitioner=table.get("partitioner", ""),
+        order=_names(table, "order", path),
+        on_cpu=_names(table, "on_cpu", path),
+        fallback=table.get("fallback", ""),
+        training=table.get("training", ""),
+        entries=entries,
+        listed=tuple(entries),
+    )
+
+
+def _names(table: Mapping[str, Any], key: str, path: Path) -> tuple[str, ...]:
+    names = table.get(key, [])
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise PluginError(f"In {path}, {key!r} must list providers' names, each once, but is {names!r}.")
+    return tuple(names)
 
 
 def _check(table: Any, keys: Mapping[str, type], required: str, where: str) -> None:
@@ -105,4 +146,5 @@ def _check(table: Any, keys: Mapping[str, type], required: str, where: str) -> N
             wanted = "written [[provider]]" if key == "provider" else _TYPE_NAMES[keys[key]]
             raise PluginError(f"In {where}, {key!r} must be {wanted}, but is {value!r}.")
     if required not in table:
-        raise PluginError(f"{where} lacks {required!r}." + f" Start it with `version = {VERSION}`." * (keys is _KEYS))
+        advice = f" Start it with `version = {VERSION}`." if required == "version" else ""
+        raise PluginError(f"{where} lacks {required!r}.{advice}")

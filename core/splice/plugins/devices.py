@@ -7,15 +7,13 @@ from functools import cache
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
-from splice.plugins.lineup import start
 from splice.plugins.registry import Registry
+from splice.plugins.start import start
 from splice.system.wording import listed
-
-GPU_PROVIDER = "torch"
 
 
 def find_device(kind: str | Device, index: int = 0, known: Iterable[Device] = ()) -> Device:
-    """Among `known` devices first, and then among those of the installed providers."""
+    """The device of that kind and number: one of `known` if possible, and else one of an installed provider."""
     if isinstance(kind, Device):
         return kind
     for device in (HOST, *known):
@@ -25,11 +23,17 @@ def find_device(kind: str | Device, index: int = 0, known: Iterable[Device] = ()
 
 
 @cache
-def _installed(kind: str, index: int) -> Device:
+def _installed(name: str, index: int) -> Device:
     registry = Registry()
-    if kind.partition(":")[0] == "cuda":
-        return start(registry.find(GPU_PROVIDER), {"device": kind if ":" in kind else f"cuda:{index}"}).device
-    devices = {listing.spec.device.name: listing.spec.device for listing in registry.listings() if listing.spec}
-    if device := devices.get(kind) or devices.get(f"{kind}:{index}"):
+    kind, numbered = name.partition(":")[0], name if ":" in name else f"{name}:{index}"
+    if spec := registry.opener(kind):  # It is asked first, so that no other plugin is imported.
+        return start(spec, {"device": numbered}).device
+    specs = [listing.spec for listing in registry.listings() if listing.spec]
+    devices = {spec.device.name: spec.device for spec in specs}
+    if device := devices.get(name) or devices.get(numbered):
         return device
-    raise InvalidArgument(f"There is no device {kind!r}. Use one of {listed([*devices, 'cuda'])}.")
+    for spec in specs:
+        if kind in spec.device_kinds:
+            return start(spec, {"device": numbered}).device
+    kinds = dict.fromkeys([*devices, *(kind for spec in specs for kind in spec.device_kinds)])
+    raise InvalidArgument(f"There is no device {name!r}. Use one of {listed(kinds)}.")

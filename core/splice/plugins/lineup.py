@@ -2,106 +2,82 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnx_ir import Node
-
-from splice.contract import Device, Provider, ProviderSpec
-from splice.errors import InvalidArgument, OutOfMemory, PluginError, ProviderError, SpliceError
+from splice.contract import HOST, Device, ProviderSpec
+from splice.errors import InvalidArgument
 from splice.options import Request
-from splice.plugins.registry import FALLBACK, Registry, spec_problem
-from splice.system.locks import Lock
-from splice.system.wording import listed, memory_text, suggestion
+from splice.ort.terms import providers as ort_providers
+from splice.plugins.catalogue import Catalogue
+from splice.plugins.registry import Registry
+from splice.plugins.start import resolve, start
+from splice.runtime.members import Member
 
 
 @dataclass(frozen=True)
-class Member:
-    name: str
-    provider: Provider
-    device: Device
-    turn: AbstractContextManager[Any] | None
-    """Held while one of its kernels runs, unless it is reentrant. A kernel may run a body that holds another."""
+class Lineup:
+    members: Sequence[Member]
+    named: Mapping[str, Mapping[str, Any]]
+    """The providers' options, under the names by which they were asked for."""
+    folder: Member | None
+    """The provider that folds constants: the fallback, if that computes on the host."""
+    started: Sequence[Member]
+    """The members, and the fallback if it had to be started apart from them."""
 
     def close(self) -> None:
-        if close := getattr(self.provider, "close", None):
-            close()
+        for member in self.started:
+            member.close()
 
 
-def close_all(members: Sequence[Member]) -> None:
-    for member in members:
-        member.close()
-
-
-def failure(provider: str, doing: str, nodes: Sequence[Node], error: Exception) -> SpliceError:
-    where = f" {listed((node.name for node in nodes), 4)}" if nodes else ""
-    if isinstance(error, MemoryError):
-        return OutOfMemory(f"Provider {provider!r} failed while {doing}{where}. {memory_text(error)}")
-    return ProviderError(f"Provider {provider!r} failed while {doing}{where}: {type(error).__name__}: {error}")
-
-
-@contextmanager
-def blaming(provider: str, doing: str, nodes: Sequence[Node] = ()) -> Iterator[None]:
-    """Let a provider's bug surface with the provider and the nodes named."""
+def line_up(registry: Registry, requests: Sequence[Request], allow_fallback: bool) -> Lineup:
+    """Start a provider for each request, or those of the plugins file if there is none, and then the fallback."""
+    named = None
+    if any(ort_providers.is_ort_name(name) for name, _ in requests):
+        requests, named = ort_providers.translate(requests, Catalogue(registry), allow_fallback)
+        allow_fallback = False  # The translation ends with the CPU's providers.
+    chosen = _choose(registry, requests, allow_fallback)
+    started: list[Member] = []
     try:
-        yield
-    except SpliceError:
-        raise
-    except Exception as error:
-        raise failure(provider, doing, nodes, error) from error
-
-
-def resolve(registry: Registry, request: Request) -> tuple[ProviderSpec, dict[str, Any]]:
-    """The spec, and the options of the plugins file with the request's laid over them."""
-    wanted, options = request
-    if isinstance(wanted, ProviderSpec):
-        return wanted, options
-    if not isinstance(wanted, str):
-        raise InvalidArgument(f"A provider is given by its name or its ProviderSpec, but got {wanted!r}.")
-    entry = registry.config.entries.get(wanted)
-    return registry.find(wanted), {**(entry.options if entry else {}), **options}
-
-
-def start_lineup(registry: Registry, requests: Sequence[Request], allow_fallback: bool) -> list[Member]:
-    """One member for each request, and then the fallback if it was not among them."""
-    requests = requests or [(name, {}) for name in registry.config.order if allow_fallback or name != FALLBACK]
-    chosen = [resolve(registry, request) for request in requests]
-    if allow_fallback and registry.is_enabled(FALLBACK) and all(spec.name != FALLBACK for spec, _ in chosen):
-        chosen.append(resolve(registry, (FALLBACK, {})))
-    members: list[Member] = []
-    try:
-        seen: dict[str, list[Device]] = {}
         for spec, options in chosen:
-            members.append(member := start(spec, options))
-            if member.device in (devices := seen.setdefault(spec.name, [])):
-                raise InvalidArgument(f"Provider {spec.name!r} is listed twice. List it once for each device.")
-            if devices:
-                members[-1] = replace(member, name=f"{spec.name}@{member.device.name}")
-            devices.append(member.device)
+            started.append(start(spec, options))
+        members = _named_apart(started)
+        # A graph is folded alike whichever providers run it, so a line-up without the fallback starts it for that.
+        specs, fallback = [spec for spec, _ in chosen], registry.find_for_core(registry.config.fallback)
+        if fallback in specs:
+            folder = members[specs.index(fallback)]
+        else:
+            folder = start(fallback, registry.options(fallback.name))
+            started.append(folder)
     except BaseException:
-        close_all(members)
+        for member in started:
+            member.close()
         raise
-    return members
+    if named is None:
+        named = {member.name: requests[i][1] if i < len(requests) else {} for i, member in enumerate(members)}
+    return Lineup(members, named, folder if folder.device == HOST else None, started)
 
 
-def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
-    if problem := spec_problem(spec):
-        raise PluginError(f"Provider {spec.name!r} is unavailable: {problem}")
-    signature = inspect.signature(spec.create)
-    try:
-        signature.bind(**options)
-    except TypeError as error:
-        hints = "".join(suggestion(key, signature.parameters) for key in options if key not in signature.parameters)
-        raise InvalidArgument(
-            f"Provider {spec.name!r} {error}.{hints} Its options are: {listed(signature.parameters)}."
-        ) from None
-    with blaming(spec.name, "starting"):
-        provider = spec.create(**options)
-    if not all(callable(getattr(provider, method, None)) for method in ("claim", "compile")):
-        raise PluginError(f"Provider {spec.name!r} lacks claim or compile: its `create` returned {provider!r}.")
-    device = getattr(provider, "device", None)
-    turn = None if spec.reentrant else Lock()
-    return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn)
+def _choose(
+    registry: Registry, requests: Sequence[Request], allow_fallback: bool
+) -> list[tuple[ProviderSpec, dict[str, Any]]]:
+    fallback = registry.config.fallback
+    requests = requests or [(name, {}) for name in registry.config.order if allow_fallback or name != fallback]
+    chosen = [resolve(registry, request) for request in requests]
+    if allow_fallback and registry.is_enabled(fallback) and all(spec.name != fallback for spec, _ in chosen):
+        chosen.append(resolve(registry, (fallback, {})))
+    return chosen
+
+
+def _named_apart(members: Sequence[Member]) -> list[Member]:
+    """The members under names of their own: a provider that is listed again gets its device's name too."""
+    renamed = []
+    seen: dict[str, list[Device]] = {}
+    for member in members:
+        devices = seen.setdefault(member.name, [])
+        if member.device in devices:
+            raise InvalidArgument(f"Provider {member.name!r} is listed twice. List it once for each device.")
+        renamed.append(replace(member, name=f"{member.name}@{member.device.name}") if devices else member)
+        devices.append(member.device)
+    return renamed

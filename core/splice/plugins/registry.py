@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from importlib import metadata
+from typing import Any
 
 import pluggy
 
@@ -16,8 +17,6 @@ from splice.errors import PluginError, SpliceError, UnknownProvider
 from splice.plugins.config import BUILT_IN, Config, built_in, load_config
 from splice.system.wording import listed, suggestion
 from splice.version import VERSION
-
-FALLBACK = "numpy"
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,8 @@ class _Plugin:
 
 
 class Registry:
+    """Finds providers and the partitioner among the plugins that a file lists and those that are installed."""
+
     def __init__(self, config: Config | None = None, partitioner: object = None) -> None:
         self.config = config or load_config()
         self._partitioner = partitioner or self.config.partitioner
@@ -49,18 +50,25 @@ class Registry:
             for name, entry in self.config.entries.items()
             if entry.module
         }
-        for name in {*self.config.entries, *self.config.order} - self._configured.keys():
+        config = self.config
+        named = {*config.entries, *config.order, *config.on_cpu, config.fallback, config.training}
+        for name in sorted(named - self._configured.keys()):
             if all(plugin.name != name for plugin in self._installed):
                 self._first(name, f"{self.config.path} names the provider {name!r}, which does not exist.")
 
     def is_enabled(self, name: str) -> bool:
         return name not in self.config.entries or self.config.entries[name].enabled
 
+    def options(self, name: str) -> dict[str, Any]:
+        """The options that the plugins file gives a provider."""
+        return dict(self.config.entries[name].options) if name in self.config.entries else {}
+
     def listings(self) -> list[Listing]:
-        """Of those that share a name, the one that `find` gives comes first."""
+        """All that the plugins offer. Of those that share a name, the one that `find` gives comes first."""
         plugins = [*self._configured.values(), *self._installed]
         offers = [(plugin.name != each.name, each) for plugin in plugins for each in self._offered(plugin)]
-        listings, taken = [], dict[str, str]()
+        listings = []
+        taken: dict[str, str] = {}
         for _, each in sorted(offers, key=lambda offer: offer[0]):
             if each.spec and each.name in taken:
                 each = replace(each, spec=None, problem=f"Its name is taken by a provider ({taken[each.name]}).")
@@ -78,6 +86,17 @@ class Registry:
             raise PluginError(f"Provider {name!r} ({listing.origin}) is unavailable: {problem}")
         return listing.spec
 
+    def find_for_core(self, name: str) -> ProviderSpec:
+        """A provider that folding or training needs. Disabling a built-in one only keeps it out of line-ups."""
+        if not self.is_enabled(name) and name in built_in().entries:
+            return Registry(built_in()).find(name)
+        return self.find(name)
+
+    def opener(self, kind: str) -> ProviderSpec | None:
+        """The first provider in the plugins file that opens devices of that kind."""
+        specs = (self._first(name, f"There is no provider {name!r}.").spec for name in self.config.listed)
+        return next((spec for spec in specs if spec and kind in spec.device_kinds), None)
+
     def partition(self, graph: Subgraph, claims: Sequence[Claimant]) -> Sequence[Partition]:
         # Only the named partitioner is asked: installing a plugin changes no session that did not ask for it.
         try:
@@ -92,7 +111,7 @@ class Registry:
 
     @cached_property
     def _partitioners(self) -> pluggy.PluginManager:
-        """The chosen one, and behind it the default."""
+        """A manager of the chosen partitioner, and behind it the default."""
         default, wanted = importlib.import_module(built_in().partitioner), self._partitioner
         if wanted == built_in().partitioner:
             return _built_in_manager(default)
@@ -102,7 +121,8 @@ class Registry:
                 named = (each.load for each in self._installed if each.name == wanted)
                 plugin = next(named, partial(importlib.import_module, wanted))()
             if _manager(plugin).hook.splice_partition.get_hookimpls():
-                manager.is_registered(plugin) or manager.register(plugin, "chosen")
+                if not manager.is_registered(plugin):
+                    manager.register(plugin, "chosen")
                 return manager
             problem = "it has no function splice_partition with @splice.hookimpl"
         except (Exception, SystemExit) as error:
@@ -126,7 +146,7 @@ class Registry:
         raise UnknownProvider(f"{complaint}{suggestion(name, known)} Use one of {listed(known)}.")
 
     def _widening(self, name: str) -> Iterator[list[Listing]]:
-        """The plugins that bear the name, and only then all the others."""
+        """The offers of the plugins that bear the name, and only then those of all the others."""
         if name in self._configured:
             yield self._offered(self._configured[name])
         yield [each for plugin in self._installed if plugin.name == name for each in self._offered(plugin)]
@@ -145,10 +165,7 @@ class Registry:
         try:
             hooks = (_built_in_manager if plugin.origin == BUILT_IN else _manager)(plugin.load()).hook
             specs = [spec for offered in hooks.splice_providers() for spec in offered]
-        except (
-            Exception,
-            SystemExit,
-        ) as error:  # A stranger's import may raise anything, and must not break the others.
+        except (Exception, SystemExit) as error:  # A stranger's import may raise anything. It must not break others.
             return [replace(bare, problem=_described(error))]
         if not all(isinstance(spec, ProviderSpec) for spec in specs):
             return [replace(bare, problem="Its splice_providers must return a list of ProviderSpec.")]

@@ -8,7 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from splice.errors import InvalidModel
-from splice.model.load import Source, detach_weights
+from splice.model.source import Source
+from splice.model.weights import detach_weights
 from splice.prepare.context import GraphContext
 from splice.prepare.order import captures
 from splice.system.wording import node_text

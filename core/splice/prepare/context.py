@@ -18,6 +18,8 @@ from splice.runtime.uploads import Uploads
 
 @dataclass(frozen=True)
 class Settings:
+    """The session's options that providers are told."""
+
     threads: int
     bind_threads: bool
     optimization_level: int
@@ -27,6 +29,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class GraphContext(Settings):
+    """The context of one graph. `splice.Context` says what its methods mean."""
+
     opsets: Mapping[str, int]
     uploads: Uploads = field(default_factory=Uploads)
     constants: dict[ir.Value, NDArray[Any]] = field(default_factory=dict)

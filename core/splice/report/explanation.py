@@ -7,14 +7,12 @@ import html
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from onnx_ir import Value
-
-from splice.prepare.order import reads
 from splice.report.page import render
-from splice.runtime.steps import Compute, Plan
-from splice.system.wording import shape_text
+from splice.runtime.plan import Plan, PlannedPartition
+from splice.runtime.wiring import Move, Wiring
 
 
 class Explanation:
@@ -22,12 +20,10 @@ class Explanation:
 
     def __init__(self, plan: Plan, warnings: Sequence[str], title: str = "", providers: Sequence[str] = ()) -> None:
         self._title, self._providers = title, list(providers)
-        self._wiring = _wiring(plan)
+        self._wiring = _edges(plan)
         self._steps: list[dict[str, Any]] = [
-            _partition(step)
-            if isinstance(step, Compute)
-            else {"tensor": step.tensor, "source": step.source.name, "target": step.target.name}
-            for step in plan.steps
+            asdict(step.action) if isinstance(step.action, Move) else _partition(plan.partitions[step.action])
+            for step in Wiring(plan).steps
         ]
         self._declined = [
             {"node": node, "provider": provider, "reason": reason} for (node, provider), reason in plan.declines.items()
@@ -58,15 +54,19 @@ class Explanation:
         return f'<div><iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe></div>'
 
     def _drawn(self) -> dict[str, Any]:
-        wiring, declined, bodies = dict(self._wiring), defaultdict(list), defaultdict[str, dict[str, Any]](dict)
+        """What the page draws of this graph and its bodies."""
+        wiring = dict(self._wiring)
         edges = wiring.pop("nodes")
+        declined = defaultdict(list)
+        bodies: dict[str, dict[str, Any]] = defaultdict(dict)
         for entry in self._declined:
             declined[entry["node"]].append((entry["provider"], entry["reason"]))
         for (owner, attribute), body in self._bodies.items():
             bodies[owner][attribute] = body._drawn()
 
         def node(plain: dict[str, Any]) -> dict[str, Any]:
-            return plain | edges[name := plain["name"]] | {"declined": declined[name], "bodies": bodies[name]}
+            name = plain["name"]
+            return plain | edges[name] | {"declined": declined[name], "bodies": bodies[name]}
 
         steps = [step | {"nodes": list(map(node, step["nodes"]))} if "nodes" in step else step for step in self._steps]
         return wiring | {"steps": steps}
@@ -106,27 +106,22 @@ class Explanation:
             yield from map(_wrap, self._warnings)
 
 
-def _partition(step: Compute) -> dict[str, Any]:
-    notes = {node: {"note": claim.note} for claim in step.partition.claims if claim.note for node in claim.nodes}
-    nodes = [{"name": node.name, "op_type": node.op_type, **notes.get(node, {})} for node in step.partition.nodes]
-    return {"provider": step.member.name, "device": step.member.device.name, "nodes": nodes}
+def _partition(partition: PlannedPartition) -> dict[str, Any]:
+    nodes = [
+        {"name": node.name, "op_type": node.op_type} | ({"note": node.note} if node.note else {})
+        for node in partition.nodes
+    ]
+    return {"provider": partition.provider, "device": partition.device, "nodes": nodes}
 
 
-def _wiring(plan: Plan) -> dict[str, Any]:
-    """What the drawing needs beyond `to_dict`, as plain data, so that an explanation keeps no weights alive."""
-    nodes, types = {}, {}
-    for node in (node for step in plan.steps if isinstance(step, Compute) for node in step.partition.nodes):
-        sides = {"reads": reads(node), "writes": [value for value in node.outputs if value.name]}
-        nodes[node.name] = {side: [value.name for value in values] for side, values in sides.items()}
-        types.update({value.name: _type(value) for values in sides.values() for value in values})
-    return {"inputs": list(plan.feeds), "outputs": list(plan.output_names), "nodes": nodes, "types": types}
-
-
-def _type(value: Value) -> str:
-    dims = (dim if isinstance(dim, int) else dim.value for dim in value.shape or ())
-    shape = shape_text(None if str(dim).startswith("_d") else dim for dim in dims)  # Inference's own names say nothing.
-    kind = value.dtype.name.lower() if value.dtype else ""
-    return "constant " * (value.const_value is not None) + kind + shape * (value.shape is not None)
+def _edges(plan: Plan) -> dict[str, Any]:
+    """What the drawing needs beyond `to_dict`. The plan itself is not kept, since its kernels hold the weights."""
+    nodes = {
+        node.name: {"reads": list(node.reads), "writes": list(node.writes)}
+        for partition in plan.partitions
+        for node in partition.nodes
+    }
+    return {"inputs": list(plan.inputs), "outputs": list(plan.outputs), "nodes": nodes, "types": dict(plan.types)}
 
 
 def _count(number: int, noun: str) -> str:

@@ -18,6 +18,8 @@ MAX_EVENTS = 1_000_000
 
 
 class Profiler:
+    """Gathers the events of one session, and writes them."""
+
     def __init__(self, prefix: str | os.PathLike[str]) -> None:
         self.start_ns, self._start = time.time_ns(), time.perf_counter()
         self._path = f"{os.fspath(prefix)}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json"
@@ -33,7 +35,7 @@ class Profiler:
             self._events.append({"cat": category, "name": name, **span, **owner, "args": details})
 
     def add_run(self, start: float, records: Sequence[Record]) -> None:
-        """The kernels are laid end to end, which leaves out the cost of timing them."""
+        """Add a run. Its kernels are laid end to end, which leaves out the cost of timing them."""
         clock = start
         for provider, timing in records:
             name = f"{next(iter(timing.nodes), timing.name)}_kernel_time"

@@ -20,6 +20,8 @@ _machine_limit = cache(usable_memory)
 
 
 class _Budget:
+    """The bytes that one run holds, counted by weak references to its tensors."""
+
     def __init__(self, limit: int) -> None:
         self.limit, self.held = limit, 0
         self.tensors: dict[int, weakref.ref[Any]] = {}
@@ -46,8 +48,9 @@ _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 
 @contextmanager
 def limited(limit: int | None) -> Iterator[None]:
-    """Surrounds a run, or the loading of a model."""
-    token = _budget.set(budget := None if limit is None else _Budget(int(limit)))
+    """Hold a run, or the loading of a model, to `limit` bytes."""
+    budget = None if limit is None else _Budget(int(limit))
+    token = _budget.set(budget)
     try:
         yield
     finally:

@@ -15,22 +15,23 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from splice.errors import InvalidModel
-from splice.model import wire
 
 MIN_FILE_BYTES = 16 << 20
 MIN_TENSOR_BYTES = 64 << 10
 _COPY_STEP = 8 << 20
 
 
-class Mapping(mmap.mmap):
+class MappedFile(mmap.mmap):
+    """A file that is mapped read-only, and that notices if it is written over."""
+
     path: Path
     start: int
     _handle: int
     _stamp: tuple[int, int]
 
     @classmethod
-    def of(cls, path: Path) -> Mapping | None:
-        """None for a small file, and where files cannot be mapped or a mapped one could not be replaced."""
+    def of(cls, path: Path) -> MappedFile | None:
+        """Map the file. None if it is small, and where files cannot be mapped or a mapped one could not be replaced."""
         with contextlib.suppress(OSError, ValueError):
             if hasattr(mmap, "MADV_DONTNEED") and path.stat().st_size >= MIN_FILE_BYTES:
                 with path.open("rb") as file:
@@ -45,7 +46,7 @@ class Mapping(mmap.mmap):
         return np.frombuffer(self, np.uint8, size, offset)
 
     def check(self) -> None:
-        """Reading a file that was written over would give wrong weights, or end the process."""
+        """Raise if the file was written over. Reading it would give wrong weights, or end the process."""
         if self._now() != self._stamp:
             raise InvalidModel(
                 f"{self.path} was written over after the session loaded it, and the session needs its weights again. "
@@ -57,14 +58,16 @@ class Mapping(mmap.mmap):
         return status.st_size, status.st_mtime_ns
 
 
-def mapping_of(array: Any) -> Mapping | None:
+def file_behind(array: Any) -> MappedFile | None:
+    """The mapped file that the array is a view of, if any."""
     while isinstance(array, np.ndarray | memoryview):
         array = array.base if isinstance(array, np.ndarray) else array.obj
-    return array if isinstance(array, Mapping) else None
+    return array if isinstance(array, MappedFile) else None
 
 
 def check_files(arrays: Iterable[NDArray[Any]]) -> None:
-    for file in filter(None, set(map(mapping_of, arrays))):
+    """Raise if a file that one of the arrays is mapped from was written over."""
+    for file in filter(None, set(map(file_behind, arrays))):
         file.check()
 
 
@@ -74,7 +77,7 @@ def reading(constant: NDArray[Any]) -> Iterator[None]:
 
     If it is mapped, this raises should its file have changed, and gives its memory back afterwards.
     """
-    if mapping := mapping_of(constant):
+    if mapping := file_behind(constant):
         mapping.check()
     yield
     if mapping and constant.size:
@@ -86,7 +89,7 @@ def reading(constant: NDArray[Any]) -> Iterator[None]:
 
 def private(array: NDArray[Any]) -> NDArray[Any]:
     """The constant, in memory that no file backs."""
-    if mapping_of(array) is None:
+    if file_behind(array) is None:
         return array
     copy = np.empty_like(array)
     axis = int(np.argmax(array.strides)) if array.ndim else 0
@@ -97,35 +100,3 @@ def private(array: NDArray[Any]) -> NDArray[Any]:
             target[start : start + step] = part
     copy.flags.writeable = False
     return copy
-
-
-def without_large_tensors(file: Mapping) -> tuple[bytes, dict[int, NDArray[np.uint8]]]:
-    """A serialised model without the data of its large initializers, and that data by the initializer's number.
-
-    Raises ValueError or IndexError if the file is no protobuf message.
-    """
-    data: dict[int, NDArray[np.uint8]] = {}
-    count = -1
-
-    def rewritten(start: int, end: int, path: tuple[int, ...]) -> bytes:
-        nonlocal count
-        pieces, kept = [], start
-        for number, head, first, last in wire.fields(file, start, end):
-            if number != path[0]:
-                continue
-            count += len(path) == 2
-            if len(path) == 1:
-                data.pop(count, None)  # Of a field that is given twice, the last counts.
-            if last - first < MIN_TENSOR_BYTES and len(path) < 3:
-                continue
-            pieces.append(file[kept:head])
-            kept = last
-            if len(path) == 1:
-                data[count] = file.bytes(first, last - first)
-            else:
-                inner = rewritten(first, last, path[1:])
-                pieces += [bytes([number << 3 | 2]), wire.encoded(len(inner)), inner]
-        return b"".join([*pieces, file[kept:end]])
-
-    with reading(file.bytes()):
-        return rewritten(0, len(file), (wire.GRAPH, wire.INITIALIZER, wire.RAW_DATA)), data

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from splice.contract import Timing
 from splice.errors import SpliceError
-from splice.options import RunOptions
-from splice.runtime.steps import Compute, Supervision, Transfer, supervision
+from splice.runtime.steps import Compute, Transfer
 from splice.system.wording import listed
 
 Record = tuple[str, Timing]
-"""With its provider."""
+"""A timing, after the name of its provider. That is empty for a transfer."""
 
 
 class Stopwatch:
-    """For one run. The steps of a body count towards the node that owns it."""
+    """Runs and times the steps of one run. The steps of a body count towards the node that owns it."""
 
     def __init__(self) -> None:
         self.records: list[Record] = []
@@ -50,16 +48,7 @@ class Stopwatch:
         if wait := step.member.device.wait:
             for output in outputs:
                 wait(output)
-        nodes = step.partition.nodes
-        name = listed(dict.fromkeys(node.op_type for node in nodes), 3).replace("'", "")
-        self.records.append((step.member.name, Timing(name, [str(n.name) for n in nodes], time.perf_counter() - start)))
+        seconds = time.perf_counter() - start
+        name = listed(dict.fromkeys(node.op_type for node in step.partition.nodes), 3).replace("'", "")
+        self.records.append((step.member.name, Timing(name, list(step.partition.node_names()), seconds)))
         return outputs
-
-
-@contextmanager
-def supervised(options: RunOptions | None, stopwatch: Stopwatch | None) -> Iterator[None]:
-    token = supervision.set(Supervision(options, stopwatch))
-    try:
-        yield
-    finally:
-        supervision.reset(token)

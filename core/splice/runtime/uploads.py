@@ -8,17 +8,17 @@ from typing import Any
 from numpy.typing import NDArray
 
 from splice.contract import HOST, Device
-from splice.runtime.mapped import mapping_of, private
+from splice.runtime.mapped import file_behind, private
 
 
 class Uploads:
-    """One session's. All its plans share a weight's copy, which lives as long as the weight."""
+    """One session's copies of constants. All its plans share a weight's copy, which lives as long as the weight."""
 
     def __init__(self) -> None:
         self._copies: dict[tuple[int, Device], tuple[weakref.ref[Any], Any]] = {}
 
     def of(self, constant: NDArray[Any], device: Device) -> Any:
-        if device == HOST and mapping_of(constant) is None:
+        if device == HOST and file_behind(constant) is None:
             return constant
         key, owner = (id(constant), device), weakref.ref(self)
 

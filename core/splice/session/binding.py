@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from splice.contract import Device
+from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
 from splice.plugins.devices import find_device
 from splice.runtime.engine import Engine
@@ -13,7 +13,7 @@ from splice.session.values import OrtValue, at_address
 
 
 class IOBinding:
-    """Made by `session.io_binding()`, and run by `session.run_with_iobinding`. It serves one thread at a time."""
+    """Inputs and outputs for `session.run_with_iobinding`, from `session.io_binding()`. For one thread at a time."""
 
     def __init__(self, session: Any) -> None:
         self._session = session
@@ -22,17 +22,18 @@ class IOBinding:
         self._results: list[OrtValue] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        """Anything that `run` takes as a feed. Each run reads it anew."""
-        self._session._open().check_feed(name, arr_on_cpu)
+        """Bind anything that `run` takes as a feed. Each run reads it anew."""
+        self._session._open().engine.feeds.check_one(name, arr_on_cpu)
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        """Bind a value, on whichever device it lies."""
         self.bind_cpu_input(name, _required(ortvalue))
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
-        """Memory by its address. The caller keeps it alive."""
+        """Bind memory by its address. The caller keeps it alive."""
         self.bind_cpu_input(name, at_address(buffer_ptr, shape, element_type, self._device(device_type, device_id)))
 
     def bind_output(
@@ -61,13 +62,16 @@ class IOBinding:
         return list(self._results)
 
     def get_outputs_as_ortvaluevector(self) -> list[OrtValue]:
+        """The same as `get_outputs`."""
         return self.get_outputs()
 
     def copy_outputs_to_cpu(self) -> list[Any]:
+        """Copies of the last run's results, on the host."""
         arrays = [(value.numpy(), value._tensor) for value in self.get_outputs()]
         return [array.copy() if array is tensor and array is not None else array for array, tensor in arrays]
 
     def synchronize_inputs(self) -> None:
+        """Wait until their devices have computed the bound inputs."""
         for value in self._inputs.values():
             if isinstance(value, OrtValue):
                 value._wait()
@@ -78,28 +82,35 @@ class IOBinding:
             value._wait()
 
     def clear_binding_inputs(self) -> None:
+        """Forget the bound inputs."""
         self._inputs = {}
 
     def clear_binding_outputs(self) -> None:
+        """Forget the bound outputs, and the last run's results."""
         self._outputs, self._results = {}, None
 
     @property
     def _iobinding(self) -> IOBinding:
-        """Programs reach through onnxruntime's wrapper by this name."""
+        """The binding itself. Programs reach through onnxruntime's wrapper by this name."""
         return self
 
     def _device(self, kind: str | Device, index: int) -> Device:
-        return find_device(kind, index, (member.device for member in self._session._open().parts.members))
+        return find_device(kind, index, (member.device for member in self._session._open().lineup.members))
 
     def _bind(self, name: str, target: Device | OrtValue) -> None:
-        self._session._open().check_tensor_name(name)
+        self._session._open().engine.check_tensor_name(name)
         self._outputs[name] = target
 
     def _run(self, engine: Engine) -> None:
         if not self._outputs:
             raise InvalidArgument("No output is bound. Call bind_output for each that you need.")
         devices = {name: to if isinstance(to, Device) else to._device for name, to in self._outputs.items()}
-        results = engine.run_to(devices, self._inputs)
+        types = {port.name: port.dtype for port in engine.outputs}
+        tensors = engine.run_to(devices, self._inputs)
+        results = [
+            OrtValue(tensor) if device == HOST else OrtValue(tensor, device, types.get(name))
+            for (name, device), tensor in zip(devices.items(), tensors, strict=True)
+        ]
         for i, (name, target) in enumerate(self._outputs.items()):
             if isinstance(target, OrtValue):
                 try:

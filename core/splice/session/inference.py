@@ -3,49 +3,52 @@
 from __future__ import annotations
 
 import copy
-import logging
 import os
-import warnings
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument, SessionClosed
-from splice.model.load import ModelArgument, Source
+from splice.model.load import ModelArgument
 from splice.model.overrides import load_as_asked
-from splice.model.save import folded_source, save, whole_model
-from splice.options import Request, RunOptions, SessionOptions, check_options
-from splice.ort.terms import entries
+from splice.model.save import whole_model
+from splice.model.source import Source
+from splice.options import ProviderArgument, Request, RunOptions, SessionOptions, check_options, read_requests
 from splice.ort.terms.missing import naming_what_it_lacks
-from splice.plugins.aliases import ProviderArgument, read_requests
-from splice.plugins.lineup import close_all
+from splice.ort.terms.session import PUBLISHED, OrtSession, ignore_keywords, publish
 from splice.report.explanation import Explanation
 from splice.report.trace import Profiler
 from splice.runtime import budget
-from splice.runtime.engine import Engine, open_engine
-from splice.runtime.feeds import ModelMetadata, NodeArg, Port, metadata_of
-from splice.runtime.timing import Stopwatch, supervised
-from splice.session import pickling
+from splice.runtime.engine import Engine
+from splice.runtime.ports import ModelMetadata, NodeArg
+from splice.runtime.supervision import supervised
+from splice.runtime.timing import Stopwatch
+from splice.session.background import Background
 from splice.session.binding import IOBinding
+from splice.session.lifetime import Lifetime
+from splice.session.opening import Opened, Shapes, open_model
+from splice.session.pickling import Saved, packed, unpacked
 from splice.session.values import OrtValue
 from splice.system.locks import Lock
-from splice.system.memory import release_memory
 
 Result = TypeVar("Result")
 Feeds = Mapping[str, Any]
-_IGNORED_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
-_OWN_ATTRIBUTES = {
-    *("_sess_options", "_lock", "_runs", "_executors", "_closers", "_retired", "_profiler", "_profiling_start"),
-    *("_engine", "_requests", "_providers", "_provider_options", "_inputs_meta", "_outputs_meta", "_model_bytes"),
+_NOT_PICKLED = PUBLISHED | {
+    "_background",
+    "_lifetime",
+    "_lock",
+    "_opened",
+    "_profiler",
+    "_profiling_start",
+    "_requests",
+    "_sess_options",
 }
 
 
 @naming_what_it_lacks
-class InferenceSession:
+class InferenceSession(OrtSession):
     """A model, ready to run. Several threads may call `run` at once.
 
     `providers` lists names, specs or `(name, options)` pairs in order of priority, in place of those appended
@@ -53,9 +56,8 @@ class InferenceSession:
     `provider_options` may give the options instead, as one dict per provider.
     """
 
-    _engine: Engine | None
+    _opened: Opened | None
     _profiler: Profiler | None
-    _executors: dict[int, ThreadPoolExecutor]
     _model_path: str | None
 
     def __init__(
@@ -66,46 +68,43 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        for name in sorted(kwargs.keys() - _IGNORED_KEYWORDS):
-            warnings.warn(f"InferenceSession has no argument {name!r}. Like onnxruntime, it ignores it.", stacklevel=2)
+        ignore_keywords(kwargs)
         options = SessionOptions() if sess_options is None else sess_options
         check_options(options)
         self._model_path = os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         requests = read_requests(providers, provider_options) or options._providers
         self._begin(copy.copy(options), requests, partial(load_as_asked, path_or_bytes, options), {})
         if options.optimized_model_filepath:
-            data, least = (
-                options._entries.get(entries.SAVED_DATA_FILE),
-                options._entries.get(entries.SAVED_DATA_MIN_BYTES),
-            )
-            source = folded_source(self._open().folded())
-            save(source, Path(options.optimized_model_filepath), data or "", int(least or 1024))
+            self._open().save_folded(options)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that every run must feed. Initializers are not among them."""
-        return [port.node_arg() for port in self._open().inputs.values()]
+        return [port.node_arg() for port in self._open().engine.inputs.values()]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [port.node_arg() for port in self._open().outputs]
+        """The model's outputs, with the types and shapes that inference finds."""
+        return [port.node_arg() for port in self._open().engine.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The initializers that are inputs too. Before IR version 4 all had to be, so there it lists none."""
-        engine = self._open()
-        return [port.node_arg() for port in engine.overridable.values() if engine.parts.source.skeleton.ir_version > 3]
+        signature = self._open().engine.signature
+        return [port.node_arg() for port in signature.overridable.values()] if signature.overrides_intended else []
 
     def get_modelmeta(self) -> ModelMetadata:
-        return metadata_of(self._open().parts.source.skeleton)
+        """What the model's file says about the model."""
+        return copy.deepcopy(self._open().engine.signature.metadata)
 
     def get_session_options(self) -> SessionOptions:
-        """A copy of those with which the session was made."""
+        """A copy of the options with which the session was made."""
         return copy.copy(self._sess_options)
 
     def get_providers(self) -> list[str]:
-        """In order of priority, whether or not they got a node; under onnxruntime's names if those were given."""
-        return list(self._open().parts.named)
+        """The providers in order of priority, with a node or not. If onnxruntime's names were given, under those."""
+        return list(self._open().lineup.named)
 
     def get_provider_options(self) -> dict[str, dict[str, Any]]:
-        return {name: dict(options) for name, options in self._open().parts.named.items()}
+        """The options that each provider was asked for with."""
+        return {name: dict(options) for name, options in self._open().lineup.named.items()}
 
     def set_providers(
         self,
@@ -114,15 +113,9 @@ class InferenceSession:
     ) -> None:
         """Compile the model for other providers. If that fails, the session stays as it was."""
         with self._lock:
-            source, shapes = self._open().parts.source, self._open().shapes
+            source, shapes = self._open().source, self._open().shapes
             self._adopt(read_requests(providers, provider_options), lambda: source, shapes)
-        self._shut_down()
-
-    def disable_fallback(self) -> None:
-        """Does nothing. onnxruntime changes providers after one has failed, and Splice never does."""
-
-    def enable_fallback(self) -> None:
-        """Does nothing, like `disable_fallback`."""
+        self._lifetime.close_retired()
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Feeds, run_options: RunOptions | None = None
@@ -146,20 +139,9 @@ class InferenceSession:
         if not callable(callback):
             raise InvalidArgument(f"callback must be a function of (results, user_data, error), but is {callback!r}.")
         feeds = dict(input_feed) if isinstance(input_feed, Mapping) else input_feed
-
-        def work() -> None:
-            try:
-                results, error = self.run(output_names, feeds, run_options), ""
-            except Exception as failure:
-                results, error = [], str(failure)
-            try:
-                callback(results, user_data, error)
-            except Exception:
-                logging.getLogger("splice").exception("The callback of run_async raised.")
-
-        # By process, since threads do not survive a fork. An executor has no threads until it gets work.
-        fresh = ThreadPoolExecutor(self._open().parts.preparer.settings.threads, "splice-async")
-        self._executors.setdefault(os.getpid(), fresh).submit(work)
+        threads = self._open().compiler.preparer.settings.threads
+        run = partial(self.run, output_names, feeds, run_options)
+        self._background.submit(threads, run, lambda results, error: callback(results, user_data, error))
 
     def run_with_ort_values(
         self, output_names: Iterable[str] | None, input_dict_ort_values: Feeds, run_options: RunOptions | None = None
@@ -196,7 +178,7 @@ class InferenceSession:
         If the model cannot take the shapes, this raises and the session stays as it was.
         """
         with self._lock:
-            self._engine = self._open().resized(shapes)
+            self._opened = self._open().resized(shapes)
 
     def explain(self) -> Explanation:
         """Every partition, transfer, declined node and warning."""
@@ -209,15 +191,16 @@ class InferenceSession:
         return name
 
     def get_profiling_start_time_ns(self) -> int:
+        """When profiling began, in nanoseconds since the epoch. 0 if it was never on."""
         return self._profiling_start
 
     def close(self) -> None:
         """Stop the providers' threads and give the memory back: now, or when the runs under way have finished."""
         with self._lock:
-            self._engine = None
-            self._retire()
-        self._executors = {}  # Their threads end once the work that is queued has been answered.
-        self._shut_down()
+            self._opened = None
+            self._lifetime.retire()
+        self._background.close()
+        self._lifetime.close_retired()
 
     def __enter__(self) -> Self:
         return self
@@ -226,57 +209,53 @@ class InferenceSession:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """It holds the weights, so the model's files are not needed again."""
-        engine = self._open()
-        added = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
-        return pickling.packed(engine.parts.source, self._sess_options, self._requests, engine.shapes) | {
-            "added": added
-        }
+        """The state to pickle. It holds the weights, so the model's files are not needed again."""
+        opened = self._open()
+        added = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+        return packed(Saved(opened.source, self._sess_options, self._requests, opened.shapes, added))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        source, options, requests, shapes = pickling.unpacked(state)
-        vars(self).update(state["added"])
-        self._begin(options, requests, lambda: source, shapes)
+        saved = unpacked(state)
+        vars(self).update(saved.added)
+        self._begin(saved.options, saved.requests, lambda: saved.source, saved.shapes)
 
     @cached_property
     def _model_bytes(self) -> bytes | None:
-        """Programs read onnxruntime's attribute of this name. It is made on demand, to keep no second copy."""
-        return None if self._model_path else whole_model(self._open().parts.source).SerializeToString()
+        """The model, unless it came from a path. It is made on demand, to keep no second copy."""
+        return None if self._model_path else whole_model(self._open().source).SerializeToString()
 
     def _begin(
-        self, options: SessionOptions, requests: list[Request], source: Callable[[], Source], shapes: Mapping[str, Port]
+        self, options: SessionOptions, requests: list[Request], load: Callable[[], Source], shapes: Shapes
     ) -> None:
         self._sess_options = options
         self._lock = Lock()
-        self._runs: list[None] = []  # A counter that threads can change without a lock.
-        self._executors = {}
-        self._closers: list[Callable[[], object]] = []
-        self._retired: list[Callable[[], object]] = []
+        self._lifetime = Lifetime()
+        self._background = Background()
         self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
         self._profiling_start = self._profiler.start_ns if self._profiler else 0
-        self._adopt(requests, source, shapes)
+        self._adopt(requests, load, shapes)
         if self._profiler:
             self._profiler.add("Session", "session_initialization", 0, self._profiler.now())
 
-    def _adopt(self, requests: list[Request], source: Callable[[], Source], shapes: Mapping[str, Port]) -> None:
-        self._engine = engine = open_engine(source, self._sess_options, requests, shapes)
+    def _adopt(self, requests: list[Request], load: Callable[[], Source], shapes: Shapes) -> None:
+        """Open the model on these providers, and retire any that the session had."""
+        self._opened = opened = open_model(load, self._sess_options, requests, shapes)
         self._requests = requests
-        self._retire()
-        self._closers = [weakref.finalize(self, close_all, engine.parts.members)]
-        # Programs read these attributes of onnxruntime's.
-        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
-        self._inputs_meta, self._outputs_meta = self.get_inputs(), self.get_outputs()
+        self._lifetime.adopt(opened.lineup.close)
+        publish(self)
 
     def _running(self, options: RunOptions | None, work: Callable[..., Result], *arguments: Any) -> Result:
-        self._runs.append(None)  # Before the engine is taken, so that `close` cannot miss this run.
+        """Call `work` with the engine and the arguments, as one run."""
+        lifetime = self._lifetime
+        lifetime.runs.append(None)
         try:
             if options is None and self._profiler is None and not self._sess_options.memory_limit:
-                return work(self._open(), *arguments)
-            return self._supervised(options, self._profiler, partial(work, self._open(), *arguments))
+                return work(self._open().engine, *arguments)
+            return self._supervised(options, self._profiler, partial(work, self._open().engine, *arguments))
         finally:
-            self._runs.pop()
-            if self._retired:
-                self._shut_down()
+            lifetime.runs.pop()
+            if lifetime.retired:
+                lifetime.close_retired()
 
     def _supervised(self, options: RunOptions | None, profiler: Profiler | None, work: Callable[[], Result]) -> Result:
         if not isinstance(options, RunOptions | None):
@@ -288,18 +267,8 @@ class InferenceSession:
             profiler.add_run(start, stopwatch.records)
         return result
 
-    def _retire(self) -> None:
-        self._retired, self._closers = self._retired + self._closers, []
-
-    def _shut_down(self) -> None:
-        """Close the providers that no new run can reach, if no run is under way. Each closer works only once."""
-        if (retired := self._retired) and not self._runs:
-            for close in retired:
-                close()
-            self._retired = [each for each in self._retired if each not in retired]
-            release_memory()
-
-    def _open(self) -> Engine:
-        if (engine := self._engine) is None:
+    def _open(self) -> Opened:
+        opened = self._opened
+        if opened is None:
             raise SessionClosed("The session is closed. Create a new InferenceSession.")
-        return engine
+        return opened

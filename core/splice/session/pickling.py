@@ -3,41 +3,64 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import onnx
 
 from splice.errors import InvalidArgument
-from splice.model.load import Source
+from splice.model.source import Source
 from splice.options import Request, SessionOptions
-from splice.runtime.feeds import Port, declared_port, resized_port
 from splice.runtime.mapped import check_files
 
 VERSION = 1
 
+Session = TypeVar("Session")
 
-def packed(
-    source: Source, options: SessionOptions, requests: list[Request], shapes: Mapping[str, Port]
-) -> dict[str, Any]:
-    check_files(source.weights.values())
+
+@dataclass(frozen=True)
+class Saved:
+    """All from which a session can be made again."""
+
+    source: Source
+    options: SessionOptions
+    requests: list[Request]
+    shapes: Mapping[str, Any] = field(default_factory=dict)
+    """The shapes of the inputs that were resized."""
+    added: Mapping[str, Any] = field(default_factory=lambda: {"_model_path": None})
+    """The attributes that are kept as they are: the model's path, and any that a program has set."""
+
+
+def packed(saved: Saved) -> dict[str, Any]:
+    """The state that a pickle holds."""
+    check_files(saved.source.weights.values())
     return {
         "version": VERSION,
-        "graph": source.skeleton.SerializeToString(),
-        "weights": dict(source.weights),
-        "options": {field.name: getattr(options, field.name) for field in dataclasses.fields(options)},
-        "providers": requests,
-        "shapes": {name: port.shape for name, port in shapes.items()},
+        "graph": saved.source.skeleton.SerializeToString(),
+        "weights": dict(saved.source.weights),
+        "options": {each.name: getattr(saved.options, each.name) for each in dataclasses.fields(saved.options)},
+        "providers": saved.requests,
+        "shapes": dict(saved.shapes),
+        "added": dict(saved.added),
     }
 
 
-def unpacked(state: Mapping[str, Any]) -> tuple[Source, SessionOptions, list[Request], dict[str, Port]]:
+def unpacked(state: Mapping[str, Any]) -> Saved:
     if state["version"] != VERSION:
         raise InvalidArgument(f"The session was pickled as version {state['version']}. Upgrade Splice.")
     for array in state["weights"].values():
         array.flags.writeable = False
-    source, options = Source(onnx.ModelProto.FromString(state["graph"]), state["weights"]), SessionOptions()
+    options = SessionOptions()
     for name, value in state["options"].items():
         setattr(options, name, value)
-    ports = {info.name: declared_port(info) for info in source.skeleton.graph.input}
-    return source, options, state["providers"], {n: resized_port(ports[n], s) for n, s in state["shapes"].items()}
+    source = Source(onnx.ModelProto.FromString(state["graph"]), state["weights"])
+    return Saved(source, options, state["providers"], state["shapes"], state["added"])
+
+
+def restored(kind: type[Session], state: Mapping[str, Any], plugins_file: os.PathLike[str]) -> Session:
+    """The session that `state` describes, on a machine where its plugins file lies elsewhere."""
+    session: Any = kind.__new__(kind)
+    session.__setstate__({**state, "options": {**state["options"], "plugins_file": plugins_file}})
+    return session

@@ -18,7 +18,7 @@ defaults = _Defaults()
 
 
 def set_default_logger_severity(severity: int) -> None:
-    """The `log_severity_level` of options that are made from now on: 0 debug, 1 info, 2 warning, 3 error, 4 fatal."""
+    """Set the `log_severity_level` of options that are made from now on, from 0 (debug) to 4 (fatal)."""
     if severity not in range(5):
         raise InvalidArgument(f"The severity must be from 0 (debug) to 4 (fatal), but got {severity!r}.")
     defaults.severity = int(severity)

@@ -24,6 +24,8 @@ class Lock:
     in_child: is called in a forked child, to reset what the parent's other threads have left behind.
     """
 
+    _waiting: threading.Condition | None
+
     def __init__(
         self, *, delays_forks: bool | Callable[[], bool] = False, in_child: Callable[[], None] | None = None
     ) -> None:
@@ -52,7 +54,7 @@ class Lock:
 
     def _open(self) -> None:
         self._lock = threading.RLock()
-        self._waiting: threading.Condition | None = None
+        self._waiting = None
 
 
 def _delaying_locks() -> list[Lock]:

@@ -20,3 +20,19 @@ class Log:
     def __call__(self, level: int, message: object) -> None:
         if self.wants(level):
             logging.getLogger("splice").log(level, "%s", message)
+
+
+class Warnings:
+    """The warnings that `explain()` lists. Each is logged once."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._seen: dict[str, None] = {}
+
+    def add(self, warning: str) -> None:
+        if warning not in self._seen:
+            self._seen[warning] = None
+            self._log(logging.WARNING, warning)
+
+    def listed(self) -> list[str]:
+        return list(self._seen)

@@ -18,17 +18,17 @@ def usable_cores(cgroup: Path = _CGROUP) -> int:
         _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu
         for cpu in os.sched_getaffinity(0)
     }
-    most = len(cores)
+    count = len(cores)
     for folder in _groups(cgroup, "cpu"):
         version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
         match (_read(folder / "cpu.max") or version_1).split():
             case [quota, period] if quota.isdigit() and period.isdigit():
-                most = min(most, math.ceil(int(quota) / int(period)))
-    return max(most, 1)
+                count = min(count, math.ceil(int(quota) / int(period)))
+    return max(count, 1)
 
 
 def usable_memory(cgroup: Path = _CGROUP) -> int:
-    """In bytes: the machine's memory and swap, capped by the container's limit."""
+    """The bytes of the machine's memory and swap, capped by the container's limit."""
     limits = [sys.maxsize]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         swap = _read(Path("/proc/meminfo")).partition("SwapTotal:")[2].split()[:1] or ["0"]
@@ -45,7 +45,8 @@ def _groups(root: Path, controller: str) -> list[Path]:
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         controllers, _, path = line.partition(":")[2].partition(":/")
         if not controllers or controller in controllers.split(","):
-            folders += [folders[bool(controllers)] / each for each in (Path(path), *Path(path).parents)]
+            top = root / controller if controllers else root
+            folders += [top / each for each in (Path(path), *Path(path).parents)]
     return list(dict.fromkeys(folders))
 
 

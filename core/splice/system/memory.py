@@ -11,9 +11,11 @@ _RARELY = 200_000  # New objects between collections.
 
 @contextmanager
 def few_collections() -> Iterator[None]:
-    """While a graph is built nearly every new object stays, so collecting is wasted time, the more the older."""
-    young, _, oldest = before = gc.get_threshold()
-    if changed := 0 < young < _RARELY:
+    """Collect garbage seldom. While a graph is built nearly every new object stays, so collecting is wasted time."""
+    before = gc.get_threshold()
+    young, _, oldest = before
+    changed = 0 < young < _RARELY
+    if changed:
         gc.set_threshold(_RARELY, _RARELY, oldest)
     try:
         yield

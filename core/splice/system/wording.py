@@ -1,17 +1,22 @@
 """Pieces that error messages share."""
 
+from __future__ import annotations
+
 import difflib
 from collections.abc import Iterable
-
-from onnx_ir import Node
+from typing import TYPE_CHECKING
 
 from splice.errors import SpliceError
 
+if TYPE_CHECKING:
+    from onnx_ir import Node
 
-def listed(names: Iterable[object], most: int = 8) -> str:
+
+def listed(names: Iterable[object], limit: int = 8) -> str:
+    """The names in quotes, and past `limit` only how many more there are."""
     shown = [repr(name) for name in names]
-    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
-    return (", ".join(shown[:most]) or "none") + rest
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return (", ".join(shown[:limit]) or "none") + rest
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

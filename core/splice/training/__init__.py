@@ -1,19 +1,8 @@
 """Fine-tune an ordinary ONNX model. docs/training.md is the manual."""
 
-from splice.errors import ProviderUnavailable
+from splice.system.extras import require
 
-
-class _NeedsTorch(ProviderUnavailable, ImportError):
-    pass
-
-
-try:
-    import torch  # noqa: F401
-except (ImportError, OSError) as error:
-    raise _NeedsTorch(
-        f"Training needs PyTorch, which cannot be imported ({error}). "
-        f"Install Splice with the extra [torch], or run `pip install torch`."
-    ) from None
+require("torch", title="PyTorch", feature="Training", extra="torch")
 
 from splice.training.session import TrainingSession  # noqa: E402
 

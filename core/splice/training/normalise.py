@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from splice.model.load import Source, detach_constants
 from splice.model.names import node_names
+from splice.model.source import Source, function_key, functions_of
+from splice.model.weights import detach_constants
 from splice.prepare.functions import inline
 from splice.training.roles import FLOATS, find_weights, is_statistic
 from splice.training.wiring import Wiring
@@ -45,17 +46,18 @@ def unused_name(name: str, *taken: Container[str]) -> str:
 
 
 def _without_functions(source: Source) -> Source:
-    functions = {(each.domain, each.name, each.overload): each for each in source.skeleton.functions}
+    functions = functions_of(source.skeleton)
     while True:
         nodes = source.skeleton.graph.node
-        named = zip(node_names(nodes), ((node.domain, node.op_type, node.overload) for node in nodes), strict=True)
-        if not (calls := {name: functions[key] for name, key in named if key in functions}):
+        named = zip(node_names(nodes), map(function_key, nodes), strict=True)
+        calls = {name: functions[key] for name, key in named if key in functions}
+        if not calls:
             return source
         source = inline(source, calls)
 
 
 def _to_inference_mode(graph: onnx.GraphProto) -> None:
-    """The session's mode decides, even if the model was exported in train mode."""
+    """Take train mode out of the nodes. The session's mode decides, however the model was exported."""
     needed = Wiring(graph).uses.keys() | {info.name for info in graph.output}
     for node in graph.node:
         if (node.domain, node.op_type) == ("", "Dropout"):
@@ -66,7 +68,10 @@ def _to_inference_mode(graph: onnx.GraphProto) -> None:
 
 
 def _untie(model: onnx.ModelProto, weights: dict[str, NDArray[Any]]) -> None:
-    """Exporters store equal tensors once: behind Identity nodes, or, while all 0 or all 1, under one name."""
+    """Give each use of a merged weight its own.
+
+    Exporters store equal tensors once: behind Identity nodes, or, while all 0 or all 1, under one name.
+    """
     graph = model.graph
     kept = {info.name for info in (*graph.input, *graph.output)}
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,29 +13,30 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splice.errors import InvalidArgument, NotFinite, SessionClosed, SpliceError
-from splice.model.load import ModelArgument, Source
+from splice.model.load import ModelArgument
 from splice.model.overrides import load_as_asked
 from splice.model.save import save
-from splice.options import SessionOptions, check_options
-from splice.plugins.aliases import ProviderArgument, read_requests
+from splice.model.source import Source
+from splice.options import ProviderArgument, SessionOptions, read_requests
 from splice.report.explanation import Explanation
-from splice.runtime.feeds import NodeArg, no_such_input, resized_port
-from splice.runtime.mapped import private
-from splice.runtime.steps import Plan
+from splice.runtime.ports import NodeArg, resized_ports
+from splice.runtime.runner import Runner
 from splice.system.locks import Lock
 from splice.system.memory import release_memory
-from splice.system.wording import listed, shape_text, suggestion
+from splice.system.wording import listed
 from splice.training import checkpoint, reach
-from splice.training.graph import TrainingGraph, wide
-from splice.training.losses import LOSSES, as_tensors, hits, loss_inputs
+from splice.training.arguments import PathArgument, as_names, as_options, as_path
+from splice.training.graph import TrainingGraph
+from splice.training.losses import loss_inputs
 from splice.training.normalise import normalised
+from splice.training.objective import LossFunction, Objective
 from splice.training.quantise import with_int8_weights
 from splice.training.settings import Settings, amount, whole
 from splice.training.updater import OPTIMIZERS, Updater
+from splice.training.weights import Weights, as_array, statistics_of
 
 Feeds = Mapping[str, Any]
-LossFunction = Callable[[Any, Any], Tensor]
-PathArgument = str | os.PathLike[str]
+_ADAMW_DECAY = 0.01  # torch's default.
 
 
 class TrainingSession:
@@ -49,7 +48,6 @@ class TrainingSession:
     """
 
     _graph: TrainingGraph | None
-    _state: dict[str, Tensor]
 
     def __init__(
         self,
@@ -71,15 +69,26 @@ class TrainingSession:
             raise InvalidArgument(f"optimizer must be one of {listed(OPTIMIZERS)}, but is {optimizer!r}.")
         if amount("momentum", momentum, 1) and optimizer != "sgd":
             raise InvalidArgument(f"momentum is for optimizer='sgd'. Leave it out for {optimizer!r}.")
-        decay = amount("weight_decay", 0.01 * (optimizer == "adamw") if weight_decay is None else weight_decay)
-        rate, patterns = amount("learning_rate", learning_rate), _names("trainable", trainable)
-        check_options(options := SessionOptions() if sess_options is None else sess_options)
+        if weight_decay is None:
+            weight_decay = _ADAMW_DECAY if optimizer == "adamw" else 0
+        decay, rate = amount("weight_decay", weight_decay), amount("learning_rate", learning_rate)
+        patterns, options = as_names("trainable", trainable), as_options(sess_options)
         source = normalised(load_as_asked(path_or_bytes, options))
-        outputs, warnings = loss_inputs(source, loss, _names("output", output)), list[str]()
+        outputs = loss_inputs(source, loss, as_names("output", output))
+        warnings: list[str] = []
         trained = reach.choose(source, patterns, outputs, warnings.append)
-        nodes = [node.name for node in reach.normalising_nodes(source, trained, outputs)]
-        name, seed = loss if isinstance(loss, str) else None, whole("seed", seed)
-        settings = Settings(name, outputs, optimizer, rate, float(momentum), decay, str(device), seed, trained, nodes)
+        settings = Settings(
+            loss=loss if isinstance(loss, str) else None,
+            outputs=outputs,
+            optimizer=optimizer,
+            learning_rate=rate,
+            momentum=float(momentum),
+            weight_decay=decay,
+            device=str(device),
+            seed=whole("seed", seed),
+            trained=trained,
+            normalising=[node.name for node in reach.normalising_nodes(source, trained, outputs)],
+        )
         self._open(settings, source, {}, loss, options, providers)
         for warning in warnings:
             self._live().warn(warning)
@@ -95,8 +104,8 @@ class TrainingSession:
         providers: Sequence[ProviderArgument] | None = None,
     ) -> Self:
         """Go on from a checkpoint. A checkpoint holds no code, so a callable loss must be given again."""
-        check_options(options := SessionOptions() if sess_options is None else sess_options)
-        saved = checkpoint.read(path := _path(path))
+        options, path = as_options(sess_options), as_path(path)
+        saved = checkpoint.read(path)
         settings = saved.settings
         if settings.loss is None and not callable(loss):
             raise InvalidArgument(f"{path} was trained with a callable loss. Pass it as load(path, loss=...).")
@@ -121,10 +130,12 @@ class TrainingSession:
 
     @property
     def is_train(self) -> bool:
+        """Whether it is in train mode."""
         return self._settings.is_train
 
     @property
     def is_eval(self) -> bool:
+        """Whether it is in eval mode."""
         return not self._settings.is_train
 
     def train(self) -> None:
@@ -132,43 +143,37 @@ class TrainingSession:
         self._set_mode(True)
 
     def eval(self) -> None:
-        """Turn them off. In this mode nothing changes the weights, the statistics or the random state."""
+        """Leave train mode. Nothing then changes the weights, the statistics or the random state."""
         self._set_mode(False)
 
     def step(self, input_feed: Feeds, labels: Any = None) -> float:
         """Train on one batch, and return its loss from before the update. In eval mode, only return the loss."""
         with self._computing() as state:
-            settings = self._settings
-            loss, terms = self._loss(self._live().compute(self._plan, input_feed, state, False), input_feed, labels)
-            if not math.isfinite(value := loss.item()):
+            outputs = self._live().compute(self._plan, input_feed, state, False)
+            loss, terms = self._objective.loss(outputs, input_feed, labels)
+            value = loss.item()
+            if not math.isfinite(value):
                 cause = (
                     "Check the feeds and labels, or lower the learning rate" if terms else "It had no labels to count"
                 )
                 raise NotFinite(f"The loss is {value}, so nothing was changed. {cause}.")
-            if settings.is_train:
-                if not loss.requires_grad:
-                    raise InvalidArgument("The loss has no gradient. Compute it from the output, with torch alone.")
-                gradients = self._updater.gradients(loss)
-                if bad := [name for name in self._statistics if not state[name].isfinite().all()]:
-                    raise NotFinite(f"The statistic {bad[0]!r} is not finite, so nothing was changed. Check the feeds.")
-                rate = (
-                    settings.learning_rate if settings.virtual_learning_rate is None else settings.virtual_learning_rate
-                )
-                self._updater.add(gradients, terms, settings.virtual_batch, rate)
-                self._state = state
-                settings.steps, settings.draws = settings.steps + 1, settings.draws + 1
+            if self.is_train:
+                self._learn(loss, terms, state)
             return value
 
     def run(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[Any]:
         """As `InferenceSession.run`, with the current weights and in the current mode. It changes no weight."""
         with self._computing() as state, torch.no_grad():
             graph = self._live()
-            graph.check_names(names := _names("output_names", output_names or None) or list(graph.outputs))
+            names = as_names("output_names", output_names or None) or list(graph.outputs)
+            graph.check_names(names)
             results = graph.compute(graph.plan(names), input_feed, state, True)
-            self._settings.draws += self._settings.is_train
+            if self.is_train:
+                self._settings.draws += 1
             return results
 
     def set_learning_rate(self, learning_rate: float) -> None:
+        """Set the rate of the steps from now on, also in place of a virtual batch's."""
         with self._lock:
             self._settings.learning_rate = amount("learning_rate", learning_rate)
             self._settings.virtual_learning_rate = None
@@ -191,17 +196,15 @@ class TrainingSession:
         """Copies of all that training changes: the trainable weights, and BatchNormalization's running statistics."""
         with self._lock:
             self._live()
-            return {name: _array(tensor).astype(self._types[name]) for name, tensor in self._state.items()}
+            return self._weights.arrays()
 
     def update_weights(self, weights: Mapping[str, Any]) -> None:
         """Set some or all of `get_weights`. If any is wrong, none is set. The optimiser keeps its state."""
         if not isinstance(weights, Mapping):
             raise InvalidArgument(f"update_weights takes a dict from name to array, but got {type(weights).__name__}.")
-        with self._lock, torch.no_grad():
+        with self._lock:
             self._live()
-            checked = {name: self._checked(name, given) for name, given in weights.items()}
-            for name, array in checked.items():
-                self._state[name].copy_(torch.from_numpy(array))
+            self._weights.update(weights)
 
     def export(self, path: PathArgument, model_type: str = "inference", quantization: str | None = None) -> None:
         """Write standard ONNX, or with model_type="train" a checkpoint. quantization="weight" stores int8 weights."""
@@ -212,24 +215,25 @@ class TrainingSession:
         with self._lock:
             self._live()
             if model_type == "train":
-                checkpoint.write(self._checkpoint(), _path(path))
+                checkpoint.write(self._checkpoint(), as_path(path))
                 return
-            source = Source(self._frozen.skeleton, {**self.get_weights(), **self._frozen.weights})
-            save(with_int8_weights(source) if quantization else source, _path(path))
+            frozen = self._weights.frozen
+            source = Source(frozen.skeleton, {**self.get_weights(), **frozen.weights})
+            save(with_int8_weights(source) if quantization else source, as_path(path))
 
     def get_inputs(self) -> list[NodeArg]:
+        """The model's inputs. Weights are not among them."""
         return [port.node_arg() for port in self._live().inputs.values()]
 
     def get_outputs(self) -> list[NodeArg]:
+        """The model's outputs, as it declares them."""
         return [port.node_arg() for port in self._live().outputs.values()]
 
     def resize(self, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
         """Take other input shapes, such as another batch size than the model fixed. Exports keep the model's."""
         with self._lock:
             graph = self._live()
-            for name in shapes.keys() - graph.inputs.keys():
-                raise no_such_input(name, graph.inputs)
-            before, ports = graph.inputs, {n: resized_port(graph.inputs[n], shape) for n, shape in shapes.items()}
+            before, ports = graph.inputs, resized_ports(graph.inputs, shapes)
             graph.resize(ports)
             try:
                 self._plan = self._plan_for_loss()
@@ -243,11 +247,12 @@ class TrainingSession:
         return self._live().explain(self._plan)
 
     def close(self) -> None:
+        """Stop the providers' threads, and give the memory back."""
         with self._lock:
             if self._graph:
                 self._graph.close()
                 self._graph = None
-                del self._plan, self._frozen, self._state, self._updater
+                del self._plan, self._weights, self._updater
         release_memory()
 
     def __enter__(self) -> Self:
@@ -265,32 +270,21 @@ class TrainingSession:
         options: SessionOptions,
         providers: Sequence[ProviderArgument] | None,
     ) -> None:
-        """`values` are more exact than the source's weights, if those have 16 bits."""
+        """Set the session up, new or from a checkpoint, whose exact weights are `values`."""
         self._settings, self._lock = settings, Lock()
-        self._function = loss if callable(loss) else None
-        nodes = [node for node in source.skeleton.graph.node if node.name in settings.normalising]
-        self._statistics = [name for node in nodes for name in node.input[3:]]
-        self._types = {name: source.weights[name].dtype for name in (*settings.trained, *self._statistics)}
-        self._frozen = Source(source.skeleton, {n: a for n, a in source.weights.items() if n not in self._types})
+        changing = dict.fromkeys([*settings.trained, *statistics_of(source, settings)])
         requests = read_requests(providers) or options._providers
-        graph = TrainingGraph(source, self._types.keys(), settings.normalising, settings.device, options, requests)
+        graph = TrainingGraph(source, changing, settings.normalising, settings.device, options, requests)
         self._graph = graph
-        graph.resize({name: resized_port(graph.inputs[name], shape) for name, shape in settings.shapes.items()})
-        undone = LOSSES[settings.loss][1] if settings.loss in LOSSES else None
-        self._targets = [graph.target(name, undone) for name in settings.outputs]
+        graph.resize(resized_ports(graph.inputs, settings.shapes))
+        device = graph.provider.torch_device
+        self._objective = Objective(graph.source, settings, loss if callable(loss) else None, device)
         self._plan = self._plan_for_loss()
-        with torch.inference_mode(False):
-            self._state = {
-                name: torch.tensor(
-                    values[name] if values else wide(private(source.weights[name])), device=graph.torch_device
-                )
-                for name in self._types
-            }
-        weights = {name: self._state[name].requires_grad_() for name in settings.trained}
-        self._updater = Updater(weights, settings.optimizer, settings.momentum, settings.weight_decay)
+        self._weights = Weights(source, settings, values, device)
+        self._updater = Updater(self._weights.trained, settings.optimizer, settings.momentum, settings.weight_decay)
 
-    def _plan_for_loss(self) -> Plan:
-        return self._live().plan([target.name for target in self._targets], self._settings.trained)
+    def _plan_for_loss(self) -> Runner:
+        return self._live().plan(self._objective.reads, self._settings.trained)
 
     def _live(self) -> TrainingGraph:
         if self._graph is None:
@@ -304,82 +298,46 @@ class TrainingSession:
                 self._settings.is_train = is_train
                 self._updater.drop()
 
+    def _learn(self, loss: Tensor, terms: int, state: dict[str, Tensor]) -> None:
+        """The backward pass and the update. If it raises, nothing has changed."""
+        if not loss.requires_grad:
+            raise InvalidArgument("The loss has no gradient. Compute it from the output, with torch alone.")
+        gradients = self._updater.gradients(loss)
+        self._weights.check_statistics(state)
+        settings = self._settings
+        rate = settings.learning_rate if settings.virtual_learning_rate is None else settings.virtual_learning_rate
+        self._updater.add(gradients, terms, settings.virtual_batch, rate)
+        self._weights.tensors = state
+        settings.steps += 1
+        settings.draws += 1
+
     def _assess(self, feeds: Feeds, labels: Any) -> tuple[float, int, int | None]:
-        """As in eval mode, without dropping a virtual batch: the loss, its terms, and a classifier's hits."""
-        with self._computing(False) as state:
+        """The loss, its terms and a classifier's hits, as in eval mode but without dropping a virtual batch."""
+        with self._computing(may_train=False) as state:
             outputs = self._live().compute(self._plan, feeds, state, False)
-            loss, terms = self._loss(outputs, feeds, labels)
-            labels = as_tensors(labels, self._live().torch_device)
-            return loss.item(), terms, hits(self._settings.loss, outputs[0], labels, self._targets[0].class_axis)
+            loss, terms = self._objective.loss(outputs, feeds, labels)
+            return loss.item(), terms, self._objective.hits(outputs, labels)
 
     @contextmanager
     def _computing(self, may_train: bool = True) -> Iterator[dict[str, Tensor]]:
-        """Gives the state with copies of the statistics, which a pass changes in place and only a good step keeps."""
-        with self._lock, torch.inference_mode(False), torch.set_grad_enabled(training := may_train and self.is_train):
+        """Take the turn for one pass, and give the tensors that it is to use."""
+        with self._lock:
             graph, settings = self._live(), self._settings
+            training = may_train and self.is_train
             seed = int(np.random.SeedSequence([settings.seed % 2**64, settings.draws]).generate_state(1)[0])
-            with graph.provider.computing(graph.threads, training, seed, settings.virtual_momentum):
-                yield self._state | {name: self._state[name].clone() for name in self._statistics}
-
-    def _loss(self, outputs: Sequence[Tensor], feeds: Feeds, labels: Any) -> tuple[Tensor, int]:
-        name, labels = self._settings.loss, as_tensors(labels, self._live().torch_device)
-        if name in LOSSES:
-            if not isinstance(labels, Tensor):
-                raise InvalidArgument(f"The loss {name!r} needs an array of labels. Call step(feeds, labels).")
-            return LOSSES[name][0](outputs[0], labels, self._targets[0].class_axis)
-        rows = max(next((len(feed) for feed in feeds.values() if getattr(feed, "ndim", isinstance(feed, list))), 1), 1)
-        if self._function is None:
-            if labels is not None:
-                raise InvalidArgument(f"The graph computes the loss {name!r} from its inputs. Feed the labels as one.")
-            return outputs[0].mean(), rows
-        if isinstance(labels, Tensor) and labels.is_floating_point() and outputs[0].is_floating_point():
-            labels = labels.to(outputs[0].dtype)
-        loss = self._function(outputs[0] if len(outputs) == 1 else tuple(outputs), labels)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise InvalidArgument(f"The loss must return a torch tensor of one number, but returned {loss!r:.60}.")
-        return loss.reshape(()), rows
-
-    def _checked(self, name: str, given: Any) -> NDArray[Any]:
-        if name not in self._state:
-            reason = "is frozen, or is not a weight" if name in self._frozen.weights else "is not in the model"
-            raise InvalidArgument(f"{name!r} {reason}.{suggestion(name, self._state)} No weight was changed.")
-        array = _array(given) if isinstance(given, Tensor) else given
-        dtype, shape = self._types[name], tuple(self._state[name].shape)
-        if not isinstance(array, np.ndarray | np.generic) or (array.dtype.newbyteorder("="), array.shape) != (
-            dtype,
-            shape,
-        ):
-            got = f"{array.dtype}{shape_text(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
-            raise InvalidArgument(f"{name!r} must be {dtype}{shape_text(shape)}, but got {got}. No weight was changed.")
-        if not np.isfinite(array := wide(np.array(array, dtype, order="C"))).all():
-            raise InvalidArgument(f"{name!r} holds an infinity or NaN. No weight was changed.")
-        return array
+            with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(training),
+                graph.provider.computing(graph.threads, training, seed, settings.virtual_momentum),
+            ):
+                yield self._weights.for_pass()
 
     def _checkpoint(self) -> checkpoint.Checkpoint:
-        settings, kept = self._settings, self._updater.state()
+        settings, weights, moments = self._settings, self._weights, self._updater.state()
         settings.gathered_steps, settings.gathered_terms = self._updater.steps, self._updater.terms
-        state = {
-            name: {
-                key: _array(each) for key, each in {"value": tensor, **kept.get(name, {})}.items() if each is not None
-            }
-            for name, tensor in self._state.items()
-        }
-        return checkpoint.Checkpoint(settings, self._frozen, state, {n: each.name for n, each in self._types.items()})
-
-
-def _array(tensor: Tensor) -> NDArray[Any]:
-    return tensor.detach().cpu().numpy()
-
-
-def _path(path: PathArgument) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidArgument(f"A path is needed, but got {type(path).__name__}.")
-    return Path(path)
-
-
-def _names(argument: str, given: Any) -> list[str] | None:
-    if given is None or isinstance(given, str):
-        return None if given is None else [given]
-    if not isinstance(given, list | tuple | set) or not given or not all(isinstance(each, str) for each in given):
-        raise InvalidArgument(f"{argument} must be a list of one or more names, or None, but is {given!r:.80}.")
-    return list(given)
+        state = {}
+        for name, tensor in weights.tensors.items():
+            tensors = {"value": tensor, **moments.get(name, {})}
+            state[name] = {key: as_array(each) for key, each in tensors.items() if each is not None}
+        types = {name: dtype.name for name, dtype in weights.types.items()}
+        return checkpoint.Checkpoint(settings, weights.frozen, state, types)

@@ -1,11 +1,13 @@
 """onnxruntime's session config entries. Those that are not named here only tune it, and are ignored."""
 
-from splice.errors import NotOffered
+from collections.abc import Mapping
 
-NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
-DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
-SAVED_DATA_MIN_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
+from splice.errors import InvalidArgument, NotOffered
+
+_NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
+_SAVED_DATA_MIN_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
 
 NO_ORT_FORMAT = "Splice does not read or write .ort files. Use the .onnx file."
 _EXACT = "Splice does not lower the precision of results."
@@ -24,5 +26,29 @@ REFUSED = {
 
 
 def check_entry(key: str, value: str) -> None:
+    """Raise if the entry asks for something that Splice does not do."""
     if key in REFUSED and value == REFUSED[key][0]:
         raise NotOffered(f"The config entry {key} = {value} cannot be honoured. {REFUSED[key][1]} Remove the entry.")
+
+
+def check_saving(path: object, entries: Mapping[str, str]) -> None:
+    """Raise if the optimised model cannot be saved as asked."""
+    if str(path).lower().endswith(".ort"):
+        raise NotOffered(f"optimized_model_filepath is {path}. {NO_ORT_FORMAT}")
+    min_bytes = entries.get(_SAVED_DATA_MIN_BYTES, "0")
+    if not min_bytes.isdecimal():
+        raise InvalidArgument(f"{_SAVED_DATA_MIN_BYTES} must be a whole number, but is {min_bytes!r}.")
+
+
+def allows_fallback(entries: Mapping[str, str]) -> bool:
+    return entries.get(_NO_CPU_FALLBACK) != "1"
+
+
+def data_folder(entries: Mapping[str, str]) -> str:
+    """The folder with the external data of a model that comes as bytes, or ""."""
+    return entries.get(_DATA_FOLDER, "")
+
+
+def saved_data(entries: Mapping[str, str]) -> tuple[str, int]:
+    """The file for the optimised model's large weights, or "", and the bytes from which a weight is large."""
+    return entries.get(_SAVED_DATA_FILE, ""), int(entries.get(_SAVED_DATA_MIN_BYTES, 1024))

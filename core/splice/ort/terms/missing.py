@@ -60,7 +60,7 @@ MISSING = {
 
 
 class _Absent(NotOffered, AttributeError):
-    """An AttributeError too, so that `hasattr` tells a program what it can use."""
+    """A name that Splice lacks. It is an AttributeError too, so that `hasattr` tells a program what it can use."""
 
 
 def absent(owner: str, name: str) -> AttributeError:
@@ -69,6 +69,8 @@ def absent(owner: str, name: str) -> AttributeError:
 
 @dataclass(frozen=True)
 class _Gap:
+    """Stands where a missing method would be, and raises when it is looked up."""
+
     owner: str
     name: str
 
@@ -77,6 +79,7 @@ class _Gap:
 
 
 def naming_what_it_lacks(cls: Class) -> Class:
+    """A class decorator: asking for a method that only onnxruntime's class has gives the advice above."""
     for name in MISSING[cls.__name__]:
         setattr(cls, name, _Gap(cls.__name__, name))
     return cls

@@ -1,0 +1,17 @@
+"""What a user can set on a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from splice.ort.terms.missing import naming_what_it_lacks
+from splice.ort.terms.options import OrtRunOptions
+
+
+@naming_what_it_lacks
+@dataclass(slots=True, kw_only=True, eq=False)
+class RunOptions(OrtRunOptions):
+    """Settings for one or more runs."""
+
+    terminate: bool = False
+    """Stops the runs that were given these options: they raise `Terminated`. Any thread may set it."""

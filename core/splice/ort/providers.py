@@ -1,0 +1,23 @@
+"""onnxruntime's questions about the providers of this machine."""
+
+from __future__ import annotations
+
+from splice.ort.terms import providers
+from splice.ort.terms.providers import CPU, CUDA, DNNL
+from splice.plugins.catalogue import Catalogue
+from splice.plugins.registry import Registry
+
+
+def get_available_providers() -> list[str]:
+    """Those of onnxruntime's names that work here, in order of priority. `splice providers` lists Splice's own."""
+    return providers.available(Catalogue(Registry())) if providers.has_driver() else [CPU]
+
+
+def get_all_providers() -> list[str]:
+    """All of onnxruntime's names that Splice knows."""
+    return [CUDA, DNNL, CPU]
+
+
+def get_device() -> str:
+    """The best kind of device that can be used: "GPU" or "CPU"."""
+    return "GPU" if CUDA in get_available_providers() else "CPU"

@@ -1,0 +1,38 @@
+"""The pass that checks, infers and folds.
+
+These share one walk, since each needs the others' results for the nodes before: a check needs the inputs' types,
+inference their folded values, and folding the size of the result.
+"""
+
+from __future__ import annotations
+
+from splice.errors import InvalidModel
+from splice.prepare.check import check_node
+from splice.prepare.contradictions import check_settings
+from splice.prepare.draft import Draft
+from splice.prepare.fold import Folder
+from splice.prepare.infer import Inference
+from splice.prepare.measure import measure_earliest
+from splice.prepare.reconcile import reconcile, set_aside
+from splice.system.wording import node_text
+
+
+def check_infer_and_fold(draft: Draft) -> None:
+    ctx = draft.ctx
+    inference, folder = Inference(ctx.opsets), Folder(draft)
+    optimizing = ctx.optimization_level > 0
+    for node in draft.nodes:
+        if node.domain not in ctx.opsets:
+            raise InvalidModel(f"The model does not import the domain of {node_text(node)}. Add it to opset_import.")
+        declared = set_aside(node, draft.resized)
+        if optimizing:
+            measure_earliest(node)
+        check_node(node, ctx.opsets[node.domain])
+        if not draft.is_body:
+            check_settings(node, ctx)
+        if conflict := inference.infer(node):
+            draft.conflicts.add(str(node.name))
+            draft.warnings.append(f"Shape inference failed at {node_text(node)}: {conflict}")
+        draft.warnings += reconcile(node, declared)
+        if optimizing or node.op_type == "Constant":
+            folder.fold(node)

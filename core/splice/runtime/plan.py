@@ -1,0 +1,107 @@
+"""What the runtime asks of the compiler, and what it gets.
+
+Apart from its kernels, a plan is strings, numbers and arrays. Providers and devices appear in it by name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from splice.contract import HOST, Kernel
+from splice.runtime.ports import Dims, Port
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A partition whose kernel raised Unsupported, and that the providers after its own are to run."""
+
+    provider: str
+    reason: str
+    nodes: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """Says which of a model's plans is meant."""
+
+    inputs: tuple[tuple[str, Dims | None], ...]
+    """The values that will be fed, with their shapes. An initializer that is not among them is a constant."""
+    outputs: tuple[str, ...]
+    resized: bool = False
+    """Whether the shapes are other than the model's, so that the shapes it declares within no longer hold."""
+    body: tuple[tuple[str, str], ...] = ()
+    """The way from that graph to a body within it: a node's name and an attribute's, for each level."""
+    handover: Handover | None = None
+    """The one partition of that graph or body to plan, if not all of it."""
+
+
+class PlannedNode(NamedTuple):
+    """A node, as much of it as reports and messages need."""
+
+    name: str
+    op_type: str
+    reads: Sequence[str]
+    writes: Sequence[str]
+    note: str
+
+
+@dataclass(frozen=True)
+class PlannedPartition:
+    """The nodes of one kernel, and the tensors that it takes and gives, in the kernel's order."""
+
+    provider: str
+    device: str
+    nodes: Sequence[PlannedNode]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    on_host: frozenset[str]
+    """The inputs and outputs that are numpy arrays whatever the device."""
+    baked: frozenset[str]
+    """The constants that the kernel keeps, and is not passed."""
+
+    def device_of(self, tensor: str) -> str:
+        return HOST.name if tensor in self.on_host else self.device
+
+    def node_names(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self.nodes)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A compiled graph. It is never changed, so threads share it."""
+
+    request: PlanRequest
+    inputs: Sequence[str]
+    """The feeds that it reads."""
+    constants: Mapping[str, NDArray[Any]]
+    """The constants that are passed to a kernel, or are outputs."""
+    partitions: Sequence[PlannedPartition]
+    """The partitions, in running order."""
+    kernels: Sequence[Kernel]
+    """Each partition's kernel."""
+    outputs: Sequence[str]
+    bodies: Mapping[tuple[str, str], Plan]
+    """The plans that its kernels run as bodies, by node and attribute."""
+    types: Mapping[str, str]
+    """Each tensor's type and shape, in words."""
+    declines: Mapping[tuple[str, str], str]
+    """Why a provider did not get a node, by node and provider."""
+    ports: Sequence[Port] = ()
+    """The outputs as inference found them, if they are the model's own."""
+    warnings: Sequence[str] = ()
+    conflicts: frozenset[str] = frozenset()
+    """The nodes at which shape inference found something wrong."""
+
+
+class Compiler(Protocol):
+    """The runtime's only way back to the graph."""
+
+    def compile(self, request: PlanRequest, warn: Warn) -> Plan:
+        """Make the plan. `warn` is for what its bodies have to report when they run."""

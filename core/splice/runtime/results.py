@@ -1,0 +1,35 @@
+"""Results belong to the caller."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from splice.errors import OutOfMemory
+from splice.system.wording import memory_text
+
+_ARRAYS = (np.ndarray, np.generic)
+
+
+def owned(value: Any, given: set[int]) -> Any:
+    """`value` as something that the caller may keep and change, sharing memory with nothing.
+
+    Feeds and constants are read-only inside a run, so a writable array that owns its memory was made by it.
+    `given` gathers the ids of the run's results so far, so that no array is handed out twice.
+    """
+    if isinstance(value, list):
+        if value and type(value[0]) is dict:  # A classifier gives one for each row.
+            return list(map(dict.copy, value))
+        return [owned(item, given) for item in value]
+    if isinstance(value, dict):
+        return dict(value)
+    if isinstance(value, _ARRAYS):
+        flags = value.flags
+        if not (flags.owndata and flags.writeable and flags.c_contiguous) or id(value) in given:
+            try:
+                value = np.array(value, order="C")
+            except MemoryError as error:
+                raise OutOfMemory(f"A result cannot be copied. {memory_text(error)}") from None
+        given.add(id(value))
+    return value

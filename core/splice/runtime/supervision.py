@@ -1,0 +1,49 @@
+"""What watches a run that may be stopped, is timed or has a memory limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from splice.contract import HOST
+from splice.errors import Terminated
+from splice.options import RunOptions
+from splice.runtime import budget
+from splice.runtime.steps import Compute, Transfer
+
+RunStep = Callable[[Transfer | Compute, list[Any]], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """Runs each step of one run, and looks after it."""
+
+    options: RunOptions | None
+    run_step: RunStep | None = None
+
+    def check(self) -> None:
+        if self.options and self.options.terminate:
+            raise Terminated("The run was stopped, because RunOptions.terminate is set. Clear it to run again.")
+
+    def run(self, step: Transfer | Compute, inputs: list[Any]) -> Sequence[Any]:
+        outputs = self.run_step(step, inputs) if self.run_step else step.run(inputs)
+        self.check()
+        if isinstance(step, Compute) and step.member.device == HOST:
+            budget.count(outputs)
+        return outputs
+
+
+supervision: ContextVar[Supervision | None] = ContextVar("supervision", default=None)
+"""That of the run under way. As a context variable, it reaches the plans of bodies too."""
+
+
+@contextmanager
+def supervised(options: RunOptions | None, run_step: RunStep | None) -> Iterator[None]:
+    token = supervision.set(Supervision(options, run_step))
+    try:
+        yield
+    finally:
+        supervision.reset(token)

@@ -1,0 +1,107 @@
+"""A tensor together with the device that holds it, and the way in for other libraries' tensors."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splice.contract import HOST, Device
+from splice.errors import InvalidArgument
+from splice.runtime.members import blaming
+from splice.system.wording import shape_text
+
+FindDevice = Callable[[str, int], Device]
+"""Gives the device of a kind, such as "cuda", and a number."""
+
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
+
+
+class DeviceValue:
+    """A value in the host's memory or a device's. Users meet it as `OrtValue`."""
+
+    def __init__(self, tensor: Any, device: Device = HOST, dtype: np.dtype[Any] | None = None) -> None:
+        """Not public: use the static methods."""
+        self._tensor, self._device, self._known_dtype = tensor, device, dtype
+
+    def numpy(self) -> Any:
+        """The value on the host: the array itself if it lies there, and else a copy."""
+        with blaming(self._device.name, "downloading a tensor"):
+            return self._device.download(self._tensor)
+
+    def shape(self) -> list[int]:
+        """The tensor's dimensions."""
+        measurable = self._tensor if hasattr(self._tensor, "shape") else self._array()
+        return list(measurable.shape)
+
+    def is_tensor(self) -> bool:
+        """Whether it is a tensor, and not a sequence, a map or an empty optional."""
+        return self._device != HOST or isinstance(self._tensor, np.ndarray)
+
+    def __repr__(self) -> str:
+        content = f"{self._dtype().name}{shape_text(self.shape())}" if self.is_tensor() else type(self._tensor).__name__
+        return f"OrtValue({content} on {self._device.name})"
+
+    def _array(self) -> NDArray[Any]:
+        if not self.is_tensor():
+            raise InvalidArgument(f"{self!r} is not a tensor. Read it with .numpy().")
+        return self.numpy()
+
+    def _dtype(self) -> np.dtype[Any]:
+        if self._known_dtype is None:
+            try:
+                self._known_dtype = _numpy_type(self._tensor.dtype)
+            except (AttributeError, TypeError):
+                self._known_dtype = self._array().dtype
+        return self._known_dtype
+
+    def _wait(self) -> None:
+        if self._device.wait:
+            with blaming(self._device.name, "finishing its work"):
+                self._device.wait(self._tensor)
+
+
+def share_dlpack(data: Any, find_device: FindDevice) -> tuple[Any, Device]:
+    """A tensor that shares the memory of an object with `__dlpack__`, and its device."""
+    if not hasattr(data, "__dlpack_device__"):
+        raise InvalidArgument(f"from_dlpack takes an object with __dlpack__, but got {type(data).__name__}.")
+    torch = sys.modules.get("torch")
+    try:
+        if torch and isinstance(data, torch.Tensor):
+            data = data.detach().resolve_conj().resolve_neg()
+            if data.is_cpu and str(data.dtype).startswith(
+                ("torch.bfloat", "torch.float8")
+            ):  # numpy's DLPack lacks these.
+                bits = data.view(getattr(torch, f"int{8 * data.itemsize}"))
+                return np.from_dlpack(bits).view(_numpy_type(data.dtype)), HOST
+        kind, index = data.__dlpack_device__()
+        if kind in (_DLPACK_CPU, _DLPACK_PINNED):
+            return data if isinstance(data, np.ndarray) else np.from_dlpack(data), HOST
+        if kind != _DLPACK_CUDA:
+            raise BufferError(f"DLPack's device type {int(kind)} is not known")
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgument(
+            f"The {type(data).__name__} cannot be read through DLPack: {error}. Convert it to a numpy array."
+        ) from None
+    device = find_device("cuda", index)
+    return adopt(data, device), device
+
+
+def adopt(foreign: Any, device: Device) -> Any:
+    """The device's own tensor on memory that another library holds there."""
+    if device.adopt is None:
+        raise InvalidArgument(f"Device {device.name!r} cannot share another library's memory. Pass a numpy array.")
+    with blaming(device.name, "adopting a tensor"):
+        return device.adopt(foreign)
+
+
+def _numpy_type(foreign: object) -> np.dtype[Any]:
+    """numpy's type of the same name as another library's."""
+    name = str(foreign).removeprefix("torch.")
+    if name not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")  # It teaches numpy such names as bfloat16.
+    return np.dtype(name)

@@ -1,0 +1,24 @@
+"""A cache of the few things that were used last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
+
+
+class Recent(Generic[Key, Item]):
+    """Unlike `functools.lru_cache` it keeps no function, and so makes no cycle with its owner. It takes no lock."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._items: dict[Key, Item] = {}
+
+    def get(self, key: Key, make: Callable[[], Item]) -> Item:
+        item = self._items.pop(key) if key in self._items else make()
+        self._items[key] = item
+        if len(self._items) > self._size:
+            del self._items[next(iter(self._items))]
+        return item
