@@ -5,6 +5,7 @@ A name's module is imported when the name is first used, so that `import splice`
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from splice import errors as errors
@@ -122,7 +123,7 @@ if not TYPE_CHECKING:  # A checker would take any name for valid.
             return importlib.import_module("splice.compat")
         if name.startswith("__"):
             raise AttributeError(f"module 'splice' has no attribute {name!r}")
-        return importlib.import_module("splice.ort.names").rare_name(name)
+        return importlib.import_module("splice.ort.names").rare_name(name, sys.modules[__name__])
 
     def __dir__():
         return sorted({*globals(), *__all__})

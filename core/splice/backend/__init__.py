@@ -20,7 +20,7 @@ class _Prepared(base.BackendRep):
         self._session = session
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
-        """`inputs` is a dict, a list in the model's order, or one array. Results can be indexed by name too."""
+        """Run on a dict, a list in the model's order, or one array. Results can be indexed by name too."""
         if not isinstance(inputs, Mapping):
             values = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             names = [each.name for each in self._session.get_inputs()]
@@ -32,14 +32,16 @@ class _Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """`prepare` and `run_model` take `InferenceSession`'s `providers` and `sess_options` as keywords."""
+    """Splice as onnx's test runner wants it. Its methods take `providers` and `sess_options` as keywords."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether the device is the CPU."""
         return device.split(":")[0] == "CPU"
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+        """Whether the providers run all of the model's operators."""
         try:
             return cls.supports_device(device) and bool(cls.prepare(model, device, **options))
         except UnsupportedOperator:
@@ -47,10 +49,16 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base.BackendRep:
+        """Load and compile a model. The result has a method `run`."""
         if not cls.supports_device(device):
             raise InvalidArgument(f"splice.backend runs on 'CPU', but was asked for {device!r}.")
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         return _Prepared(InferenceSession(source, options.get("sess_options"), options.get("providers")))
+
+    @classmethod
+    def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+        """Load a model, and run it once."""
+        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(
@@ -61,6 +69,7 @@ class Backend(base.Backend):
         outputs_info: Sequence[Any] | None = None,
         **options: Any,
     ) -> tuple[Any, ...]:
+        """Run one node, in its newest form unless `opset_version` is given."""
         feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
         declared = [
             onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)

@@ -8,6 +8,7 @@ from splice.contract import Claimant, Partition, ProviderSpec, Subgraph
 
 hookspec = pluggy.HookspecMarker("splice")
 hookimpl = pluggy.HookimplMarker("splice")
+"""Marks a plugin's function as one of the hooks: `splice_providers` or `splice_partition`."""
 
 
 @hookspec

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnx_ir import Node, Value
 
 API_VERSION = 1
+"""The version of the contract. A provider that was written for it works with every later release that has it."""
 
 Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 """Maps a partition's inputs to its outputs, both in the partition's order.

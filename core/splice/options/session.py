@@ -16,7 +16,7 @@ from splice.contract import ProviderSpec
 from splice.errors import InvalidArgument
 from splice.options.requests import Request
 from splice.ort.terms.missing import naming_what_it_lacks
-from splice.ort.terms.options import OrtSessionOptions
+from splice.ort.terms.options import SessionOptionsExtras
 from splice.system.defaults import defaults
 
 
@@ -37,7 +37,7 @@ def _private() -> Any:
 
 @naming_what_it_lacks
 @dataclass(slots=True, kw_only=True)
-class SessionOptions(OrtSessionOptions):
+class SessionOptions(SessionOptionsExtras):
     """Settings for `InferenceSession`. A session copies them, so later changes do not reach it."""
 
     intra_op_num_threads: int = 0
@@ -73,10 +73,6 @@ class SessionOptions(OrtSessionOptions):
     def append_provider(self, provider: str | ProviderSpec, /, **options: Any) -> None:
         """Use a provider, after those appended before it. `options` are the provider's own."""
         self._providers = [*self._providers, (provider, options)]
-
-    def add_provider(self, provider_name: str, provider_options: Mapping[str, Any]) -> None:
-        """`append_provider`, as onnxruntime spells it."""
-        self.append_provider(provider_name, **provider_options)
 
     def has_providers(self) -> bool:
         """Whether a provider was appended."""

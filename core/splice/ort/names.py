@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from functools import cache
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
-import splice
 from splice import errors
 from splice.ort import hints
 from splice.ort.terms.missing import MISSING, absent
@@ -37,14 +36,14 @@ ERRORS: dict[str, type[Exception]] = {
 }
 
 
-def rare_name(name: str) -> Any:
-    """The names that `import splice as ort` has beside those that it lists."""
+def rare_name(name: str, splice: ModuleType) -> Any:
+    """One of the names that `import splice as ort` has beside those that it lists. That module passes itself."""
     if name in _OWN and name[0] != "_":
         return _OWN[name]
     if name == "SessionIOBinding":
         return splice.IOBinding
     if name == "capi":
-        return SimpleNamespace(**dict.fromkeys(["onnxruntime_pybind11_state", "_pybind_state"], _State()))
+        return SimpleNamespace(**dict.fromkeys(["onnxruntime_pybind11_state", "_pybind_state"], _State(splice)))
     if name not in MISSING["splice"]:
         raise AttributeError(f"module 'splice' has no attribute {name!r}")
     if name[0].islower():
@@ -55,8 +54,11 @@ def rare_name(name: str) -> Any:
 class _State:
     """Stands for onnxruntime's native module."""
 
+    def __init__(self, splice: ModuleType) -> None:
+        self._splice = splice
+
     def __getattr__(self, name: str) -> Any:
-        return ERRORS[name] if name in ERRORS else getattr(splice, name)
+        return ERRORS[name] if name in ERRORS else getattr(self._splice, name)
 
 
 @cache

@@ -34,7 +34,7 @@ def contents(with_errors: bool = False) -> dict[str, Any]:
 def _rare(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    return rare_name(name)
+    return rare_name(name, splice)
 
 
 def real_folders(*inside: str) -> list[str]:

@@ -7,12 +7,13 @@ from typing import Any
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
+from splice.ort.terms.session import BindingExtras
 from splice.plugins.devices import find_device
 from splice.runtime.engine import Engine
 from splice.session.values import OrtValue, at_address
 
 
-class IOBinding:
+class IOBinding(BindingExtras):
     """Inputs and outputs for `session.run_with_iobinding`, from `session.io_binding()`. For one thread at a time."""
 
     def __init__(self, session: Any) -> None:
@@ -61,10 +62,6 @@ class IOBinding:
             raise InvalidArgument("There are no outputs yet. Bind them, and call session.run_with_iobinding.")
         return list(self._results)
 
-    def get_outputs_as_ortvaluevector(self) -> list[OrtValue]:
-        """The same as `get_outputs`."""
-        return self.get_outputs()
-
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Copies of the last run's results, on the host."""
         arrays = [(value.numpy(), value._tensor) for value in self.get_outputs()]
@@ -88,11 +85,6 @@ class IOBinding:
     def clear_binding_outputs(self) -> None:
         """Forget the bound outputs, and the last run's results."""
         self._outputs, self._results = {}, None
-
-    @property
-    def _iobinding(self) -> IOBinding:
-        """The binding itself. Programs reach through onnxruntime's wrapper by this name."""
-        return self
 
     def _device(self, kind: str | Device, index: int) -> Device:
         return find_device(kind, index, (member.device for member in self._session._open().lineup.members))

@@ -17,7 +17,7 @@ from splice.model.save import whole_model
 from splice.model.source import Source
 from splice.options import ProviderArgument, Request, RunOptions, SessionOptions, check_options, read_requests
 from splice.ort.terms.missing import naming_what_it_lacks
-from splice.ort.terms.session import PUBLISHED, OrtSession, ignore_keywords, publish
+from splice.ort.terms.session import PUBLISHED, SessionExtras, ignore_keywords, publish
 from splice.report.explanation import Explanation
 from splice.report.trace import Profiler
 from splice.runtime import budget
@@ -48,7 +48,7 @@ _NOT_PICKLED = PUBLISHED | {
 
 
 @naming_what_it_lacks
-class InferenceSession(OrtSession):
+class InferenceSession(SessionExtras):
     """A model, ready to run. Several threads may call `run` at once.
 
     `providers` lists names, specs or `(name, options)` pairs in order of priority, in place of those appended

@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
 from splice.ort.terms.missing import naming_what_it_lacks
+from splice.ort.terms.session import ValueExtras
 from splice.plugins.devices import find_device
 from splice.runtime.members import blaming
 from splice.runtime.values import DeviceValue, adopt, share_dlpack
 
 
 @naming_what_it_lacks
-class OrtValue(DeviceValue):
+class OrtValue(DeviceValue, ValueExtras):
     """A tensor in the host's memory or a device's. It is fed and bound like an array, without a copy.
 
     `device_type` is "cpu", "cuda", the name of an installed provider's device, or a `Device`.
@@ -89,10 +90,6 @@ class OrtValue(DeviceValue):
         """Whether it is a list of tensors."""
         return isinstance(self._tensor, list) and all(isinstance(item, np.ndarray) for item in self._tensor)
 
-    def is_sparse_tensor(self) -> bool:
-        """False: Splice has no sparse tensors."""
-        return False
-
     def data_ptr(self) -> int:
         """The address of the first element, on its device."""
         return self._array().ctypes.data if self._device == HOST else self._offering("data_ptr")()
@@ -120,11 +117,6 @@ class OrtValue(DeviceValue):
 
     def __dlpack_device__(self) -> Any:
         return self._offering("__dlpack_device__")()
-
-    @property
-    def _ortvalue(self) -> OrtValue:
-        """The value itself. Programs reach through onnxruntime's wrapper by this name."""
-        return self
 
     def _offering(self, method: str) -> Any:
         if not hasattr(self._tensor, method):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from splice.errors import InvalidArgument
 from splice.ort.terms.entries import check_entry
@@ -30,7 +31,7 @@ class _NoEntry(InvalidArgument, RuntimeError):
 
 
 @dataclass(slots=True, kw_only=True)
-class OrtSessionOptions:
+class SessionOptionsExtras:
     """onnxruntime's config entries, and its tuning hints, which are kept and have no effect."""
 
     inter_op_num_threads: int = field(default=0, repr=False)
@@ -45,6 +46,10 @@ class OrtSessionOptions:
     # It is replaced and never changed, so that copies of the options can share it.
     _entries: Mapping[str, str] = field(default_factory=dict, init=False, repr=False)
 
+    def add_provider(self: Any, provider_name: str, provider_options: Mapping[str, Any]) -> None:
+        """`append_provider`, as onnxruntime spells it."""
+        self.append_provider(provider_name, **provider_options)
+
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Give one of onnxruntime's settings. It is honoured, refused, or ignored if it is a tuning hint."""
         _check_strings(key, value)
@@ -57,7 +62,7 @@ class OrtSessionOptions:
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
-class OrtRunOptions:
+class RunOptionsExtras:
     """onnxruntime's settings for a run. They are kept, and have no effect."""
 
     log_severity_level: int = -1
