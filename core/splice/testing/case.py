@@ -22,21 +22,24 @@ GRAPHS = "(graphs)"
 
 @dataclass(frozen=True)
 class Case:
+    """A serialised model, one or more sets of feeds, and how the results are judged."""
+
     name: str
     operator: str
-    """Its row in the table."""
+    """Its row in the report: the operator of its only node, or GRAPHS."""
     model: bytes
     feeds: Sequence[Feeds]
     expected: Sequence[Sequence[Any]] | None = None
-    """For each set of feeds. None: what the reference gives."""
+    """The outputs for each set of feeds. If None, they are what the reference gives."""
     tolerance: Tolerance = field(default_factory=Tolerance)
     disputed: bool = False
-    """The reference's answer counts as well as the expected one."""
+    """Whether the reference's answer counts as well as the expected one."""
     threads: bool = False
-    """Also run it from several threads at once."""
+    """Whether it is also run from several threads at once."""
 
 
 def plain(datum: Any) -> Any:
+    """A value of one of onnx's own cases as a session takes it: an array, a list of values, or None."""
     if isinstance(datum, list):
         return list(map(plain, datum))
     if isinstance(datum, onnx.TensorProto):
@@ -49,7 +52,8 @@ def save_case(case: Case, expected: Sequence[Sequence[Any]], folder: Path) -> No
     with atomic_folder(folder) as root:
         (root / "model.onnx").write_bytes(case.model)
         for i, feeds in enumerate(case.feeds):
-            (data := root / f"test_data_set_{i}").mkdir()
+            data = root / f"test_data_set_{i}"
+            data.mkdir()
             sides = {
                 "input": [(info, feeds[info.name]) for info in graph.input if info.name in feeds],
                 "output": list(zip(graph.output, expected[i], strict=True)) if expected else [],
@@ -62,11 +66,13 @@ def save_case(case: Case, expected: Sequence[Sequence[Any]], folder: Path) -> No
 def _proto(value: Any, info: onnx.ValueInfoProto) -> Any:
     if info.type.HasField("optional_type"):
         return numpy_helper.from_optional(value, info.name)
-    return (numpy_helper.from_list if isinstance(value, list) else numpy_helper.from_array)(value, info.name)
+    if isinstance(value, list):
+        return numpy_helper.from_list(value, info.name)
+    return numpy_helper.from_array(value, info.name)
 
 
 def load_cases(folder: Path) -> list[Case]:
-    """Every folder at or under `folder` that holds a model.onnx."""
+    """One case for each folder at or under `folder` that holds a model.onnx."""
     if not (paths := sorted(folder.glob("**/model.onnx"))):
         raise InvalidArgument(f"{folder} holds no case. A case is a folder with model.onnx and test_data_set_0.")
     try:

@@ -16,7 +16,7 @@ from splice.testing.case import Case, Feeds
 from splice.testing.recipes import RECIPES, Constant, Draw, Variant
 
 TYPES = "float double float16 bfloat16 int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool"
-_PROBES = 2  # If a provider declines this many cases of a lesser family, it is spared the rest.
+_PROBES = 2  # A provider that declines this many first cases of a family is spared the rest, except of a main one.
 
 
 @dataclass(frozen=True)
@@ -27,37 +27,36 @@ class Family:
     opset: int
     type: str
     main: bool
-    """The newest opset, with the first type."""
+    """Whether this is the operator's newest opset with its first type."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(self.type.upper()))
 
     def cases(self) -> Iterator[Case]:
-        make, tolerance, _ = RECIPES[self.operator]
-        first, second = (make(Draw(self.dtype, seed, self.opset)) for seed in (1, 2))
+        """One case for each variant, with two sets of feeds. Every other case leaves its sizes open."""
+        entry = RECIPES[self.operator]
+        first, second = (entry.recipe(Draw(self.dtype, seed, self.opset)) for seed in (1, 2))
         for number, (one, other) in enumerate(zip(first, second, strict=True)):
             if one.since <= self.opset and (model := self._model(one, open_sizes=number % 2 == 1)):
                 name = f"{self.operator} opset {self.opset} {self.type}, {one.label}"
                 feeds = [_feeds(one), _feeds(other)]
-                yield Case(name, self.operator, model, feeds, None, tolerance, threads=self.main)
+                yield Case(name, self.operator, model, feeds, None, entry.tolerance, threads=self.main)
 
     def gives_up(self, declined: int) -> bool:
         return not self.main and declined >= _PROBES
 
     def _model(self, variant: Variant, open_sizes: bool) -> bytes | None:
-        """None if this opset cannot say it."""
-        schema, inputs, attributes = (
-            onnx.defs.get_schema(self.operator, self.opset),
-            [*variant.inputs],
-            {**variant.attributes},
-        )
+        """The variant as a one-node model, or None if this opset cannot express it."""
+        schema = onnx.defs.get_schema(self.operator, self.opset)
+        inputs, attributes = list(variant.inputs), dict(variant.attributes)
         for name, position in NOW_INPUTS.get(self.operator, {}).items():
             if name in schema.attributes and position < len(inputs) and (given := inputs[position]) is not None:
                 if not isinstance(given, Constant):
                     return None
                 listed = schema.attributes[name].type == onnx.defs.OpSchema.AttrType.INTS
-                attributes[name], inputs[position] = given.array.tolist() if listed else given.array.item(), None
+                attributes[name] = given.array.tolist() if listed else given.array.item()
+                inputs[position] = None
         while inputs and inputs[-1] is None:
             inputs.pop()
         required = {name for name, attribute in schema.attributes.items() if attribute.required}
@@ -100,19 +99,22 @@ def _feeds(variant: Variant) -> Feeds:
 
 @cache
 def families() -> list[Family]:
-    """Every type in the newest opset, and the first type in each older one."""
+    """The families of all recipes: every type in the newest opset, and the first type in each older one."""
     history: dict[str, list[onnx.defs.OpSchema]] = {}
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: -each.since_version):
         if not schema.domain and schema.name in RECIPES:
             history.setdefault(schema.name, []).append(schema)
     found = []
-    for operator, schemas in sorted(history.items()):
-        for age, schema in enumerate(schemas):
-            formal = schema.inputs[RECIPES[operator][2]].type_str
-            allowed = next(
-                (c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == formal), [formal]
-            )
-            types = [name for name in TYPES.split() if f"tensor({name})" in allowed]
-            for i, name in enumerate(types[: 1 if age else None]):
-                found.append(Family(operator, schema.since_version, name, not age and not i))
+    for operator, (newest, *older) in sorted(history.items()):
+        for i, name in enumerate(_allowed_types(newest)):
+            found.append(Family(operator, newest.since_version, name, main=i == 0))
+        for schema in older:
+            found += [Family(operator, schema.since_version, name, main=False) for name in _allowed_types(schema)[:1]]
     return found
+
+
+def _allowed_types(schema: onnx.defs.OpSchema) -> list[str]:
+    """Those of TYPES that the schema allows for the input whose type its recipe varies."""
+    formal = schema.inputs[RECIPES[schema.name].typed_input].type_str
+    constraints = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    return [name for name in TYPES.split() if f"tensor({name})" in constraints.get(formal, [formal])]

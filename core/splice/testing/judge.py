@@ -17,11 +17,11 @@ class Tolerance:
     slack: float = 10
     """A value may be off by `slack` times its type's precision."""
     of_largest: bool = True
-    """Relative to the largest expected value, as suits sums. Otherwise to the value itself, or to 1 if smaller."""
+    """Whether errors are relative to the largest expected value, as suits sums, or else to the value itself or 1."""
     fixed: tuple[float, float] | None = None
-    """A relative and an absolute error that hold instead."""
+    """A relative and an absolute error that hold in place of `slack` and `of_largest`."""
     values: bool = True
-    """False for random results, of which only the types and shapes are known."""
+    """Whether values are compared. Of random results only the types and shapes are known."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,14 @@ class Difference:
 
 
 def difference(got: Any, want: Any, tolerance: Tolerance) -> Difference | None:
+    """The first way in which `got` differs from `want`, or None if they agree."""
     if isinstance(want, list | tuple):
         if not isinstance(got, list | tuple) or len(got) != len(want):
             return Difference("wrong type", f"a list of {len(want)} was expected")
-        found = (difference(a, b, tolerance) for a, b in zip(got, want, strict=True))
-        return next(
-            (Difference(d.kind, f"[{i}] " * (len(want) > 1) + d.detail) for i, d in enumerate(found) if d), None
-        )
+        for i, (actual, expected) in enumerate(zip(got, want, strict=True)):
+            if found := difference(actual, expected, tolerance):
+                return Difference(found.kind, f"[{i}] {found.detail}") if len(want) > 1 else found
+        return None
     if isinstance(want, dict):
         if not isinstance(got, dict) or got.keys() != want.keys():
             return Difference("wrong value", "the map has other keys")
@@ -48,7 +49,10 @@ def difference(got: Any, want: Any, tolerance: Tolerance) -> Difference | None:
         return Difference("wrong type", f"it is {got.dtype}, and should be {want.dtype}")
     if got.shape != want.shape:
         return Difference("wrong shape", f"it is {list(got.shape)}, and should be {list(want.shape)}")
-    if not tolerance.values or not (wrong := _wrong(np.asarray(got), want, tolerance)).any():
+    if not tolerance.values:
+        return None
+    wrong = _wrong(np.asarray(got), want, tolerance)
+    if not wrong.any():
         return None
     at = tuple(map(int, np.argwhere(wrong)[0]))
     detail = f"{wrong.sum()} of {wrong.size} values differ; at {list(at)} it is {got[at]!s}, and should be {want[at]!s}"  # type: ignore[index]
@@ -63,7 +67,8 @@ def _wrong(got: NDArray[Any], want: NDArray[Any], tolerance: Tolerance) -> NDArr
         actual, expected = got.astype(wide), want.astype(wide)
         if tolerance.fixed:
             rtol, atol = tolerance.fixed
-            rtol = max(rtol, 2**-6 * (want.dtype.name == "bfloat16"))  # As in onnx's own runner.
+            if want.dtype.name == "bfloat16":
+                rtol = max(rtol, 2**-6)  # As in onnx's own runner.
         else:
             rtol = atol = PRECISION.get(want.dtype.name, 0) * tolerance.slack
             if tolerance.of_largest:

@@ -65,8 +65,9 @@ def conform(
     with ExitStack() as stack:
         workers = []
         for _ in range(min(usable_cores(), MAX_WORKERS)):
-            workers.append(Worker((provider, dict(options or {}), plugins_file), timeout))
-            stack.callback(workers[-1].stop)
+            worker = Worker((provider, dict(options or {}), plugins_file), timeout)
+            stack.callback(worker.stop)
+            workers.append(worker)
         run = _Run(provider if isinstance(provider, str) else provider.name, workers, failures)
         if verdict := workers[0].wait_until_ready():
             run.record(PROVIDER, "starting it", verdict)
@@ -76,8 +77,12 @@ def conform(
 
 
 class _Run:
+    """One run of the kit. It has a thread for each worker, and all of them write to one report."""
+
     def __init__(self, name: str, workers: Sequence[Worker], failures: PathArgument | None) -> None:
-        self.report, self._folder, self._count = Report(name), failures, len(workers)
+        self.report = Report(name)
+        self._folder = failures
+        self._count = len(workers)
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in workers:
             self._idle.put(worker)
@@ -101,17 +106,24 @@ class _Run:
             jobs = deal(self._family, (family for family in families() if chosen(family.operator)))
             listed = [*standard_cases(), *own]
             known = {GRAPHS, DEVICE, *(each.operator for each in listed), *(each.operator for each in families())}
-            for name in sorted((wanted or set()) - known):
+            if unknown := (wanted or set()) - known:
+                name = min(unknown)
                 raise InvalidArgument(f"There are no cases for the operator {name!r}.{suggestion(name, known)}")
-            for job in jobs + deal(self._case, (c for c in listed if chosen(c.operator) and c.operator != GRAPHS)):
+            jobs += deal(self._case, (c for c in listed if chosen(c.operator) and c.operator != GRAPHS))
+            for job in jobs:
                 job.result()
-            claimed = set(self._compiled) if wanted is None or wanted - {GRAPHS, DEVICE} else None
-            jobs = deal(
-                partial(self._graph, claimed), [c for c in standard_cases() if c.operator == GRAPHS] * chosen(GRAPHS)
-            )
-            jobs += deal(self._case, [c for c in (*pattern_cases(), *own) if c.operator == GRAPHS] * chosen(GRAPHS))
-            jobs += deal(partial(self._random_graph, claimed), range(RANDOM_GRAPHS * chosen(GRAPHS)))
-            for job in jobs + deal(self._device, list(self._types.values()) * chosen(DEVICE)):
+
+            # The single nodes have shown which operators and types the provider takes, if any were asked for.
+            tried_nodes = wanted is None or bool(wanted - {GRAPHS, DEVICE})
+            claimed = set(self._compiled) if tried_nodes else None
+            jobs = []
+            if chosen(GRAPHS):
+                jobs += deal(partial(self._graph, claimed), [c for c in standard_cases() if c.operator == GRAPHS])
+                jobs += deal(self._case, [c for c in (*pattern_cases(), *own) if c.operator == GRAPHS])
+                jobs += deal(partial(self._random_graph, claimed), range(RANDOM_GRAPHS))
+            if chosen(DEVICE):
+                jobs += deal(self._device, list(self._types.values()))
+            for job in jobs:
                 job.result()
         finally:
             self._stopped = True
@@ -127,12 +139,16 @@ class _Run:
             if not claimed and family.gives_up(declined):
                 break
             kind = self._case(case)
-            declined, claimed = declined + (kind == DECLINED), claimed or kind != DECLINED
+            if kind == DECLINED:
+                declined += 1
+            else:
+                claimed = True
             if kind == PASSED:
                 with self._lock:
                     row = self.report._rows[family.operator]
-                    row.types[family.dtype.name], self._types[family.type] = None, family.dtype
+                    row.types[family.dtype.name] = None
                     row.opsets.add(family.opset)
+                    self._types[family.type] = family.dtype
 
     def _graph(self, claimed: set[str] | None, case: Case) -> None:
         used = {node.op_type for node in onnx.ModelProto.FromString(case.model).graph.node} - {"Constant"}
@@ -149,7 +165,11 @@ class _Run:
 
     def _device(self, dtype: np.dtype[Any]) -> None:
         d = Draw(dtype, 0, 0)
-        odd = [np.nan, np.inf, -np.inf, 1 / 3] if d.is_float else d.limits if d.is_integer else [1]
+        odd: Sequence[float] = [1]
+        if d.is_float:
+            odd = [np.nan, np.inf, -np.inf, 1 / 3]
+        elif d.is_integer:
+            odd = d.limits
         arrays = {"0-d": d(), "empty": d(2, 0), "large ragged": d(67, 1031), "special values": d.holding(odd, 3, 67)}
         for label, array in arrays.items():
             self._ask(DEVICE, f"round trip of {dtype.name}, {label}", try_device, array)
@@ -174,7 +194,8 @@ class _Run:
             failed = verdict.kind not in (PASSED, DECLINED, "skipped")
             self.report._rows[operator].counts["failed" if failed else verdict.kind] += 1
             self._compiled |= verdict.operators
-            self._deaths[operator] += verdict.kind in ("crash", "hang")
+            if verdict.kind in ("crash", "hang"):
+                self._deaths[operator] += 1
             if not failed:
                 return
             folder = None

@@ -11,7 +11,7 @@ import onnx
 from splice.contract import ProviderSpec
 from splice.testing.case import GRAPHS
 from splice.testing.kit import DEVICE, conform
-from splice.testing.report import Report
+from splice.testing.report import Failure, Report
 
 _REST = "(others)"
 
@@ -30,13 +30,14 @@ def conformance_tests(provider: str | ProviderSpec, **settings: Any) -> Callable
         except Exception as error:  # Every test gets it, without another attempt.
             return error
 
+    def row_of(failure: Failure) -> str:
+        return failure.operator if failure.operator in rows else _REST
+
     @pytest.mark.parametrize("operator", [*rows, _REST])
     def test(operator: str) -> None:
         if isinstance(report := outcome(), Exception):
             raise report
-        if failures := [
-            each for each in report.failures if operator == (each.operator if each.operator in rows else _REST)
-        ]:
+        if failures := [each for each in report.failures if row_of(each) == operator]:
             pytest.fail("\n".join(map(str, failures)), pytrace=False)
         if operator != _REST and not report.to_dict()["operators"].get(operator, {}).get("passed"):
             pytest.skip("not claimed")

@@ -22,7 +22,7 @@ class _NotAllowed(Exception):
 
 
 class RandomGraph:
-    """Nodes are tried on the reference as they are added, so the graph is valid for its feeds.
+    """A random model with its feeds. Each node is tried on the reference as it is added, so the model is valid.
 
     With few `operators` it may come out shorter than asked, or with no `model` at all.
     """
@@ -48,7 +48,8 @@ class RandomGraph:
         return options[int(self.rng.integers(len(options)))]
 
     def constant(self, array: NDArray[Any]) -> str:
-        self.weights[name := f"w{len(self.weights)}"] = array
+        name = f"w{len(self.weights)}"
+        self.weights[name] = array
         return name
 
     def weight(self, *shape: int, scale: float = 1) -> str:
@@ -60,13 +61,19 @@ class RandomGraph:
         name = f"v{len(self.lines)}"
         line = f"{name} = {op}({', '.join(inputs)})"
         feeds = {each: (self.values | self.weights)[each] for each in inputs}
-        ((self.values[name],),) = reference(from_text(line, feeds, [name], {}, False), [feeds])
+        (results,) = reference(from_text(line, feeds, [name], {}, False), [feeds])
+        self.values[name] = results[0]
         self.lines.append(line)
         return name
 
 
 def _ints(*values: int) -> NDArray[np.int64]:
     return np.array(values, np.int64)
+
+
+def _optional(g: RandomGraph, name: str) -> list[str]:
+    """An optional input, given half of the time."""
+    return g.pick([[], [name]])
 
 
 def _unary(g: RandomGraph, x: str, shape: Shape) -> None:
@@ -92,7 +99,7 @@ def _conv(g: RandomGraph, x: str, shape: Shape) -> None:
         filters = group * (g.pick([1, 2, 5]) if group > 1 else g.pick([3, 16, 21, 40, 72]))
         kernel, attributes = _window(g, shape[2:])
         weights = g.weight(filters, shape[1] // group, *kernel, scale=(group / shape[1] / np.prod(kernel)) ** 0.5)
-        g.add(f"Conv<group = {group}, {attributes}>", x, weights, *[g.weight(filters)] * g.pick([0, 1]))
+        g.add(f"Conv<group = {group}, {attributes}>", x, weights, *_optional(g, g.weight(filters)))
 
 
 def _pool(g: RandomGraph, x: str, shape: Shape) -> None:
@@ -114,7 +121,8 @@ def _statistic(g: RandomGraph, x: str, shape: Shape) -> None:
         axes = g.rng.permutation(len(shape))[: g.rng.integers(1, 3)]
         op = g.pick(["Softmax", "LogSoftmax", "LayerNormalization", "ReduceMean", "ReduceMax", "ReduceSum"])
         if op.startswith("Reduce"):
-            reduced = g.add(f"{op}<keepdims = {(keep := g.pick([0, 1, 1]))}>", x, g.constant(_ints(*axes)))
+            keep = g.pick([0, 1, 1])
+            reduced = g.add(f"{op}<keepdims = {keep}>", x, g.constant(_ints(*axes)))
             if keep and g.rng.random() < 0.7:
                 g.add("Sub", x, reduced)
         elif op == "LayerNormalization":
@@ -134,12 +142,9 @@ def _move(g: RandomGraph, x: str, shape: Shape) -> None:
             dims = [[0] * axis + [-1], [-1, *shape[axis:]], [*shape[:axis], 1, *shape[axis:]], list(shape[::-1])]
             g.add("Reshape", x, g.constant(_ints(*g.pick(dims))))
         case 2:
-            start, end, step = g.pick([(shape[axis] // 2, 99, 1), (0, 2**63 - 1, 2), (-1, -(2**63), -1), (-2, 99, 1)])
-            g.add(
-                "Slice",
-                x,
-                *(g.constant(_ints(value)) for value in (start, end + shape[axis] * (end == 99), axis, step)),
-            )
+            middle, beyond = shape[axis] // 2, shape[axis] + 99
+            start, end, step = g.pick([(middle, beyond, 1), (0, 2**63 - 1, 2), (-1, -(2**63), -1), (-2, beyond, 1)])
+            g.add("Slice", x, *(g.constant(_ints(value)) for value in (start, end, axis, step)))
         case 3:
             indices = g.rng.integers(-shape[axis], shape[axis], g.pick([(), (1,), (4,), (2, 3)]))
             g.add(f"Gather<axis = {axis}>", x, g.constant(indices))
@@ -168,8 +173,9 @@ def _stretch(g: RandomGraph, x: str, shape: Shape) -> None:
             g.add(f'Resize<mode = "{g.pick(["nearest", "nearest", "linear"])}">', x, roi, g.constant(scales))
         case 1:
             kernel, strides = ([g.pick([1, 2, 2, 3]) for _ in range(rank)] for _ in range(2))
-            weights = g.weight(shape[1], filters := g.pick([1, 5, 16]), *kernel, scale=shape[1] ** -0.5)
-            g.add(f"ConvTranspose<strides = {strides}>", x, weights, *[g.weight(filters)] * g.pick([0, 1]))
+            filters = g.pick([1, 5, 16])
+            weights = g.weight(shape[1], filters, *kernel, scale=shape[1] ** -0.5)
+            g.add(f"ConvTranspose<strides = {strides}>", x, weights, *_optional(g, g.weight(filters)))
         case 2:
             pads = [int(g.rng.integers(min(size, 3))) for size in shape * 2]
             g.add(f'Pad<mode = "{g.pick(["constant", "edge", "reflect"])}">', x, g.constant(_ints(*pads)))

@@ -13,10 +13,12 @@ MAX_SHOWN = 5  # Failures per operator.
 
 @dataclass(frozen=True)
 class Failure:
+    """A case that the provider failed, and how."""
+
     operator: str
     case: str
     kind: str
-    """wrong value, wrong shape, wrong type, error, changed input, reused output, changed graph, kept state,
+    """One of: wrong value, wrong shape, wrong type, error, changed input, reused output, changed graph, kept state,
     strided input, unsafe in threads, device, crash, hang, bad case or nothing claimed."""
     detail: str
     saved: str | None = None
@@ -37,7 +39,7 @@ _COLUMNS = ("passed", "failed", "declined", "skipped")
 
 
 class Report:
-    """Print it, or take `to_dict()`."""
+    """The counts of cases by operator, and the failures. Print it, or take `to_dict()`."""
 
     def __init__(self, provider: str) -> None:
         self.provider = provider
@@ -46,9 +48,11 @@ class Report:
 
     @property
     def passed(self) -> bool:
+        """Whether no case failed. A declined case is no failure."""
         return not self.failures
 
     def to_dict(self) -> dict[str, Any]:
+        """The whole report as plain data, as `splice conform --json` writes it."""
         operators = {
             name: {**{c: row.counts[c] for c in _COLUMNS}, "types": list(row.types), "opsets": sorted(row.opsets)}
             for name, row in sorted(self._rows.items())

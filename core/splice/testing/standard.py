@@ -35,6 +35,7 @@ DISPUTED = {
 
 @cache
 def standard_cases() -> list[Case]:
+    """onnx's node cases, each followed by its form with constants if it has one. Making them takes seconds."""
     from onnx.backend.test.loader import load_model_tests
 
     with warnings.catch_warnings():
@@ -44,7 +45,8 @@ def standard_cases() -> list[Case]:
     for each in found:
         if each.model is None or each.data_sets is None:
             continue
-        names, kinds = [info.name for info in each.model.graph.input], {node.op_type for node in each.model.graph.node}
+        names = [info.name for info in each.model.graph.input]
+        kinds = {node.op_type for node in each.model.graph.node}
         random = not kinds.isdisjoint(RANDOM) and ("Dropout" not in kinds or "training" in each.name)
         case = Case(
             each.name,
@@ -60,8 +62,11 @@ def standard_cases() -> list[Case]:
 
 
 def _with_constants(case: Case, original: onnx.ModelProto) -> Iterator[Case]:
-    """Real models have weights and sizes as constants, and many providers take only those."""
-    (feeds, *_), graph = case.feeds, original.graph
+    """A one-node case with all its inputs but the first as constants.
+
+    Real models have weights and sizes as constants, and many providers take only those.
+    """
+    feeds, graph = case.feeds[0], original.graph
     rest = list(graph.input)[1:]
     if len(graph.node) == 1 and rest and all(info.type.HasField("tensor_type") for info in rest):
         model = onnx.ModelProto.FromString(case.model)

@@ -28,13 +28,15 @@ THREADS, RUNS_PER_THREAD = 4, 6
 
 @dataclass(frozen=True)
 class Verdict:
+    """What came of one case."""
+
     kind: str
     """PASSED, DECLINED, or the kind of fault."""
     detail: str = ""
     operators: frozenset[str] = frozenset()
-    """Those that the provider was given to compile."""
+    """The operators that the provider was given to compile."""
     expected: Sequence[Sequence[Any]] = ()
-    """After a fault."""
+    """The right outputs for each set of feeds. They are given only after a fault."""
 
 
 class _Trial:
@@ -61,14 +63,18 @@ class _Trial:
         return results
 
     def hold(self, session: InferenceSession, watch: Watch) -> None:
-        """Raises at the first fault. Each check presumes those before it, so that the reason given is the real one."""
+        """Hold the provider to the contract, and raise at the first fault.
+
+        Each check presumes those before it, so that the reason given is the real one.
+        """
         self.expected = self.expected or reference(self.case.model, self.case.feeds)
         for which in range(len(self.case.feeds)):
             if found := self.wrong(self.run(session, which), which):
-                if which and not self.wrong(self.run(self.open()[0], which), which):
+                if which > 0 and not self.wrong(self.run(self.open()[0], which), which):
                     raise Breach("kept state", f"a second run is wrong, where a new session is right: {found.detail}")
                 raise Breach(found.kind, found.detail)
-        if found := self.wrong(results := self.run(session, 0), 0):
+        results = self.run(session, 0)
+        if found := self.wrong(results, 0):
             raise Breach("kept state", f"the same feeds gave another result the second time: {found.detail}")
         watch.forget_results()
         _scribble(results)
@@ -106,6 +112,7 @@ class _Trial:
 
 
 def _scribble(value: Any) -> None:
+    """Change every element in place."""
     if isinstance(value, list):
         for item in value:
             _scribble(item)
@@ -134,18 +141,21 @@ def try_case(case: Case, spec: ProviderSpec, options: dict[str, Any]) -> Verdict
 def try_device(array: Any, spec: ProviderSpec, options: dict[str, Any]) -> Verdict:
     member = start(spec, options)
     try:
-        if (device := member.device) == HOST:
+        device = member.device
+        if device == HOST:
             return Verdict(DECLINED)
         for source in (array.copy(), strided(array)):
             source.flags.writeable = False
             tensor = device.upload(source)
             for _ in range(2):
-                if found := difference(copied := device.download(tensor), array, Tolerance(slack=0)):
+                copied = device.download(tensor)
+                if found := difference(copied, array, Tolerance(slack=0)):
                     return Verdict(
                         "device", f"a round trip changed the tensor, or a download shares it: {found.detail}"
                     )
-                if copied.flags.owndata and copied.flags.writeable:  # The core hands such an array to the caller.
-                    _scribble(copied if copied.flags.c_contiguous else None)
+                goes_to_caller = copied.flags.owndata and copied.flags.writeable  # The core does not copy it.
+                if goes_to_caller and copied.flags.c_contiguous:
+                    _scribble(copied)
         return Verdict(PASSED)
     except Exception as error:
         return Verdict("device", f"{type(error).__name__}: {error}")

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx_ir import Node
@@ -20,24 +20,37 @@ _SAME = Tolerance(slack=0)
 
 
 class Breach(SpliceError):
+    """The provider broke the contract. `kind` is that of the failure."""
+
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(detail)
         self.kind = kind
 
 
 class Declined(SpliceError):
-    pass
+    """The provider declined the case's operator."""
+
+
+class _Results(NamedTuple):
+    """A kernel's outputs, and copies of what they held when it returned them."""
+
+    tensors: list[Any]
+    contents: list[Any]
 
 
 class Watch:
-    """Serves one session. While `strided`, arrays arrive as other providers may leave them."""
+    """A provider that wraps another, for one session, and checks each of its calls.
+
+    While `strided`, arrays arrive as other providers may leave them.
+    """
 
     def __init__(self, spec: ProviderSpec, options: dict[str, Any], whole: str) -> None:
         """`whole` is an operator that counts as declined even if the nodes of its function are claimed."""
         self._spec, self._options, self._whole = spec, options, whole
         self.strided, self.checking = False, True
         self.operators: set[str] = set()
-        self._results: list[list[Any]] = []
+        self._last_results: dict[object, _Results] = {}
+        """Those of each kernel's last run."""
 
     def spec(self) -> ProviderSpec:
         self._member: Member = start(self._spec, self._options)
@@ -46,9 +59,8 @@ class Watch:
         return replace(self._spec, create=lambda: self)
 
     def forget_results(self) -> None:
-        """Before the caller changes them, as is its right."""
-        for last in self._results:
-            last.clear()
+        """Stop watching the last run's results, before the caller changes them, as is its right."""
+        self._last_results.clear()
 
     def close(self) -> None:
         self._member.close()
@@ -65,26 +77,27 @@ class Watch:
             kernel = self._member.provider.compile(partition, ctx)
         self.operators.update(node.op_type for node in partition.nodes)
         hosted = {value for claim in partition.claims for value in claim.on_host}
-        before, after = (
-            [HOST if v in hosted else self.own_device for v in vs] for vs in (partition.inputs, partition.outputs)
-        )
-        last: list[Any] = []
-        self._results.append(last)
+        input_devices = [HOST if value in hosted else self.own_device for value in partition.inputs]
+        output_devices = [HOST if value in hosted else self.own_device for value in partition.outputs]
+        key = object()
 
         def watched(given: Sequence[Any]) -> Sequence[Any]:
             if not self.checking:
                 return kernel(given)
-            fixed = [ctx.constant(value) is not None for value in partition.inputs]
-            inputs = [x if c or d != HOST else self._handed(x) for x, d, c in zip(given, before, fixed, strict=True)]
-            seen = _contents(inputs, before)
+            inputs = [
+                self._handed(x) if device == HOST and ctx.constant(value) is None else x
+                for x, value, device in zip(given, partition.inputs, input_devices, strict=True)
+            ]
+            seen = _contents(inputs, input_devices)
             with _unchanged(partition.nodes, ctx, "a kernel"):
                 outputs = kernel(inputs)
-            if found := difference(_contents(inputs, before), seen, _SAME):
+            if found := difference(_contents(inputs, input_devices), seen, _SAME):
                 raise Breach("changed input", f"the kernel wrote to its input: {found.detail}")
-            if last and difference(_contents(last[0], after), last[1], _SAME):
+            last = self._last_results.get(key)
+            if last and difference(_contents(last.tensors, output_devices), last.contents, _SAME):
                 raise Breach("reused output", "a run overwrote a result of the run before")
-            if isinstance(outputs, list | tuple) and len(outputs) == len(after):
-                last[:] = list(outputs), _contents(outputs, after)
+            if isinstance(outputs, list | tuple) and len(outputs) == len(output_devices):
+                self._last_results[key] = _Results(list(outputs), _contents(outputs, output_devices))
             return outputs
 
         return watched
@@ -96,7 +109,7 @@ class Watch:
 
 
 def strided(array: Any) -> Any:
-    """The same values, column-major, backwards and with gaps."""
+    """A copy of the array that is column-major, runs backwards and has gaps."""
     if not array.ndim:
         return array.copy()
     view = np.zeros([2 * size for size in array.shape], array.dtype, order="F")[(slice(None, None, -2),) * array.ndim]

@@ -19,13 +19,15 @@ from splice.plugins.lineup import resolve, start
 from splice.plugins.registry import Registry
 from splice.testing.trial import Verdict
 
-MIN_START = 120  # Seconds that importing and starting a provider may take.
+START_SECONDS = 120  # Importing and starting a provider may take this long, however short the timeout.
 Check = Callable[[Any, ProviderSpec, dict[str, Any]], Verdict]
 Subject = tuple[str | ProviderSpec, dict[str, Any], Any]
 """A provider, its options and the plugins file."""
 
 
 class Worker:
+    """A process that answers one check at a time. It is started again after a crash or a hang."""
+
     def __init__(self, subject: Subject, timeout: float) -> None:
         self._subject, self._timeout = subject, timeout
         self._start()
@@ -40,13 +42,17 @@ class Worker:
         self._ready = False
 
     def wait_until_ready(self) -> Verdict | None:
-        """Raises if the provider does not exist or refuses its options, and tells if it died."""
-        if not self._ready:
-            if isinstance(answer := self._receive(max(self._timeout, MIN_START)), SpliceError):
-                raise answer
-            self._ready = answer is None
-            return answer
-        return None
+        """Wait for the provider to start, and return a verdict only if it crashed or hung.
+
+        It raises if the provider does not exist or refuses its options.
+        """
+        if self._ready:
+            return None
+        answer = self._receive(max(self._timeout, START_SECONDS))
+        if isinstance(answer, SpliceError):
+            raise answer
+        self._ready = answer is None
+        return answer
 
     def ask(self, check: Check, item: Any) -> Verdict:
         if self._process.exitcode is not None:
@@ -71,9 +77,8 @@ class Worker:
         except (EOFError, ConnectionError):
             self._process.join(5)
             code = self._process.exitcode or 0
-            verdict = Verdict(
-                "crash", f"the process ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}"
-            )
+            ending = signal.Signals(-code).name if code < 0 else f"status {code}"
+            verdict = Verdict("crash", f"the process ended with {ending}")
         self.stop()
         return verdict
 

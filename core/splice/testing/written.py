@@ -45,7 +45,7 @@ _PATTERNS: dict[str, tuple[Mapping[str, tuple[int, ...]], str]] = {
 def from_text(
     text: str, feeds: Feeds, outputs: Sequence[str], weights: Mapping[str, NDArray[Any]], open_sizes: bool
 ) -> bytes:
-    """`text` holds nodes in ONNX's syntax. Weights that it does not use are left out."""
+    """A model of the nodes in `text`, which is in ONNX's syntax. Weights that it does not use are left out."""
     graph = onnx.parser.parse_graph(f"graph () => () {{ {text} }}")
     used = {name for node in graph.node for name in node.input}
     graph.input.extend(declared(feeds, open_sizes))
@@ -65,7 +65,7 @@ def pattern_cases() -> Iterator[Case]:
     weights = {name: np.asarray(value, np.float32) for name, value in numbers.items()} | {"last": np.array([-1])}
     for name, (shapes, text) in _PATTERNS.items():
         feeds = [{key: rng.standard_normal(shape, np.float32) for key, shape in shapes.items()} for _ in range(2)]
-        inner = re.findall(r"\b([a-h]) = ", text)
-        for exposed in (None, *inner):
-            model = from_text(text, feeds[0], ["y", *filter(None, [exposed])], weights, False)
-            yield Case(f"{name}, {exposed} exposed" if exposed else name, GRAPHS, model, feeds, threads=not exposed)
+        yield Case(name, GRAPHS, from_text(text, feeds[0], ["y"], weights, False), feeds, threads=True)
+        for inner in re.findall(r"\b([a-h]) = ", text):
+            model = from_text(text, feeds[0], ["y", inner], weights, False)
+            yield Case(f"{name}, {inner} exposed", GRAPHS, model, feeds)

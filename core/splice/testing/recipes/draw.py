@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -33,6 +33,8 @@ def ints(*values: int) -> Constant:
 
 @dataclass(frozen=True)
 class Variant:
+    """The inputs and attributes of one node. An array is fed, and None is an input left out."""
+
     label: str
     inputs: Sequence[Array | Constant | None]
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -52,19 +54,19 @@ class Draw:
         if self.dtype == bool:
             return np.asarray(self.rng.random(shape) < 0.5)
         if self.is_integer:
-            least = int(np.ceil(max(low, 0) if self.dtype.kind == "u" else low))
-            return np.asarray(self.rng.integers(least, int(high) + 1, shape)).astype(self.dtype)
+            lowest = int(np.ceil(max(low, 0) if self.dtype.kind == "u" else low))
+            return np.asarray(self.rng.integers(lowest, int(high) + 1, shape)).astype(self.dtype)
         return np.asarray(self.rng.uniform(low, high, shape)).astype(self.dtype)
 
     def indices(self, size: int, *shape: int, negative: bool = False) -> Array:
-        return np.asarray(self.rng.integers(-size * negative, size, shape))
+        return np.asarray(self.rng.integers(-size if negative else 0, size, shape))
 
     def of(self, *values: float) -> Array:
         with np.errstate(over="ignore"):
             return np.array(values, None if self.is_float else self.dtype).astype(self.dtype)
 
     def holding(self, values: Sequence[float], *shape: int, low: float = -3, high: float = 3) -> Array:
-        """With `values` at the start, in the middle and at the end."""
+        """A random tensor with `values` at its start, in its middle and at its end."""
         x = self(*shape, low=low, high=high)
         for start in (0, x.size // 2, x.size - len(values)):
             x.flat[start : start + len(values)] = self.of(*values)
@@ -78,13 +80,22 @@ class Draw:
 
 Recipe = Callable[[Draw], Iterator[Variant]]
 Function = TypeVar("Function", bound=Recipe)
-RECIPES: dict[str, tuple[Recipe, Tolerance, int]] = {}
-"""By operator. The number is that of the input whose type is varied."""
+
+
+class Entry(NamedTuple):
+    recipe: Recipe
+    tolerance: Tolerance
+    typed_input: int
+    """The position of the input whose type is varied."""
+
+
+RECIPES: dict[str, Entry] = {}
+"""The recipe of each operator."""
 
 
 def recipe(*operators: str, tolerance: Tolerance = ELEMENTWISE, typed: int = 0) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        RECIPES.update(dict.fromkeys(operators, (function, tolerance, typed)))
+        RECIPES.update(dict.fromkeys(operators, Entry(function, tolerance, typed)))
         return function
 
     return register

@@ -129,10 +129,11 @@ def _mod(d: Draw) -> Iterator[Variant]:
 @recipe("BitwiseAnd", "BitwiseOr", "BitwiseXor")
 def _comparison(d: Draw, since: int = 7) -> Iterator[Variant]:
     yield from (*_pairs(d, since=since), *_special(d))
-    yield Variant("ties", [x := d(*RAGGED), x.copy()])
+    x = d(*RAGGED)
+    yield Variant("ties", [x, x.copy()])
     if d.is_integer:
-        least, most = d.limits
-        yield _extreme(d, [most, most - 1, least, least + 1, most], [most - 1, most, least + 1, least, least])
+        low, high = d.limits
+        yield _extreme(d, [high, high - 1, low, low + 1, high], [high - 1, high, low + 1, low, low])
 
 
 @recipe("Max", "Min", "Sum", "Mean")
@@ -146,7 +147,8 @@ def _variadic(d: Draw) -> Iterator[Variant]:
 def _pow(d: Draw) -> Iterator[Variant]:
     for label, (left, right) in ({label: (shape, shape) for label, shape in _SHAPES.items()} | _BROADCASTS).items():
         yield Variant(label, [d(*left, low=0.5), d(*right, low=0)], since=7 if left != right else 1)
-    for exponent in (2, 3, 0, *(0.5, -1) * d.is_float):
+    exponents = (2, 3, 0, 0.5, -1) if d.is_float else (2, 3, 0)
+    for exponent in exponents:
         yield Variant(f"constant exponent {exponent}", [d(*RAGGED), Constant(d.of(exponent).reshape(()))], since=7)
     if d.is_float:
         yield Variant("NaN", [d.holding([nan], *RAGGED, low=0.5), d(*RAGGED)])

@@ -33,14 +33,12 @@ def _reduction(
         yield Variant("NaN", [d.holding([nan], 19, 5, low=low, high=high), ints(1)])
         yield Variant("infinity", [d.holding([inf], 19, 5, low=low, high=high), ints(1)])
     elif d.is_integer and extremes:
-        yield Variant(
-            "extreme integers",
-            [d.of(*(d.limits[i] + k for i, k in ((1, 0), (1, -1), (0, 1), (0, 0)))).reshape(2, 2), ints(1)],
-        )
+        lowest, highest = d.limits
+        yield Variant("extreme integers", [d.of(highest, highest - 1, lowest + 1, lowest).reshape(2, 2), ints(1)])
 
 
 def _of_floats(d: Draw, low: float = -3) -> Iterator[Variant]:
-    """The standard does not say how an integer's root or logarithm is rounded."""
+    """A reduction's variants for floats. The standard does not say how an integer's root or logarithm is rounded."""
     return _reduction(d, low) if d.is_float else iter(())
 
 
@@ -225,8 +223,9 @@ def _resize(d: Draw) -> Iterator[Variant]:
         return [factors] if d.opset < 11 else [Constant(np.zeros(0, np.float32)), factors]
 
     yield Variant("doubling", [d(2, 19, 5, 7), *by(2, 2)])
+    modes = ("nearest", "linear", "cubic") if d.is_float else ("nearest",)
     for mapping in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"):
-        for mode in ("nearest", "linear", "cubic")[: 3 if d.is_float else 1]:
+        for mode in modes:
             settings = {"mode": mode, "coordinate_transformation_mode": mapping}
             yield Variant(f"{mode}, {mapping}", [d(1, 3, 6, 8), *by(2.5, 0.75)], settings)
     yield Variant("sizes", [d(1, 3, 5, 7), None, None, ints(1, 3, 15, 14)], {"nearest_mode": "floor"}, since=13)
@@ -243,18 +242,19 @@ def _recurrent(d: Draw, gates: int, states: int) -> Iterator[Variant]:
     yield Variant("linear before reset", [d(4, 3, 5), *weights], {**settings, "linear_before_reset": 1}, 7)
 
 
-for _name, _gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
-    recipe(_name, tolerance=SUMS)(partial(_recurrent, gates=_gates, states=1 + (_gates == 4)))
+recipe("RNN", tolerance=SUMS)(partial(_recurrent, gates=1, states=1))
+recipe("GRU", tolerance=SUMS)(partial(_recurrent, gates=3, states=1))
+recipe("LSTM", tolerance=SUMS)(partial(_recurrent, gates=4, states=2))
 
 
 @recipe("MatMulInteger")
 def _integer_product(d: Draw) -> Iterator[Variant]:
-    least, most = d.limits
+    low, high = d.limits
     for label, (m, k, n) in (("small", (3, 5, 2)), ("large ragged", (37, 259, 77)), ("one row", (1, 67, 35))):
         weights = d.rng.integers(-128, 128, (k, n)).astype(np.int8)
-        yield Variant(label, [d(m, k, low=least, high=most), Constant(weights), d(low=least, high=most)])
-    yield Variant("extreme integers", [d(5, 67, low=most, high=most), Constant(np.full((67, 19), -128, np.int8))])
-    yield Variant("zero points by column", [d(5, 67), Constant(d(67, 19, low=least, high=most)), d(), Constant(d(19))])
+        yield Variant(label, [d(m, k, low=low, high=high), Constant(weights), d(low=low, high=high)])
+    yield Variant("extreme integers", [d(5, 67, low=high, high=high), Constant(np.full((67, 19), -128, np.int8))])
+    yield Variant("zero points by column", [d(5, 67), Constant(d(67, 19, low=low, high=high)), d(), Constant(d(19))])
 
 
 @recipe("QuantizeLinear")

@@ -15,7 +15,7 @@ _END = 2**63 - 1
 
 
 def _awkward(d: Draw, *shape: int) -> Array:
-    """With the values that do not survive a trip through another type."""
+    """A random tensor that holds the values that do not survive a trip through another type."""
     if d.dtype == bool:
         return d(*shape)
     return d.holding([nan, inf, -inf] if d.is_float else [*d.limits, d.limits[1] - 1], *shape)
