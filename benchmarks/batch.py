@@ -23,7 +23,7 @@ from splice.batch import score
 
 
 def write_rows(path: Path, count: int) -> None:
-    """Of 8 to 64 tokens, in one row group."""
+    """Write `count` rows of 8 to 64 tokens, in one row group."""
     rng = np.random.default_rng(0)
     ids = [rng.integers(1000, 30_000, size) for size in rng.integers(8, 65, count)]
     ones, zeros = list(map(np.ones_like, ids)), list(map(np.zeros_like, ids))
@@ -43,12 +43,14 @@ def peak_mib(model: str, rows: Path) -> float:
 
 
 def batches_of(model: str, rows: Path) -> list[dict[str, np.ndarray]]:
-    """As `score` forms them, without its trial runs at the start."""
+    """The batches that `score` forms, without its trial runs at the start."""
     with patch.object(splice.InferenceSession, "run", autospec=True, side_effect=splice.InferenceSession.run) as run:
         scored(model, rows)
-    batches = [call.args[2] for call in run.call_args_list][::-1]
-    counts = np.cumsum([len(feeds["input_ids"]) for feeds in batches])
-    return batches[: np.sum(counts <= pq.read_metadata(rows).num_rows)][::-1]
+    batches = [call.args[2] for call in run.call_args_list]
+    trial_rows = sum(len(feeds["input_ids"]) for feeds in batches) - pq.read_metadata(rows).num_rows
+    while trial_rows > 0:
+        trial_rows -= len(batches.pop(0)["input_ids"])
+    return batches
 
 
 def bare(session: splice.InferenceSession, batches: list[dict[str, np.ndarray]]) -> float:
@@ -66,8 +68,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     model = arguments.model
     with tempfile.TemporaryDirectory() as folder:
+        rows = Path(folder, "rows.parquet")
         for count in (arguments.rows // 10, arguments.rows):
-            write_rows(rows := Path(folder, "rows.parquet"), count)
+            write_rows(rows, count)
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 print(f"{count:,} rows: {process.submit(peak_mib, model, rows).result():.0f} MiB", flush=True)
         batches, session = batches_of(model, rows), splice.InferenceSession(model)

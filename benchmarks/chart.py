@@ -9,11 +9,13 @@ from xml.sax.saxutils import escape
 DOCS = Path(__file__).parents[1] / "docs"
 ROW = re.compile(r"^\| ?([^|]*) \| ([12]) \|[^|]*\|[^|]*\|[^|]*\| ([\d.]+) \| ([\d.]*) ?\|$", re.MULTILINE)
 COLOURS = {"onnxruntime": "#1f6fb2", "OpenVINO": "#d9822b"}
-ONE, PER_DOUBLING, TOP, LINE = 350, 170, 64, 24
+# In pixels.
+X_OF_ONE, PER_DOUBLING = 350, 170
+TOP, LINE = 64, 24
 
 
 def x_of(ratio: float) -> float:
-    return round(ONE + PER_DOUBLING * math.log2(ratio), 1)
+    return round(X_OF_ONE + PER_DOUBLING * math.log2(ratio), 1)
 
 
 def dot(x: float, y: float, colour: str, threads: str) -> str:
@@ -28,7 +30,8 @@ def shapes(rows: list[tuple[str, ...]]) -> Iterator[str]:
     yield '<text x="10" y="20" font-weight="bold">Splice\'s speed over each peer\'s</text>'
     for i, (peer, threads) in enumerate((peer, threads) for peer in COLOURS for threads in "12"):
         yield dot(16 + 190 * i, 40, COLOURS[peer], threads)
-        yield f'<text x="{26 + 190 * i}" y="44">{peer}, {threads} thread{"s" * (threads == "2")}</text>'
+        noun = "thread" if threads == "1" else "threads"
+        yield f'<text x="{26 + 190 * i}" y="44">{peer}, {threads} {noun}</text>'
     for ratio in (0.8, 1, 1.25, 1.5, 2, 3, 4, 6):
         yield f'<path d="M{x_of(ratio)} {TOP - 8}V{bottom}" stroke="{"black" if ratio == 1 else "#ddd"}"/>'
         yield f'<text x="{x_of(ratio)}" y="{bottom + 18}" text-anchor="middle">{ratio}x</text>'

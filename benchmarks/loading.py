@@ -17,7 +17,7 @@ SIZES = 10_000, 100_000
 
 
 def layers(i: int, _: int) -> NodeProto:
-    """Each product has its own weights."""
+    """A node of a stack of dense layers, in which each product has its own weights."""
     kind, others = [("Add", ["w0"]), ("Relu", []), ("MatMul", [f"w{i}"]), ("Mul", ["v0"])][i % 4]
     return helper.make_node(kind, [f"v{i}", *others], [f"v{i + 1}"])
 
@@ -31,13 +31,13 @@ def views(i: int, _: int) -> NodeProto:
 
 
 def wide(i: int, count: int) -> NodeProto:
-    """The first half's results all live until the second half."""
+    """A node of a graph in which the first half's results all live until the second half."""
     kind, inputs = ("Softmax", [f"v{i}"]) if i < count // 2 else ("Add", [f"v{i}", f"v{count - i}"])
     return helper.make_node(kind, inputs, [f"v{i + 1}"])
 
 
 def alternating(i: int, _: int) -> NodeProto:
-    """The fused provider leaves Atan to numpy, so each node is a partition."""
+    """A node of a chain in which each node is a partition, since the fused provider leaves Atan to numpy."""
     return helper.make_node("Atan" if i % 2 else "Relu", [f"v{i}"], [f"v{i + 1}"])
 
 

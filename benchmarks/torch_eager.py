@@ -30,6 +30,11 @@ def modules() -> dict[str, tuple[nn.Module, torch.Tensor]]:
     }
 
 
+@torch.no_grad()
+def eager_run(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    return module(x)
+
+
 def bound_run(model: bytes, x: torch.Tensor, **options: object) -> Callable[[], object]:
     session = splice.InferenceSession(model, providers=[("torch", {"device": str(x.device), **options})])
     binding = session.io_binding()
@@ -41,11 +46,10 @@ def bound_run(model: bytes, x: torch.Tensor, **options: object) -> Callable[[], 
 def main(device: str) -> None:
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     for name, (module, x) in modules().items():
-        torch.onnx.export(
-            module.eval(), (x,), file := io.BytesIO(), input_names=["x"], output_names=["y"], dynamo=False
-        )
+        file = io.BytesIO()
+        torch.onnx.export(module.eval(), (x,), file, input_names=["x"], output_names=["y"], dynamo=False)
         module, x = module.to(device), x.to(device)
-        runs = {"eager": torch.no_grad()(partial(module.__call__, x).__call__), "splice": bound_run(file.getvalue(), x)}
+        runs = {"eager": partial(eager_run, module, x), "splice": bound_run(file.getvalue(), x)}
         if x.is_cuda:
             runs["splice with CUDA graphs"] = bound_run(file.getvalue(), x, cuda_graphs=True)
         times: dict[str, list[float]] = {engine: [] for engine in runs}

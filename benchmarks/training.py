@@ -19,7 +19,6 @@ from transformers import AutoModel, AutoModelForImageClassification
 from splice.training import TrainingSession
 
 Step = Callable[[], float]
-rng = np.random.default_rng(0)
 
 
 def native(module: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
@@ -27,7 +26,8 @@ def native(module: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
 
     def step() -> float:
         optimizer.zero_grad()
-        (value := loss()).backward()
+        value = loss()
+        value.backward()
         optimizer.step()
         return value.item()
 
@@ -35,7 +35,8 @@ def native(module: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
 
 
 def minilm(device: str, rows: int, tokens: int) -> tuple[Step, Step]:
-    """Every weight. The export has no Dropout, so the module's is off too."""
+    """Splice's step and torch's, which train every weight. The export has no Dropout, so the module's is off too."""
+    rng = np.random.default_rng(0)
     ids, labels = rng.integers(1000, 30000, (rows, tokens)), rng.standard_normal((rows, tokens, 384), np.float32)
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
@@ -50,7 +51,8 @@ def minilm(device: str, rows: int, tokens: int) -> tuple[Step, Step]:
 
 
 def resnet50(path: str, device: str, rows: int) -> tuple[Step, Step]:
-    """The head alone. The frozen layers keep their statistics in both."""
+    """Splice's step and torch's, which train the head alone. The frozen layers keep their statistics in both."""
+    rng = np.random.default_rng(0)
     x, labels = rng.standard_normal((rows, 3, 224, 224), np.float32), rng.integers(1000, size=rows)
     session = TrainingSession(path, "cross_entropy", "adamw", 1e-5, ["*classifier*"], device)
     (port,) = session.get_inputs()

@@ -45,7 +45,7 @@ class Accelerator:
         self._addresses = itertools.count()
 
     def write(self, array: np.ndarray) -> Handle:
-        """Arrays may arrive read-only and with any strides."""
+        """Copy an array to the device. It may arrive read-only and with any strides."""
         handle = Handle(next(self._addresses))
         self._memory[handle.address] = np.array(array, order="C")
         weakref.finalize(handle, self._memory.pop, handle.address)  # Splice drops a handle after its last use.
@@ -57,7 +57,7 @@ class Accelerator:
     def launch(
         self, program: Sequence[Instruction], arguments: Sequence[Handle], results: Sequence[int]
     ) -> list[Handle]:
-        """The arguments fill the first registers, and each instruction fills the next."""
+        """Run a program. The arguments fill the first registers, and each instruction fills the next."""
         registers = [self._memory[handle.address] for handle in arguments]
         for instruction in program:
             registers.append(INSTRUCTIONS[instruction.name](*(registers[i] for i in instruction.sources)))
@@ -79,7 +79,7 @@ class ToyProvider:
                 yield splice.Claim([node], worthwhile=node.op_type == "MatMul")
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
-        """Weights are among the inputs. Splice uploads them once."""
+        """One program for the whole partition. Weights are among the inputs, and Splice uploads them once."""
         values = [*partition.inputs, *(node.outputs[0] for node in partition.nodes)]
         register = {value: i for i, value in enumerate(values)}
         program = [Instruction(node.op_type, [register[x] for x in node.inputs if x]) for node in partition.nodes]

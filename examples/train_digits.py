@@ -49,7 +49,7 @@ STROKES = [
 
 
 def draw(stroke: list[tuple[int, int]]) -> NDArray[np.int64]:
-    """As in the data set, a pixel counts the inked points of a 4 x 4 block."""
+    """The stroke as an image of 8 x 8. As in the data set, a pixel counts the inked points of a 4 x 4 block."""
     path = np.concatenate([np.linspace(start, end, 40) for start, end in pairwise(stroke)])
     ys, xs = np.mgrid[:32, :32] + 0.5
     ink = (np.hypot(xs[..., None] - path[:, 0], ys[..., None] - path[:, 1]) < 2.7).any(-1)

@@ -22,8 +22,9 @@ OPERATORS = {
 
 
 class OpenVinoProvider:
+    """Runs partitions on an OpenVINO device. OpenVINO moves the tensors, so to Splice it works on the host."""
+
     def __init__(self, device: str = "CPU") -> None:
-        """OpenVINO moves tensors to its device by itself, so to Splice this provider works on the host."""
         try:
             import openvino
         except ImportError:
@@ -43,7 +44,8 @@ class OpenVinoProvider:
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
         fed = [i for i, value in enumerate(partition.inputs) if ctx.constant(value) is None]
         settings: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}  # The default may be bfloat16.
-        settings |= {"INFERENCE_NUM_THREADS": ctx.threads} if self._name == "CPU" else {}
+        if self._name == "CPU":
+            settings["INFERENCE_NUM_THREADS"] = ctx.threads
         try:
             compiled = self._core.compile_model(self._core.read_model(_as_model(partition, ctx)), self._name, settings)
         except RuntimeError as error:
