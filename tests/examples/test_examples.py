@@ -29,10 +29,9 @@ def test_the_toy_device_takes_whole_partitions_and_conforms(monkeypatch):
     opened = session(data, plugins_file=file)
     assert placement(opened) == [("toy", ["MatMul", "Relu"]), ("fused", ["Softmax", "Tanh"])]
     assert_close(opened.run(None, feeds), oracle(data, feeds))
-    report = conform(
-        "toy", plugins_file=file, operators=["Add", "Mul", "MatMul", "Relu", "Tanh", "(graphs)", "(device)"]
-    )
-    assert report.passed and report.to_dict()["operators"]["(device)"]["passed"], report
+    rows = ["Add", "Mul", "MatMul", "Relu", "Tanh", "(graphs)", "(device)"]
+    report = conform("toy", plugins_file=file, operators=rows)
+    assert report.passed and all(report.to_dict()["operators"][row]["passed"] for row in rows), report
 
 
 def test_openvino_runs_a_network_first_in_line(monkeypatch):
@@ -50,5 +49,6 @@ def test_openvino_runs_a_network_first_in_line(monkeypatch):
 
 def test_the_guides_code_runs():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/providers.md").read_text(), re.DOTALL)
-    exec("\n".join(blocks), namespace := {})
+    namespace = {}
+    exec("\n".join(blocks), namespace)
     assert namespace["splice_providers"]()[0].name == "mine"

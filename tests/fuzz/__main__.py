@@ -46,7 +46,8 @@ def main():
     arguments = parser.parse_args()
     module = importlib.import_module(f"fuzz.{arguments.kind}")
     check = module.findings
-    getattr(module, "warm_up", int)()
+    if hasattr(module, "warm_up"):
+        module.warm_up()
     importlib.import_module("splice_torch.provider")  # Once, and not in every child.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -36,7 +36,8 @@ def original(rng):
         node = pick(rng, contrib.NODES)
         return Case(node[0], GRAPHS, *contrib.written(*node))
     if kind < 0.4:
-        stored = np.load((path := pick(rng, KNOWN_FAULTS)).with_suffix(".npz"))
+        path = pick(rng, KNOWN_FAULTS)
+        stored = np.load(path.with_suffix(".npz"))
         feeds = {key.removeprefix("in:"): stored[key] for key in stored if key.startswith("in:")}
         return Case(path.stem, GRAPHS, onnx.parser.parse_model(path.read_text()).SerializeToString(), [feeds])
     while len((case := pick(rng, standard_cases())).model) > 3000:
@@ -75,7 +76,8 @@ def mutate_field(rng, model):
         for _ in range(rng.integers(3)):
             value.insert(rng.integers(len(value) + 1), item)
         return None
-    old = value[at := rng.integers(len(value))] if field.is_repeated else value
+    at = rng.integers(len(value)) if field.is_repeated else None
+    old = value[at] if field.is_repeated else value
     if field.name == "raw_data" and message.data_type == onnx.TensorProto.INT64 and len(old) % 8 == 0:
         new = _odd_values(rng, np.frombuffer(old, np.int64)).tobytes()
     elif isinstance(old, bytes):
@@ -115,16 +117,19 @@ def _reshaped(rng, model, name, array):
 
 
 def mutant(seed):
-    case = original(rng := np.random.default_rng([9, seed]))
+    rng = np.random.default_rng([9, seed])
+    case = original(rng)
     model, feeds = onnx.ModelProto.FromString(case.model), dict(case.feeds[0])
     if rng.random() < 0.2:
         return replace(case, model=mutated_bytes(rng, case.model), feeds=[feeds])
     for _ in range(pick(rng, [1, 1, 1, 2, 3])):
         arrays = [name for name, x in feeds.items() if isinstance(x, np.ndarray)]
         if (kind := rng.random()) < 0.15 and arrays:
-            feeds[name] = _odd_values(rng, feeds[name := pick(rng, arrays)])
+            name = pick(rng, arrays)
+            feeds[name] = _odd_values(rng, feeds[name])
         elif kind < 0.35 and arrays:
-            feeds[name] = _reshaped(rng, model, name := pick(rng, arrays), feeds[name])
+            name = pick(rng, arrays)
+            feeds[name] = _reshaped(rng, model, name, feeds[name])
         elif kind < 0.5 and model.graph.initializer:
             tensor = pick(rng, model.graph.initializer)
             with contextlib.suppress(ValueError, TypeError, KeyError, OSError):  # An earlier mutation broke it.

@@ -26,7 +26,7 @@ EXACT = {
 
 
 class Graph:
-    """It offers what the moves of `splice.testing.random_graph` need."""
+    """A growing graph with the value of each tensor. It offers what the moves of `splice.testing.random_graph` need."""
 
     def __init__(self, rng):
         self.rng, self.lines = rng, []
@@ -44,18 +44,24 @@ class Graph:
     def usually(self, usual, *near_misses):
         return self.pick(near_misses) if self.chance(0.12) else usual
 
+    def optional(self, name):
+        """An optional input, given half of the time."""
+        return self.pick([[], [name]])
+
     def array(self, name):
         return next(each[name] for each in (self.made, self.feeds, self.weights) if name in each)
 
     def feed(self, array):
-        self.feeds[name := f"x{len(self.feeds)}"] = array = np.asarray(array)
+        name, array = f"x{len(self.feeds)}", np.asarray(array)
+        self.feeds[name] = array
         self.exact.add(name)
         if array.dtype == np.float32:
             self.values[name] = array
         return name
 
     def constant(self, array):
-        self.weights[name := f"w{len(self.weights)}"] = np.asarray(array)
+        name = f"w{len(self.weights)}"
+        self.weights[name] = np.asarray(array)
         self.exact.add(name)
         return name
 
@@ -63,7 +69,7 @@ class Graph:
         return np.asarray(self.rng.standard_normal(shape) * scale, np.float32)
 
     def weight(self, *shape, scale=1):
-        """Now and then it is fed, which no kernel may mistake for a constant."""
+        """A random weight. Now and then it is fed, which no kernel may mistake for a constant."""
         array = self.normal(*shape, scale=scale)
         return self.feed(array) if self.chance(0.04) else self.constant(array)
 
@@ -101,7 +107,7 @@ class Graph:
 
 
 def _evaluate(line, feeds):
-    """Without a session, which would take five times as long."""
+    """The results of one node, found without a session, which would take five times as long."""
     node, ctx = ir.serde.deserialize_node(onnx.parser.parse_node(line)), GraphContext(1, False, 0, False, {"": OPSET})
     inputs = list(dict.fromkeys(filter(None, node.inputs)))
     kernel = NumpyProvider().compile(splice.Partition("numpy", [node], inputs, node.outputs), ctx)

@@ -52,8 +52,9 @@ class Subject:
 
 
 def generate(seed):
-    """The first feeds are those for which the graph was built. The others have special values, or other shapes."""
-    g = Graph(rng := np.random.default_rng(seed))
+    """A random case. It is built for its first feeds; the others have special values, or other shapes."""
+    rng = np.random.default_rng(seed)
+    g = Graph(rng)
     shape = [g.pick(SIZES) for _ in range(g.pick([1, 2, 3, 3, 3, 4, 4, 4, 4]))]
     shape[0] = g.pick([1, 1, 2, 3]) if len(shape) > 2 else shape[0]
     for _ in range(g.pick([1, 1, 2])):
@@ -65,12 +66,14 @@ def generate(seed):
             g.pick(g.pick([MOVES, MOVES, PATTERNS, PATTERNS, GLUE]))(g, x, g.values[x].shape)
     read = {word for line in g.lines for word in line.partition("=")[2].translate(_SPACED).split()}
     outputs = [name for name in g.made if name not in read or g.chance(0.1)]
-    model = from_text("\n".join(g.lines), g.feeds, outputs, g.weights, dynamic := g.chance(0.5))
+    dynamic = g.chance(0.5)
+    model = from_text("\n".join(g.lines), g.feeds, outputs, g.weights, dynamic)
 
     special = g.feeds["x0"].copy()
     special.flat[rng.integers(special.size, size=2)] = rng.choice(SPECIAL, 2)
     runs = [g.feeds, g.feeds | {"x0": special}]
-    for axis in rng.integers(len(shape), size=int(dynamic)):
+    if dynamic:
+        axis = rng.integers(len(shape))
         other = [g.pick([0, 1, size + 1, 2 * size + 3]) if i == axis else size for i, size in enumerate(shape)]
         runs.append(g.feeds | {name: g.normal(*other) for name, x in g.feeds.items() if _is_like(x, special)})
     return Case(f"graph {seed}", GRAPHS, model, runs)
@@ -84,24 +87,29 @@ def _is_like(a, b):
 
 
 def subjects(case, seed):
-    """A level is left out where the graph has nothing for it: no node to fold, or no convolution."""
+    """What the case is run on. A level is left out where it has nothing to do: no node to fold, or no convolution."""
     graph = onnx.ModelProto.FromString(case.model).graph
     weights = {"", *(tensor.name for tensor in graph.initializer)}
     folds = any(node.op_type == "Shape" or weights.issuperset(node.input) for node in graph.node)
-    levels = [Level.ORT_DISABLE_ALL, *[Level.ORT_ENABLE_BASIC] * folds, Level.ORT_ENABLE_ALL]
+    levels = [Level.ORT_DISABLE_ALL, Level.ORT_ENABLE_ALL]
+    if folds:
+        levels.insert(1, Level.ORT_ENABLE_BASIC)
     target = (("target", {0: "avx2", 1: "sse2"}.get(seed % 16)),)
-    guarded, threads = (*target, ("guard_pages", True)), 1 + (seed % 7 == 0)
+    guarded = (*target, ("guard_pages", True))
+    threads = 2 if seed % 7 == 0 else 1
     found = [Subject("fused", level, guarded, threads) for level in levels]
     if any(node.op_type == "Conv" for node in graph.node):
         found.append(Subject("fused", Level.ORT_ENABLE_EXTENDED, guarded, threads))
     if seed % 3 == 0:  # Only the real arena shows a buffer that is reused too early.
         found.append(Subject("fused", Level.ORT_ENABLE_ALL, target, threads))
     found += [Subject("torch", level) for level in levels]
-    return [*found, *[Subject("numpy", Level.ORT_ENABLE_ALL)] * folds, Subject(PEER)]
+    if folds:
+        found.append(Subject("numpy", Level.ORT_ENABLE_ALL))
+    return [*found, Subject(PEER)]
 
 
 def answers(session, runs):
-    """None for feeds that the graph cannot take."""
+    """The outputs for each set of feeds, or None for feeds that the graph cannot take."""
     found = []
     for feeds in runs:
         try:
@@ -121,13 +129,15 @@ def fault(case, subject, expected=None):
     except Exception as error:
         return f"{type(error).__name__}: {error}", None
     for which, (got, want) in enumerate(zip(results, expected, strict=True)):
-        if want is not None and (found := "it refused the feeds" if got is None else _wrong(got, want, case, which)):
+        if want is None:
+            continue
+        if found := "it refused the feeds" if got is None else _wrong(got, want, case, which):
             return found, which
     return None
 
 
 def _third_opinion(case, subject, want):
-    """On ordinary values alone: onnxruntime drops NaN in many operators."""
+    """Where onnxruntime differs from the reference, on ordinary values alone: it drops NaN in many operators."""
     # Without VNNI its int8 sums saturate, and an empty input to a recurrent layer aborts the process.
     if b"MatMulInteger" in case.model or (re.search(b"LSTM|GRU", case.model) and not all(y.size for y in want)):
         return None
@@ -138,12 +148,14 @@ def _third_opinion(case, subject, want):
         return None
     finally:
         IN_PEER.value = False
-    return (found := _wrong(got, want, case, 0)) and (found, 0)
+    found = _wrong(got, want, case, 0)
+    return (found, 0) if found else None
 
 
 def _wrong(got, want, case, which):
-    """Floats agree to 1e-4 of the largest value or of 1, or as well as the reference does with itself.
+    """The first difference, or None.
 
+    Floats must agree to 1e-4 of the largest value or of 1, or as well as the reference does with itself.
     For the latter the feeds are moved by a few roundings. That tells a badly conditioned graph from a fault.
     """
     if b"Softmax" in case.model:  # A weight that underflows to 0 turns an infinity into NaN.
@@ -155,7 +167,8 @@ def _wrong(got, want, case, which):
         found = (difference(a, b, Tolerance(fixed=(0, atol))) for a, b, atol in zip(got, want, allowances, strict=True))
         return next((f"output {i}: {each.kind}: {each.detail}" for i, each in enumerate(found) if each), None)
 
-    if not first(allowances := [1e-4 * scale for scale in scales]):
+    allowances = [1e-4 * scale for scale in scales]
+    if not first(allowances):
         return None
     rng, session = np.random.default_rng(0), reference_session(case.model)
     for _ in range(4):
@@ -172,9 +185,10 @@ def _wrong(got, want, case, which):
 
 
 def faults(seed):
-    """Each with its subject, and the case cut down to the feeds that show it."""
+    """The faults of one seed, each with its subject and the case cut down to the feeds that show it."""
     case = generate(seed)
     expected = answers(reference_session(case.model), case.feeds)
+    assert expected[0] is not None, f"The reference refuses the feeds for which {case.name} was built."
     for subject in subjects(case, seed):
         if found := fault(case, subject, expected):
             detail, which = found
@@ -182,11 +196,12 @@ def faults(seed):
 
 
 def findings(seed, folder):
-    """One for each provider that fails."""
+    """One line for each provider that fails. Its case is shrunk and saved in `folder`."""
     for _, group in itertools.groupby(faults(seed), lambda each: each[0].provider):
         subject, detail, case = next(group)
         small = shrink(case, lambda each, subject=subject: fault(each, subject))
-        shutil.rmtree(place := folder / f"{seed}-{subject.provider}", ignore_errors=True)
+        place = folder / f"{seed}-{subject.provider}"
+        shutil.rmtree(place, ignore_errors=True)
         save_case(small, (), place)
         operators = " ".join(node.op_type for node in onnx.ModelProto.FromString(small.model).graph.node)
         yield f"{subject}: [{operators}] {(fault(small, subject) or [detail])[0]}"

@@ -65,7 +65,7 @@ def conv_block(g, x, shape):
         pads = [0] * 2 * rank
     weights = g.weight(filters, channels // group, *[taps] * rank, scale=(channels / group * taps**rank) ** -0.5)
     op = f"Conv<group = {group}, pads = {pads}, dilations = {[dilation] * rank}>"
-    y = g.add(op, source, weights, *[g.weight(filters)] * g.pick([0, 1]))
+    y = g.add(op, source, weights, *g.optional(g.weight(filters)))
     for _ in range(g.rng.integers(3)):
         match g.rng.integers(4):
             case 0:
@@ -92,7 +92,8 @@ def linear(g, x, shape):
         width = g.pick([1, 8, 24, 33, shape[-1]])
         if len(shape) == 2 and g.chance(0.6):
             flipped = g.pick([0, 1])
-            weights = g.weight(*(shape[1], width)[:: 1 - 2 * flipped], scale=shape[1] ** -0.5)
+            sizes = (width, shape[1]) if flipped else (shape[1], width)
+            weights = g.weight(*sizes, scale=shape[1] ** -0.5)
             op = f"Gemm<transB = {flipped}, alpha = {g.usually(1.0, 0.5)}, beta = {g.usually(1.0, 0.0, 2.0)}>"
             g.add(op, x, weights, g.weight(*g.usually((width,), (), (shape[0], 1), (shape[0], width))))
         else:
@@ -131,21 +132,21 @@ def rotary(g, x, shape):
 
 
 def quantised(g, x, shape):
-    """Only of exact values: one rounding that flips would spread."""
+    """A quantised product or convolution. It takes only exact values, since one rounding that flips would spread."""
     x = exact(g)
     shape, kind = g.array(x).shape, g.pick([np.uint8, np.int8])
     bytes_, width = g.pick([127, 127, 60]), g.pick([3, 16, 40])
     if g.chance(0.4):
         q, scale, zero = g.add_many(3, "DynamicQuantizeLinear", x)
         weights = g.constant(g.rng.integers(-bytes_, bytes_, (shape[-1], width), np.int8))
-        sums = g.add("MatMulInteger", q, weights, zero, *[g.constant(np.int8(g.usually(0, 3)))] * g.pick([0, 1]))
+        sums = g.add("MatMulInteger", q, weights, zero, *g.optional(g.constant(np.int8(g.usually(0, 3)))))
         g.add("Mul", g.add("Cast<to = 1>", sums), g.add("Mul", scale, g.number(0.004)))
         return
     settings = scalar(g, g.pick([1 / 32, 1 / 64])), g.constant(kind(g.pick([0, 7, 120])))
     x = g.add("DequantizeLinear", g.add("QuantizeLinear", x, *settings), *settings)
     convolve = len(shape) == 4 and g.chance(0.7)
     sizes = (width, shape[1], *[g.pick([1, 3])] * 2) if convolve else (shape[-1], width)
-    axis = g.usually(int(not convolve), int(convolve))
+    axis = g.usually(0, 1) if convolve else g.usually(1, 0)
     scales = np.float32(g.rng.uniform(0.001, 0.004, g.pick([(), (sizes[axis],)])))
     stored = g.constant(g.rng.integers(-bytes_, bytes_, sizes, np.int8))
     weights = g.add(f"DequantizeLinear<axis = {axis}>", stored, g.constant(scales))
@@ -156,9 +157,10 @@ def recurrent(g, x, shape):
     if len(shape) == 3 and shape[0] < 20:
         (op, gates), size, ways = g.pick([("LSTM", 4), ("GRU", 3)]), g.pick([3, 16, 20]), g.pick([1, 1, 2])
         direction = "bidirectional" if ways == 2 else g.usually("forward", "reverse")
-        more = f", linear_before_reset = {g.pick([0, 1])}" * (op == "GRU")
+        reset = g.pick([0, 1])
+        more = f", linear_before_reset = {reset}" if op == "GRU" else ""
         weights = [g.weight(ways, gates * size, n, scale=n**-0.5) for n in (shape[2], size)]
-        bias = [g.weight(ways, 2 * gates * size)] * g.pick([0, 1])
+        bias = g.optional(g.weight(ways, 2 * gates * size))
         g.add_many(2, f'{op}<hidden_size = {size}, direction = "{direction}"{more}>', x, *weights, *bias)
 
 

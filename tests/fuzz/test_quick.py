@@ -7,12 +7,27 @@ import pytest
 from fuzz import files, graphs, text
 from fuzz.shrink import shrink
 from splice.testing.case import GRAPHS, Case
-from support.models import PROVIDERS, assert_close, graph, normal, session
+from support.models import PROVIDERS, alone, assert_close, graph, normal, placement, session
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
 def test_generated_graphs(first, tmp_path):
     assert [finding for seed in range(first, first + 20) for finding in graphs.findings(seed, tmp_path)] == []
+
+
+@pytest.mark.parametrize("provider", ["fused", "torch"])
+def test_a_provider_runs_most_nodes_of_the_generated_graphs(provider):
+    """They need fallback for their control flow, so numpy could answer for everything."""
+    partitions = [each for seed in range(40) for each in placement(session(graphs.generate(seed).model, provider))]
+    runners = [name for name, operators in partitions for _ in operators]
+    assert runners.count(provider) > 0.85 * len(runners)
+
+
+def test_many_mutated_models_still_run():
+    """A typed refusal is no finding, so refusing them all would pass for robust."""
+    mutants = [files.mutant(seed) for seed in range(50)]
+    for provider in files.PROVIDERS:
+        assert sum(files.outcome(case, provider) is not None for case in mutants) >= 10
 
 
 @pytest.mark.parametrize(("module", "count"), [(files, 400), (text, 1500)], ids=["files", "text"])
@@ -46,4 +61,4 @@ GELU = "a = Div(x, root) b = Erf(a) c = Add(b, one) d = Mul(x, c) y = Mul(d, hal
 def test_faults_that_were_found(provider, body, x, want):
     weights = {"w": np.ones((1, 1, 2, 2), np.float32), "root": np.float32(2**0.5)}
     data = graph(body, {"x": x}, **weights, one=np.float32(1), half=np.float32(0.5))
-    np.testing.assert_allclose(session(data, provider).run(None, {"x": x})[0].ravel(), want, rtol=1e-6)
+    np.testing.assert_allclose(alone(data, provider).run(None, {"x": x})[0].ravel(), want, rtol=1e-6)

@@ -58,15 +58,18 @@ def variant(rng):
         case 3:
             return mutated_bytes(rng, written(rng, cells, separator)), port, ..., True
         case 4:
-            pick(rng, [np.save, np.savez, np.savez_compressed])(file := io.BytesIO(), array)
+            save, file = pick(rng, [np.save, np.savez, np.savez_compressed]), io.BytesIO()
+            save(file, array)
             return mutated_bytes(rng, file.getvalue()), port, ..., True
     return written(rng, [[str(x) for x in row] for row in array], separator), port, array, False
 
 
 def findings(seed, _folder):
-    data, port, want, may_refuse = variant(rng := np.random.default_rng([5, seed]))
+    rng = np.random.default_rng([5, seed])
+    data, port, want, may_refuse = variant(rng)
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "x.txt")).write_bytes(data)
+        path = Path(folder, "x.txt")
+        path.write_bytes(data)
         try:
             got = read_feeds([str(path)], {"x": port})["x"]
             if want is not ... and not np.array_equal(got, want):
@@ -74,7 +77,8 @@ def findings(seed, _folder):
         except Exception as error:
             if not (may_refuse and isinstance(error, SpliceError)):
                 yield f"{data!r}: {type(error).__name__}: {error}"
-        path.write_bytes(data := mutated_bytes(rng, PLUGINS))
+        data = mutated_bytes(rng, PLUGINS)
+        path.write_bytes(data)
         try:
             load_config(path)
         except SpliceError:

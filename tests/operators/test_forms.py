@@ -5,16 +5,26 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from support.models import PROVIDERS, assert_close, graph, ints, normal, oracle, session
+from support.models import PROVIDERS, alone, assert_close, assert_providers_match, graph, ints, leaving, normal
 
 IMAGE = {"x": normal(2, 4, 7, 6)}
 everywhere = pytest.mark.parametrize("provider", PROVIDERS)
 
+# The providers that decline a node whose text holds these words, and so leave it to numpy.
+DECLINED = {
+    "ReduceLogSumExp": ["fused"],
+    "Hardmax": ["fused"],
+    "LpPool": ["fused"],
+    "MaxRoiPool": ["fused", "torch"],
+    "spatial = 0": ["fused", "torch"],
+    "clip = ": ["fused"],
+    "input_forget": ["fused"],
+}
 
-def agree(body, opset, feeds=IMAGE, outputs="y", provider=None, **weights):
-    data = graph(body, feeds, outputs, opset, **weights)
-    for each in [provider] if provider else PROVIDERS:
-        assert_close(session(data, each).run(None, feeds), oracle(data, feeds), 2e-5)
+
+def agree(body, opset, feeds=IMAGE, outputs="y", providers=PROVIDERS, **weights):
+    declining = [name for words, names in DECLINED.items() if words in body for name in names]
+    assert_providers_match(graph(body, feeds, outputs, opset, **weights), feeds, 2e-5, declining, providers)
 
 
 @everywhere
@@ -53,7 +63,7 @@ def test_older_forms(opset, node, provider):
         "full": np.abs(normal(4, 7, 6)),
         "rois": np.float32([[1, 0, 1, 9, 11], [0, 3, 3, 20, 5]]),
     }
-    agree(f"y = {node}", opset, provider=provider, **constants)
+    agree(f"y = {node}", opset, providers=[provider], **constants)
 
 
 @everywhere
@@ -62,7 +72,8 @@ def test_forms_older_than_onnxruntime_runs(provider):
     body = """a = Add<broadcast = 1, axis = 1>(x, row)  b, c = Split<axis = 1, split = [1, 3]>(a)
               d = Reshape<shape = [2, -1]>(b)  y = Cast<to = "DOUBLE">(d)  z = Pad<paddings = [0, 1, 0, 0]>(d)"""
     d = (x[:, 0] + row[0]).reshape(2, -1)
-    got = session(graph(body, IMAGE, "y z", 1, row=row), provider).run(None, IMAGE)
+    left = [] if provider == "numpy" else ["Add", "Split", "Reshape", "Cast", "Pad"]  # No other may misread them.
+    got = leaving(left, graph(body, IMAGE, "y z", 1, row=row), provider).run(None, IMAGE)
     assert_close(got, [d.astype(np.float64), np.pad(d, [(0, 0), (1, 0)])])
 
 
@@ -96,7 +107,7 @@ def test_resize(coordinates, mode):
 @everywhere
 def test_auto_pad(node, auto_pad, provider):
     attributes = f'auto_pad = "{auto_pad}", strides = [2, 1], kernel_shape = [3, 2]'
-    agree(f"y = {node.format(attributes)}", 19, provider=provider, w=normal(4, 4, 3, 2))
+    agree(f"y = {node.format(attributes)}", 19, providers=[provider], w=normal(4, 4, 3, 2))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +130,8 @@ def test_conv_transpose(attributes):
     ],
 )
 def test_recurrent_layers_with_lengths(op, gates, attributes, direction):
-    d, outputs = 1 + (direction == "bidirectional"), "y h c" if op == "LSTM" else "y h"
+    d = 2 if direction == "bidirectional" else 1
+    outputs = "y h c" if op == "LSTM" else "y h"
     weights = {
         "w": normal(d, 3 * gates, 4),
         "r": normal(d, 3 * gates, 3),
@@ -143,22 +155,22 @@ def test_a_seeded_random_node_repeats_between_sessions_and_goes_on_between_runs(
         {},
         "y p b",
     )
-    opened = session(data)
+    opened = alone(data, "numpy")
     (y, p, b), second = opened.run(None, {}), opened.run(None, {})[0]
-    np.testing.assert_array_equal(session(data).run(None, {})[0], y)
+    np.testing.assert_array_equal(alone(data, "numpy").run(None, {})[0], y)
     assert not np.array_equal(y, second)
     np.testing.assert_allclose([y.mean(), y.std(), b.mean()], [3, 2, p.mean()], atol=0.1)
 
 
 def test_multinomial_follows_its_logits():
     feeds = {"x": np.log(np.float32([[0.1, 0.2, 0.7]]))}
-    (y,) = session(graph("y = Multinomial<sample_size = 9000, seed = 2.0>(x)", feeds)).run(None, feeds)
+    (y,) = alone(graph("y = Multinomial<sample_size = 9000, seed = 2.0>(x)", feeds), "numpy").run(None, feeds)
     np.testing.assert_allclose(np.bincount(y[0]) / 9000, [0.1, 0.2, 0.7], atol=0.02)
 
 
 def test_casts_to_and_from_text():
     feeds = {"x": np.array(["9007199254740993", "-4"], object), "f": np.float32([0.1, np.nan, -np.inf])}
-    ints_, text = session(graph("a = Cast<to = 7>(x) b = Cast<to = 8>(f)", feeds, "a b")).run(None, feeds)
+    ints_, text = alone(graph("a = Cast<to = 7>(x) b = Cast<to = 8>(f)", feeds, "a b"), "numpy").run(None, feeds)
     assert (ints_.tolist(), text.tolist()) == ([2**53 + 1, -4], ["0.1", "NaN", "-INF"])
 
 
@@ -178,4 +190,4 @@ def test_casts_to_and_from_text():
 def test_packed_formats(name, count, size):
     feeds = {"x": np.random.default_rng(0).integers(0, 100, 2 * size, np.uint8)}
     data = graph(f'y = DequantizePacked<format = "gguf:{name}", shape = [2, {count}]>(x)', feeds, opset=29)
-    assert_close(session(data).run(None, feeds), ReferenceEvaluator(data).run(None, feeds))
+    assert_close(alone(data, "numpy").run(None, feeds), ReferenceEvaluator(data).run(None, feeds))

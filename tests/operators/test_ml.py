@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from support.models import PROVIDERS, assert_close, graph, ints, model, normal, oracle, session
+from support.models import alone, assert_providers_match, graph, ints, model, normal
 
+OTHERS = ("fused", "torch")
 X = {"x": normal(9, 3)}
 TREES = """nodes_treeids = [0, 0, 0, 1, 1, 1, 1, 1], nodes_nodeids = [0, 1, 2, 0, 1, 2, 3, 4],
     nodes_featureids = [0, 0, 0, 1, 2, 0, 0, 0], nodes_values = [0.1, 0.0, 0.0, -0.2, 0.3, 0.0, 0.0, 0.0],
@@ -19,19 +20,20 @@ def numbers(count, seed=0):
     return [round(float(x), 3) + 0.0001 for x in normal(count, seed=seed)]
 
 
-def agree(node, feeds=X, outputs="y", **weights):
+def agree(node, feeds=X, outputs="y", declining=OTHERS, **weights):
+    """Most of these operators run on numpy alone, so by default the other providers must decline."""
     data = graph(f"{', '.join(outputs.split())} = ai.onnx.ml.{node}", feeds, outputs, **weights)
-    for provider in PROVIDERS:
-        assert_close(session(data, provider).run(None, feeds), oracle(data, feeds), 1e-4)
+    assert_providers_match(data, feeds, 1e-4, declining)
 
 
-@pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
-def test_tree_regressor(aggregate):
+@pytest.mark.parametrize(("aggregate", "declining"), [("SUM", []), ("AVERAGE", []), ("MIN", OTHERS), ("MAX", OTHERS)])
+def test_tree_regressor(aggregate, declining):
     x = X["x"].copy()
     x[0] = x[1, 2] = np.nan
     for ids, more in (([0, 1, 0, 1, 0], "n_targets = 2"), ([0] * 5, "n_targets = 1, base_values = [2.0]")):
         trees = TREES.format("target", ids, MARGINS)
-        agree(f'TreeEnsembleRegressor<{trees}, {more}, aggregate_function = "{aggregate}">(x)', {"x": x})
+        node = f'TreeEnsembleRegressor<{trees}, {more}, aggregate_function = "{aggregate}">(x)'
+        agree(node, {"x": x}, declining=declining)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,13 @@ def test_tree_regressor(aggregate):
     ],
 )
 def test_tree_classifier(labels, ids, weights, more):
-    agree(f"TreeEnsembleClassifier<{TREES.format('class', ids, weights)}, classlabels_{labels}, {more}>(x)", X, "y s")
+    declining = []
+    if labels.startswith("strings"):
+        declining = OTHERS
+    elif "SOFTMAX_ZERO" in more:
+        declining = ["fused"]
+    node = f"TreeEnsembleClassifier<{TREES.format('class', ids, weights)}, classlabels_{labels}, {more}>(x)"
+    agree(node, X, "y s", declining)
 
 
 @pytest.mark.parametrize("transform", ["NONE", "SOFTMAX", "LOGISTIC"])
@@ -74,7 +82,6 @@ def test_support_vector_machines(kernel):
         'Normalizer<norm = "L1">(x)',
         'Normalizer<norm = "L2">(x)',
         'Normalizer<norm = "MAX">(x)',
-        "Scaler<offset = [1.0, 2.0, 3.0], scale = [0.5, 2.0, 1.0]>(x)",
         "FeatureVectorizer<inputdimensions = [2, 4]>(x, x)",
         "OneHotEncoder<cats_int64s = [1, 0, 5]>(x)",
         "ArrayFeatureExtractor(x, at)",
@@ -82,6 +89,10 @@ def test_support_vector_machines(kernel):
 )
 def test_features(node):
     agree(node, at=ints(2, 0))
+
+
+def test_scaler():
+    agree("Scaler<offset = [1.0, 2.0, 3.0], scale = [0.5, 2.0, 1.0]>(x)", declining=[])
 
 
 def test_labels():
@@ -95,8 +106,8 @@ def test_maps_go_in_and_come_out():
     text = """(map(string, float) x) => (seq(map(int64, float)) y) {
         v = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b", "c"]>(x)
         y = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 8, 9]>(v) }"""
-    opened = session(model(text))
+    opened = alone(model(text), "numpy")
     assert opened.get_outputs()[0].type == "seq(map(int64,tensor(float)))"
     assert opened.run(None, {"x": {"c": 2, "a": 0.5}}) == [[{7: 0.5, 8: 0, 9: 2}]]
     cast = model('(map(int64, float) x) => (y) { y = ai.onnx.ml.CastMap<map_form = "SPARSE", max_map = 3>(x) }')
-    assert session(cast).run(None, {"x": {2: 1.5}})[0].tolist() == [[0, 0, 1.5]]
+    assert alone(cast, "numpy").run(None, {"x": {2: 1.5}})[0].tolist() == [[0, 0, 1.5]]

@@ -29,7 +29,7 @@ def sequences(count):
 
 
 def write_inputs(folder, count, files=3):
-    """The model as m.onnx, and `count` rows in the folder `in`."""
+    """Write the model as m.onnx, and `count` rows in the folder `in`."""
     (folder / "m.onnx").write_bytes(ENCODER)
     (folder / "in").mkdir()
     table, size = pa.table({"id": range(count), "ids": sequences(count)}), -(-count // files)
@@ -38,7 +38,7 @@ def write_inputs(folder, count, files=3):
 
 
 def assert_scored(output, count):
-    """Every row once, in order, with its own results."""
+    """Assert that the output has every row once, in order, with its own results."""
     table = pq.read_table(output).to_pydict()
     assert table["id"] == list(range(count))
     want = [np.tanh(TABLE[ids]) for ids in sequences(count)]
@@ -68,7 +68,7 @@ def _unshare():
 
 
 def offline(script, folder):
-    """Run it in a network namespace with nothing but loopback. Every process that it starts ends with it."""
+    """Run a script in a network namespace with nothing but loopback. Every process that it starts ends with it."""
     if not (command := _unshare()):
         pytest.skip("Ray starts only in a network namespace with nothing but loopback, and `unshare` cannot make one")
     (folder / "script.py").write_text(_PRELUDE + textwrap.dedent(script))

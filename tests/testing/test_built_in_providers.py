@@ -6,19 +6,28 @@ import pytest
 from splice.testing import conform
 from splice.testing.recipes import RECIPES
 
+SAMPLE = sorted({"Conv", "Gather", "MatMul", "Softmax", *sorted(RECIPES)[::6]})
+FUSED_LACKS = """
+    Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Cosh IsInf Log1p Mean Mod
+    ReduceLogSum ReduceLogSumExp ReduceProd Sign Sinh Tan TopK
+"""
+
 
 @pytest.mark.parametrize(
-    ("provider", "options"), [("fused", {"guard_pages": True}), ("torch", {})], ids=["fused", "torch"]
+    ("provider", "options", "lacking"),
+    [("fused", {"guard_pages": True}, FUSED_LACKS.split()), ("torch", {}, [])],
+    ids=["fused", "torch"],
 )
-def test_it_conforms(provider, options):
-    """numpy is the kit's reference. The standard's cases and onnxruntime check it elsewhere.
+def test_it_conforms(provider, options, lacking):
+    """The kit finds no fault. Its reference is numpy, which the standard's cases and onnxruntime check elsewhere.
 
     All of the kit takes minutes for each, so this samples it unless SPLICE_WHOLE_KIT is set.
     """
-    sample = sorted({"Conv", "Gather", "MatMul", "Softmax", *sorted(RECIPES)[::6]})
-    operators = None if os.environ.get("SPLICE_WHOLE_KIT") else sample
+    operators = None if os.environ.get("SPLICE_WHOLE_KIT") else SAMPLE
     report = conform(provider, options=options, timeout=60, operators=operators)
     assert report.passed, str(report)
+    rows = report.to_dict()["operators"]  # To the kit, declining every case of an operator is no failure.
+    assert [name for name in SAMPLE if name not in lacking and not rows[name]["passed"]] == []
 
 
 @pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="the installed onnx lacks the operator")

@@ -24,12 +24,14 @@ def in_tmp(tmp_path, monkeypatch):
 def test_a_new_provider_is_found_by_its_entry_point_and_passes_its_own_tests():
     assert main(["new-provider", "my-chip", "chip"]) == 0
     project = tomllib.loads(Path("chip/pyproject.toml").read_text())["project"]
-    (installed := Path("chip/src/splice_my_chip-0.1.0.dist-info")).mkdir()
+    installed = Path("chip/src/splice_my_chip-0.1.0.dist-info")
+    installed.mkdir()
     (installed / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
     (installed / "entry_points.txt").write_text(
         "[splice]\n{} = {}".format(*project["entry-points"]["splice"].popitem())
     )
-    environment = {**os.environ, "PYTHONPATH": str(Path("chip/src").resolve())}
+    paths = [str(Path("chip/src").resolve()), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-v", "chip"], env=environment, capture_output=True, text=True
     )
@@ -47,19 +49,8 @@ def test_new_provider_overwrites_nothing_and_takes_no_bad_name(name, folder, mes
 
 
 def test_conform_prints_a_table_and_writes_json(capsys):
-    assert (
-        main(
-            [
-                "conform",
-                "fused:target=sse2" if os.uname().machine == "x86_64" else "fused",
-                "--operators",
-                "Neg",
-                "--json",
-                "r.json",
-            ]
-        )
-        == 0
-    )
+    provider = "fused:target=sse2" if os.uname().machine == "x86_64" else "fused"
+    assert main(["conform", provider, "--operators", "Neg", "--json", "r.json"]) == 0
     assert "Neg" in capsys.readouterr().out
     report = json.loads(Path("r.json").read_text())
     assert (report["version"], report["passed"], report["operators"]["Neg"]["failed"]) == (1, True, 0)
@@ -79,7 +70,8 @@ def compare(monkeypatch, capsys, provider):
 
 def table(tanh):
     made = splice.OpTable("suspect")
-    made.op("Neg")(np.negative), made.op("Tanh")(tanh)
+    made.op("Neg")(np.negative)
+    made.op("Tanh")(tanh)
     return made
 
 

@@ -48,17 +48,25 @@ def relu_in_place(x):
     return np.maximum(x, 0, out=x).copy()
 
 
-def relu_reusing(buffers={}):  # noqa: B006
+def relu_reusing():
+    buffers = {}
     return lambda x: np.maximum(x, 0, out=buffers.setdefault(x.shape, np.empty_like(x)))
 
 
-def relu_through_shared_scratch(scratch={}):  # noqa: B006
+def relu_through_shared_scratch():
+    scratch = {}
+
     def run(x):
         scratch["x"] = x.copy()
         time.sleep(0.001)
         return relu(scratch["x"])
 
     return run
+
+
+def relu_of_something(x):
+    x.max()  # It raises if x is empty.
+    return relu(x)
 
 
 def relu_of_raw_memory(x):
@@ -80,7 +88,13 @@ def compile_and_edit(inner, partition, ctx):
 
 def compile_to_remember(inner, partition, ctx):
     kernel, first = inner.compile(partition, ctx), []
-    return lambda inputs: kernel((first.append(inputs[0].copy()), first[:1])[1])
+
+    def run(inputs):
+        if not first:
+            first.append(inputs[0].copy())
+        return kernel(first)
+
+    return run
 
 
 def compile_hiding_inner_values(inner, partition, ctx):
@@ -128,7 +142,7 @@ FAULTS = {
         "extreme",
     ),
     "0-d": ("Relu", table("Relu", lambda x: relu(np.atleast_1d(x))), "wrong shape", "0-d"),
-    "empty": ("Relu", table("Relu", lambda x: (x.max(), relu(x))[1]), "error", "empty"),
+    "empty": ("Relu", table("Relu", relu_of_something), "error", "empty"),
     "strides": ("Relu", table("Relu", relu_of_raw_memory), "strided input", ""),
     "its input": ("Relu", table("Relu", relu_in_place), "changed input", ""),
     "a reused buffer": ("Relu", table("Relu", relu_reusing()), "reused output", ""),
@@ -143,7 +157,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_kit_names_the_fault(fault):
     operator, spec, kind, where = FAULTS[fault]
-    report = conform(spec, operators=[operator])
+    report = conform(spec, operators=[operator])  # In forked workers, so a provider's state stays there.
     assert {failure.kind for failure in report.failures} == {kind}
     assert all(re.search(where, failure.case) for failure in report.failures), report
 
@@ -175,7 +189,8 @@ def test_declining_is_no_failure_but_claiming_nothing_is():
 def test_a_saved_failure_is_a_case_that_fails_again(tmp_path):
     spec = FAULTS["NaN"][1]
     first = conform(spec, operators=["Relu"], failures=tmp_path)
-    assert len(saved := load_cases(tmp_path)) == len(first.failures)
+    saved = load_cases(tmp_path)
+    assert len(saved) == len(first.failures)
     assert np.isnan(saved[0].feeds[0]["x0"]).any() and np.isnan(saved[0].expected[0][0]).any()
     assert len(conform(spec, operators=["Relu"], cases=tmp_path).failures) == 2 * len(saved)
     assert conform(RELU, operators=["Relu"], cases=tmp_path).passed

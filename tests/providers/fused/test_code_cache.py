@@ -16,14 +16,19 @@ MODEL = graph("y = Tanh(x)", FEEDS)
 
 @pytest.fixture
 def compiles(tmp_path, monkeypatch):
-    """Runs the model as a new process would, and returns how many routines that compiled."""
+    """A function that runs the model as a new process would, and returns how many routines that compiled."""
     monkeypatch.setenv("SPLICE_CACHE_DIR", str(tmp_path))
     compile_routine = jit.object_code
 
     def run():
         made = []
+
+        def counted(*args):
+            made.append(args)
+            return compile_routine(*args)
+
         monkeypatch.setattr(jit, "_addresses", {})
-        monkeypatch.setattr(jit, "object_code", lambda *args: made.append(args) or compile_routine(*args))
+        monkeypatch.setattr(jit, "object_code", counted)
         assert_close(fused(MODEL, threads=1).run(None, FEEDS), oracle(MODEL, FEEDS))
         return len(made)
 

@@ -46,8 +46,14 @@ def test_winograd_at_ragged_sizes_with_a_residual(size, target, monkeypatch):
 
 @pytest.fixture
 def winograd_runs(monkeypatch):
+    """The tile size of each Winograd convolution that is laid out."""
     sizes, emit = [], convs.emit_winograd
-    monkeypatch.setattr(convs, "emit_winograd", lambda *args: (sizes.append(args[-1]), emit(*args)))
+
+    def noted(*args):
+        sizes.append(args[-1])
+        emit(*args)
+
+    monkeypatch.setattr(convs, "emit_winograd", noted)
     return sizes
 
 

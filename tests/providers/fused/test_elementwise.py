@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument
-from support.models import assert_both_match, fused, graph, ints, normal, session
+from support.models import alone, assert_both_match, fused, graph, ints, normal, session
 from support.targets import RUNNABLE
 
 FUNCTIONS = {
@@ -57,14 +57,24 @@ def test_broadcasting(a, b, dynamic):
 @pytest.mark.parametrize("provider", ["fused", "numpy"])
 def test_integers_stay_exact_and_divide_towards_zero(provider):
     feeds = {"a": ints(2**62 + 1, -7, 7, -(2**63)), "b": ints(3, 2, -2, -1)}
-    (got,) = session(graph("y = Div(a, b)", feeds), provider, allow_fallback=False).run(None, feeds)
+    (got,) = alone(graph("y = Div(a, b)", feeds), provider).run(None, feeds)
     assert got.tolist() == [(2**62 + 1) // 3, -3, -3, -(2**63)]
+
+
+def test_int64_sums_and_quotients_beyond_float64_stay_exact():
+    feeds = {"a": 2**58 + np.arange(19) * 3 + 1, "b": np.arange(19) + 2}
+    data = graph("q = Div(a, b) s = Add(a, b) t = ReduceSum<keepdims = 0>(a)", feeds, "q s t")
+    quotients, sums, total = fused(data).run(None, feeds)
+    pairs = list(zip(feeds["a"].tolist(), feeds["b"].tolist(), strict=True))
+    assert quotients.tolist() == [a // b for a, b in pairs]
+    assert sums.tolist() == [a + b for a, b in pairs]
+    assert total.item() == sum(a for a, _ in pairs)
 
 
 @pytest.mark.parametrize("provider", ["fused", "numpy"])
 def test_integer_division_by_zero_is_an_error_and_the_session_survives(provider):
     feeds = {"a": ints(4, 6, 8), "b": ints(2, 0, 2)}
-    opened = session(graph("[halve] y = Div(a, b)", feeds), provider)
+    opened = alone(graph("[halve] y = Div(a, b)", feeds), provider)
     with pytest.raises(InvalidArgument, match=r"'halve'.*divided by zero"):
         opened.run(None, feeds)
     assert opened.run(None, feeds | {"b": ints(2, 2, 2)})[0].tolist() == [2, 3, 4]

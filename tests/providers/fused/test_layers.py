@@ -13,6 +13,7 @@ from support.models import (
     kernels,
     normal,
     oracle,
+    placement,
     programs,
     session,
 )
@@ -96,7 +97,8 @@ def test_depthwise_convolution(target, kernel, window):
 @pytest.mark.parametrize("bad", [3, -4, 2**40])
 def test_a_bad_index_is_an_error_and_touches_nothing(body, bad):
     feeds = {"x": normal(3, 3), "i": ints(0, 2)[None]}
-    opened = fused(data := graph(body, feeds, u=normal(1), v=normal(1, 2)))
+    data = graph(body, feeds, u=normal(1), v=normal(1, 2))
+    opened = fused(data)
     with pytest.raises(InvalidArgument, match="out of range"):
         opened.run(None, {**feeds, "i": ints(0, bad)[None]})
     assert_close(opened.run(None, feeds), oracle(data, feeds))
@@ -130,7 +132,8 @@ def test_random_numbers_have_their_distribution_and_follow_their_seed():
     body = (
         "y = RandomNormalLike<mean = 3.0, scale = 2.0, seed = 1.0>(x) z = RandomUniformLike<low = 1.0, high = 2.0>(x)"
     )
-    opened = fused(data := graph(body + " w = RandomUniformLike<low = 1.0, high = 2.0>(x)", feeds, "y z w"))
+    data = graph(body + " w = RandomUniformLike<low = 1.0, high = 2.0>(x)", feeds, "y z w")
+    opened = fused(data)
     y, z, w = opened.run(None, feeds)
     moments = [y.mean(), y.std(), np.mean(((y - 3) / 2) ** 4), z.mean(), z.std(), np.corrcoef(z.flat, w.flat)[0, 1]]
     np.testing.assert_allclose(moments, [3, 2, 3, 1.5, 12**-0.5, 0], atol=0.03)
@@ -154,9 +157,11 @@ def test_sine_cosine_and_gelu_are_accurate(target):
 
 def test_an_angle_beyond_the_kernels_range_goes_to_the_next_provider():
     x = np.float32([1, 1e30])
-    np.testing.assert_array_equal(
-        session(graph("y = Sin(x)", {"x": x}), log_severity_level=4).run(None, {"x": x})[0], np.sin(x)
-    )
+    opened = session(graph("y = Sin(x)", {"x": x}), log_severity_level=4)
+    assert placement(opened) == [("fused", ["Sin"])]
+    np.testing.assert_array_equal(opened.run(None, {"x": x})[0], np.sin(x))
+    (warning,) = opened.explain().to_dict()["warnings"]
+    assert "to the next provider at run time" in warning
 
 
 def test_subnormal_weights_count_unless_they_are_among_ordinary_ones():

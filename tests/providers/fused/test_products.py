@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support.models import assert_both_match, assert_close, fused, graph, normal, programs, session
+from support.models import alone, assert_both_match, assert_close, fused, graph, normal, programs
 from support.targets import RUNNABLE
 
 
@@ -44,7 +44,7 @@ def test_gemm(transposed, bias):
 
 def test_weights_are_packed_once_for_all_programs_even_if_transposed_and_the_depth_is_open():
     w = normal(70, 30)
-    opened = session(graph("t = Transpose(w) y = MatMul(x, t)", {"x": normal(1, 30)}, dynamic=True, w=w))
+    opened = alone(graph("t = Transpose(w) y = MatMul(x, t)", {"x": normal(1, 30)}, dynamic=True, w=w), "fused")
     for x in (normal(2, 30), normal(0, 30)):
         assert_close(opened.run(None, {"x": x}), [x @ w.T])
     first = programs(opened)[-1]

@@ -11,11 +11,10 @@ from splice_fused.generate.tile import Tile
 from support.models import assert_close, fused, graph, normal, oracle, programs, session
 from support.targets import RUNNABLE
 
-RNG = np.random.default_rng(0)
-
 
 def integers(low, high, *shape, dtype=np.int8):
-    return RNG.integers(low, high + 1, shape).astype(dtype)
+    """Random values from `low` to `high` inclusive, which depend on those and the shape alone."""
+    return np.random.default_rng(shape).integers(low, high + 1, shape).astype(dtype)
 
 
 def exactly(body, feeds, outputs="y", target=None, **weights):
@@ -51,7 +50,11 @@ def test_zero_points_by_row_and_column_and_an_odd_depth():
 def test_convolutions_are_exact(group, filters):
     feeds, w = {"x": integers(0, 255, 2, 40, 7, 9, dtype=np.uint8)}, integers(-128, 127, filters, 40 // group, 3, 3)
     window = f"<group = {group}, pads = [1, 0, 2, 1], strides = [2, 1]>"
-    scales = {"s": np.float32(0.02), "t": RNG.random(filters, np.float32) / 100, "u": np.float32(0.3)}
+    scales = {
+        "s": np.float32(0.02),
+        "t": np.random.default_rng(0).random(filters, np.float32) / 100,
+        "u": np.float32(0.3),
+    }
     others = {
         "zero": np.uint8(9),
         "none": np.zeros(filters, np.int8),
@@ -88,7 +91,8 @@ def test_block_quantised_weights_for_few_and_many_rows(target, bits, block, dept
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_weights_are_stored_in_16_bits_only_if_all_of_them_fit(target, dtype, spoiled):
     w = normal(601, 131).astype(dtype).astype(np.float32)
-    w[-1, -1] += spoiled * 2.0**-20
+    if spoiled:
+        w[-1, -1] += 2.0**-20
     opened = fused(graph("y = MatMul(x, w)", {"x": normal(1, 601)}, dynamic=True, w=w), target)
     for rows in (1, 601):
         np.testing.assert_array_equal(opened.run(None, {"x": np.eye(601, dtype=np.float32)[-rows:]})[0], w[-rows:])

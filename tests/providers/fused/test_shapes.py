@@ -4,6 +4,7 @@ import pytest
 from splice.errors import InvalidArgument
 from splice_fused.generate import jit
 from support.models import (
+    alone,
     assert_both_match,
     assert_close,
     fused,
@@ -62,7 +63,7 @@ def test_new_shapes_need_no_new_program_and_no_new_code():
     ],
 )
 def test_sizes_and_indices_that_do_not_fit_are_errors_and_the_session_survives(feeds, message, provider):
-    opened = session(ENCODER, provider)
+    opened = alone(ENCODER, provider)
     with pytest.raises(InvalidArgument, match=message):
         opened.run(None, feeds)
     assert_close(opened.run(None, tokens(2, 5)), oracle(ENCODER, tokens(2, 5)))
@@ -72,7 +73,7 @@ def test_a_deep_model_with_an_open_size_needs_no_recursion():
     body = "v0 = Neg(x)" + "".join(f" v{i + 1} = MatMul(v{i}, w)" for i in range(1200))
     feeds = {"x": normal(3, 4)}
     data = graph(body, feeds, "v1200", dynamic=True, w=np.eye(4, dtype=np.float32))
-    assert_close(session(data, "fused", allow_fallback=False).run(None, feeds), [-feeds["x"]])
+    assert_close(alone(data, "fused").run(None, feeds), [-feeds["x"]])
 
 
 def test_a_shape_may_be_fed():

@@ -21,7 +21,9 @@ trees = st.recursive(
 
 def evaluate(tree, names, plain):
     if isinstance(tree, tuple):
-        return tree[0][plain](evaluate(tree[1], names, plain), evaluate(tree[2], names, plain))
+        (on_sizes, on_ints), left, right = tree
+        operation = on_ints if plain else on_sizes
+        return operation(evaluate(left, names, plain), evaluate(right, names, plain))
     return names.get(tree, tree)
 
 

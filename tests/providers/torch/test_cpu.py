@@ -9,14 +9,14 @@ import torch
 import splice
 from splice import errors
 from splice_torch.memory import from_array
-from support.models import assert_close, graph, ints, normal, oracle, session
+from support.models import alone, assert_close, graph, ints, normal, oracle, session
 
 FEEDS = {"x": normal(2, 3)}
 RELU = graph("y = Relu(x)", FEEDS)
 
 
-def alone(data, **settings):
-    return session(data, "torch", allow_fallback=False, **settings)
+def on_torch(data, **settings):
+    return alone(data, "torch", **settings)
 
 
 def program(opened):
@@ -53,13 +53,16 @@ def test_a_kernel_has_the_sessions_settings_and_the_program_keeps_its_own(monkey
 
     seen, count = [], torch.get_num_threads()
     with ThreadPoolExecutor(1) as other:
-        monkeypatch.setattr(
-            torch.Tensor, "relu", lambda x: seen.extend([settings(), other.submit(settings).result()]) or x
-        )
+
+        def noting_settings(x):
+            seen.extend([settings(), other.submit(settings).result()])
+            return x
+
+        monkeypatch.setattr(torch.Tensor, "relu", noting_settings)
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"
         try:
             with torch.autocast("cpu"):
-                alone(RELU, intra_op_num_threads=count + 1).run(None, FEEDS)
+                on_torch(RELU, intra_op_num_threads=count + 1).run(None, FEEDS)
                 assert settings() == (count, "bf16", True)
         finally:
             torch.backends.mkldnn.matmul.fp32_precision = "none"
@@ -78,7 +81,7 @@ def test_written_out_attention_is_one_call_with_the_same_nans(ending, poisoned):
     if poisoned:
         feeds[poisoned][1, 2, 3, 4] = np.nan
     data = graph(f"{ATTENTION} {ending}", feeds, two=np.float32(2), zero=np.float32(0))
-    opened = alone(data)
+    opened = on_torch(data)
     assert len(program(opened).steps) == 1
     assert_close(opened.run(None, feeds), session(data, "numpy").run(None, feeds))
 
@@ -86,30 +89,30 @@ def test_written_out_attention_is_one_call_with_the_same_nans(ending, poisoned):
 def test_attention_whose_weights_are_an_output_stays_apart():
     feeds = {"q": normal(1, 2, 5, 8), "k": normal(1, 2, 8, 7), "v": normal(1, 2, 7, 8), "mask": normal(7)}
     data = graph(f"{ATTENTION} y = MatMul(p, v)", feeds, "y p", two=np.float32(2))
-    assert_close(alone(data).run(None, feeds), oracle(data, feeds))
+    assert_close(on_torch(data).run(None, feeds), oracle(data, feeds))
 
 
 def test_a_program_can_be_differentiated():
     feeds = {"x": normal(1, 2, 5, 5), "w": normal(3, 2, 2, 2), "i": ints(-1, 0)}
     body = "c = Conv<pads = [1, 0, 0, 0]>(x, w) g = Gather<axis = 1>(c, i) s = LogSoftmax(g) y = Gelu(s)"
-    function = program(alone(graph(body, feeds, opset=20)))
+    function = program(on_torch(graph(body, feeds, opset=20)))
     x, w = (from_array(feeds[name]).double().requires_grad_() for name in "xw")
     assert torch.autograd.gradcheck(lambda x, w: function([x, w, from_array(feeds["i"])])[0], (x, w))
 
 
 def test_a_bad_shape_names_the_node():
-    opened = alone(graph("[sum] y = Add(x, z)", {**FEEDS, "z": FEEDS["x"]}, dynamic=True))
+    opened = on_torch(graph("[sum] y = Add(x, z)", {**FEEDS, "z": FEEDS["x"]}, dynamic=True))
     with pytest.raises(errors.InvalidArgument, match="Cannot run node 'sum'"):
         opened.run(None, {**FEEDS, "z": normal(2, 4)})
 
 
 def test_the_lowest_integer_divided_by_minus_one_does_not_trap():
     feeds = {"a": ints(-(2**63), 7), "b": ints(-1, -2)}
-    results = alone(graph("y = Div(a, b) z = Mod(a, b)", feeds, "y z")).run(None, feeds)
+    results = on_torch(graph("y = Div(a, b) z = Mod(a, b)", feeds, "y z")).run(None, feeds)
     assert [each.tolist() for each in results] == [[-(2**63), -3], [0, -1]]
 
 
 def test_asking_for_too_much_memory_is_a_typed_error():
-    opened = alone(graph("y = ConstantOfShape(s)", {"s": ints(1)}))
+    opened = on_torch(graph("y = ConstantOfShape(s)", {"s": ints(1)}))
     with pytest.raises(errors.OutOfMemory):
         opened.run(None, {"s": ints(2**58)})

@@ -5,14 +5,14 @@ import torch
 import splice
 import splice.testing
 from splice import errors
-from support.models import assert_close, graph, ints, normal, session
+from support.models import alone, assert_close, graph, ints, normal, session
 from support.torch_devices import DECODER, decode
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def cuda(data, **options):
-    return session(data, ("torch", {"device": "cuda", **options}))
+    return alone(data, ("torch", {"device": "cuda", **options}))
 
 
 def test_it_conforms(tmp_path):
@@ -50,7 +50,8 @@ def test_tf32_is_off_unless_asked_for():
     feeds = {"x": normal(4, 64, 32, 32)}
     data = graph("y = Conv(x, w)", feeds, w=normal(64, 64, 3, 3))
     before = torch.backends.cudnn.conv.fp32_precision
-    assert_close(cuda(data).run(None, feeds), want := session(data, "numpy").run(None, feeds), 2e-5)
+    want = session(data, "numpy").run(None, feeds)
+    assert_close(cuda(data).run(None, feeds), want, 2e-5)
     assert_close(cuda(data, allow_tf32=True).run(None, feeds), want, 1e-2)
     assert torch.backends.cudnn.conv.fp32_precision == before
 

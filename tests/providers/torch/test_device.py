@@ -11,8 +11,27 @@ from torch.utils._pytree import tree_leaves
 import splice
 from splice import errors
 from splice_torch import kernel, provider, replay
-from support.models import assert_close, graph, ints, normal, oracle, placement, session
+from support.models import alone, assert_close, graph, ints, normal, oracle, placement, session
 from support.torch_devices import DECODER, EMPTY_CACHE, decode, on
+
+# Each of these has a standard case that must run on a device without waiting for it.
+WITHOUT_WAITING = """
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool BatchNormalization BitCast
+    BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike CausalConvWithState Ceil Celu
+    CenterCropPad Clip Concat ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumProd CumSum DepthToSpace
+    DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand Expm1 EyeLike Flatten
+    FlexAttention Floor GRU Gather GatherElements GatherND GeGLU Gelu Gemm GlobalAveragePool GlobalLpPool
+    GlobalMaxPool Greater GreaterOrEqual GridSample GroupNormalization GroupedMatMul HammingWindow HannWindow
+    HardSigmoid HardSwish Hardmax Identity InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu
+    Less LessOrEqual Log Log1p LogSoftmax LpNormalization LpPool MatMul MatMulInteger Max MaxPool Mean
+    MeanVarianceNormalization Min Mish Mod Mul Neg NegativeLogLikelihoodLoss Not OneHot Or PRelu Pad Pow QLinearConv
+    QLinearMatMul QuantizeLinear RMSNormalization RNN Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence
+    RotaryEmbedding Round Scatter ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Slice Softmax
+    SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum SwiGLU Swish Tan Tanh
+    TensorScatter ThresholdedRelu Tile TopK Transpose TreeEnsemble Trilu Unsqueeze Upsample Where Xor
+"""
+REFUSED_IN_THE_RUN = {"test_scatter_elements_mean_integer", "test_scatternd_mean_integer"}  # No exact mean of integers.
 
 
 class OneSide(TorchDispatchMode):
@@ -43,16 +62,18 @@ def test_no_standard_case_meets_a_stray_host_tensor_or_waits_for_the_device():
     ran = set()
     for case in cases:
         try:
-            opened = session(case.model.SerializeToString(), on("meta"), allow_fallback=False, log_severity_level=4)
-            kernels = [step.kernel for step in opened._engine._plan.steps if hasattr(step, "kernel")]
-            if not kernels or not all(each._program.repeatable for each in kernels):
-                continue
-            inputs, outputs = (map(to_array, side) for side in case.data_sets[0])
-            got = shapes_on_meta(opened, dict(zip((i.name for i in case.model.graph.input), inputs, strict=True)))
+            opened = alone(case.model.SerializeToString(), on("meta"), log_severity_level=4)
         except errors.UnsupportedOperator:
             continue
+        kernels = [step.kernel for step in opened._engine._plan.steps if hasattr(step, "kernel")]
+        if not kernels or not all(each._program.repeatable for each in kernels) or case.name in REFUSED_IN_THE_RUN:
+            continue
+        inputs, outputs = (map(to_array, side) for side in case.data_sets[0])
+        got = shapes_on_meta(opened, dict(zip((i.name for i in case.model.graph.input), inputs, strict=True)))
         assert got == [output.shape for output in outputs], case.name
         ran.add(case.model.graph.node[0].op_type)
+    with_cases = {case.model.graph.node[0].op_type for case in cases}  # An older onnx has fewer.
+    assert with_cases.intersection(WITHOUT_WAITING.split()) <= ran
     assert len(ran) > 130
 
 
@@ -61,7 +82,7 @@ def to_array(datum):
 
 
 def test_a_decoders_shape_arithmetic_runs_on_the_host_inside_one_partition():
-    opened = session(DECODER, on("meta"))
+    opened = alone(DECODER, on("meta"))
     (partition,) = opened.explain().to_dict()["partitions"]
     hosted = [node["op_type"] for node in partition["nodes"] if node.get("note") == "on the host"]
     assert hosted == ["Shape", "Concat", "Shape", "Squeeze"]
@@ -70,12 +91,12 @@ def test_a_decoders_shape_arithmetic_runs_on_the_host_inside_one_partition():
 
 def test_a_size_that_is_fed_is_never_uploaded():
     feeds = {"x": normal(6), "dims": ints(2, 3)}
-    opened = session(graph("twice = Add(dims, dims) y = Expand(x, twice)", feeds), on("meta"))
+    opened = alone(graph("twice = Add(dims, dims) y = Expand(x, twice)", feeds), on("meta"))
     assert [each["tensor"] for each in opened.explain().to_dict()["transfers"]] == ["x", "y"]
 
 
 def test_a_bound_cache_gives_the_same_logits_as_the_reference():
-    got, cache = decode(session(DECODER, on("cpu:1")), "cpu:1")
+    got, cache = decode(alone(DECODER, on("cpu:1")), "cpu:1")
     want, last = decode(session(DECODER, "numpy"), "cpu")
     assert_close([*got, cache.numpy()], [*want, last.numpy()])
 
@@ -85,7 +106,7 @@ def test_a_bound_cache_gives_the_same_logits_as_the_reference():
 )
 def test_a_fault_on_the_device_is_raised_where_its_result_is_read_even_a_run_later(body, bad, message):
     feeds = {"x": ints(7, 8, 9), "i": ints(1, 1, bad)}
-    opened = session(graph(body, feeds), on("cpu:1"))
+    opened = alone(graph(body, feeds), on("cpu:1"))
     binding = opened.io_binding()
     binding.bind_cpu_input("x", feeds["x"])
     binding.bind_cpu_input("i", feeds["i"])
@@ -117,20 +138,23 @@ def test_a_weight_is_uploaded_once_for_all_partitions_and_plans():
     assert len(opened._engine.parts.members[0].provider._weights) == 1
 
 
-@pytest.mark.parametrize(("size", "length", "stays"), [(8, 3, False), (1000, 1, False), (1000, 12, True)])
+@pytest.mark.parametrize(
+    ("size", "length", "want"),
+    [(8, 3, ["torch", "numpy"]), (1000, 1, ["torch", "numpy"]), (1000, 12, ["torch", "numpy", "torch"])],
+)
 def test_cheap_nodes_after_an_unsupported_one_return_to_the_device_only_if_they_outweigh_the_transfers(
-    size, length, stays
+    size, length, want
 ):
     chain = " ".join(f"t{i + 1} = Tanh(t{i})" for i in range(length))
     body = f"a = MatMul(x, x) t0 = CumSum(a, axis) {chain}".replace("t0 =", "[odd] t0 =")
     data = graph(body, {"x": np.zeros((size, size), np.float32)}, f"t{length}", axis=np.int64(0))
     opened = session(data, on("meta", nodes=["MatMul*", "Tanh*"]))
-    assert [name for name, _ in placement(opened)] == ["torch", "numpy", *["torch"] * stays]
+    assert [name for name, _ in placement(opened)] == want
 
 
 def test_a_result_on_the_device_shares_no_memory_with_a_feed():
     feeds = {"x": normal(2, 3)}
-    opened = session(graph("y = Flatten<axis = 0>(x)", feeds), on("cpu:1"), allow_fallback=False)
+    opened = alone(graph("y = Flatten<axis = 0>(x)", feeds), on("cpu:1"))
     fed = splice.OrtValue.ortvalue_from_numpy(feeds["x"], opened._engine.parts.members[0].device)
     binding = opened.io_binding()
     binding.bind_ortvalue_input("x", fed)
@@ -142,16 +166,25 @@ def test_a_result_on_the_device_shares_no_memory_with_a_feed():
 def test_a_type_that_torch_lacks_and_inference_missed_goes_to_the_next_provider():
     table = splice.OpTable("odd")
     table.op("Words", domain="test")(lambda x: x.astype(np.uint32))
-    data = graph("a = test.Words(x) y = Identity(a)", feeds := {"x": ints(1, 2)})
-    (y,) = session(data, on("cpu:1"), table.spec(), ("numpy", {}), log_severity_level=4).run(None, feeds)
-    assert (y.dtype, y.tolist()) == (np.uint32, [1, 2])
+    feeds = {"x": ints(1, 2, 3, 4).reshape(2, 2)}
+    data = graph("a = test.Words(x) y = MatMul(a, a)", feeds)
+    opened = session(data, on("cpu:1"), table.spec(), ("numpy", {}), log_severity_level=4)
+    (y,) = opened.run(None, feeds)
+    assert placement(opened) == [("odd", ["Words"]), ("torch", ["MatMul"])]
+    (warning,) = opened.explain().to_dict()["warnings"]
+    assert "to the next provider at run time" in warning
+    assert (y.dtype, y.tolist()) == (np.uint32, [[7, 10], [15, 22]])
 
 
 def test_running_out_of_memory_is_a_typed_error_and_the_session_goes_on(monkeypatch):
     feeds = {"x": normal(2, 3)}
-    opened = session(graph("y = Relu(x)", feeds), on("cpu:1"))
+    opened = alone(graph("y = Relu(x)", feeds), on("cpu:1"))
+
+    def exhausted(x):
+        raise torch.OutOfMemoryError("tried 9 GiB")
+
     with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "relu", lambda x: (_ for _ in ()).throw(torch.OutOfMemoryError("tried 9 GiB")))
+        patch.setattr(torch.Tensor, "relu", exhausted)
         with pytest.raises(errors.OutOfMemory, match=r"smaller batch.*9 GiB"):
             opened.run(None, feeds)
     assert_close(opened.run(None, feeds), [np.maximum(feeds["x"], 0)])
@@ -167,7 +200,7 @@ def test_shapes_that_come_again_are_recorded_and_replayed_on_new_values(monkeypa
 
     monkeypatch.setattr(kernel, "Replays", lambda *given: replay.Replays(*given, record))
     monkeypatch.setattr(replay, "MAX_GRAPHS", 1)
-    opened, reference = session(DECODER, on("cpu:1", graphs=True)), session(DECODER, "numpy")
+    opened, reference = alone(DECODER, on("cpu:1", graphs=True)), session(DECODER, "numpy")
     runs = [
         {"tokens": ints(i)[None], "past": normal(1, 2, size, 4, seed=i)} for i, size in enumerate([3, 3, 3, 5, 5, 3])
     ]
