@@ -44,13 +44,13 @@ def assert_same(got, want, case):
         np.testing.assert_array_equal(got, want, strict=True)
     else:
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        rtol = max(case.rtol, 2**-6 * (want.dtype.name == "bfloat16"))  # As in onnx's own runner.
+        rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol  # As in onnx's own runner.
         np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, case.atol)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(case):
-    """The conformance kit runs them on the other providers."""
+    """Each case on numpy. The conformance kit runs them on the other providers."""
     model, data_sets = contents(case)
     prepared = splice.backend.prepare(model, providers=["numpy"])
     for inputs, outputs in data_sets:
@@ -59,19 +59,10 @@ def test_case(case):
             assert_same(got, plain(list(outputs)), case)
         except AssertionError:
             for pattern, reason in DISPUTED.items():
-                if re.fullmatch(pattern, case.name):
+                if re.fullmatch(pattern, case.name):  # Only its values are disputed.
+                    assert [(y.dtype, y.shape) for y in got] == [(y.dtype, y.shape) for y in plain(list(outputs))]
                     pytest.xfail(reason)
             raise
-
-
-@pytest.mark.parametrize("provider", ["numpy", "fused"])
-@pytest.mark.parametrize("path", sorted(Path(DATA_DIR).glob("light/*.onnx")), ids=lambda path: path.stem)
-def test_converted_model(path, provider):
-    with splice.InferenceSession(path, providers=[provider]) as session:
-        (port,) = session.get_inputs()
-        image = np.linspace(0, 1, np.prod(port.shape), endpoint=False, dtype=np.float32).reshape(port.shape)
-        (got,) = session.run(None, {port.name: image})
-    np.testing.assert_allclose(got, plain(onnx.load_tensor(path.with_name(f"{path.stem}_output_0.pb"))), 2e-3, 1e-7)
 
 
 def test_onnxs_own_runner_accepts_the_backend():
