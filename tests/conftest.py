@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,5 +14,18 @@ pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_code_cache(tmp_path_factory):
-    os.environ["SPLICE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+def private_code_cache(request, tmp_path_factory):
+    """A cache that starts empty. Parallel workers share it, so that each routine is compiled once."""
+    own = tmp_path_factory.getbasetemp()
+    whole_run = own.parent if hasattr(request.config, "workerinput") else own
+    os.environ["SPLICE_CACHE_DIR"] = str(whole_run / "cache")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Hide what exists so far from the garbage collector.
+
+    Closing a session collects, and a walk through all the imported libraries would take longer than most tests.
+    """
+    gc.collect()
+    gc.freeze()
