@@ -60,7 +60,13 @@ def test_each_form_of_column_gives_the_same(scored, text, column):
 
 def test_rows_are_grouped_by_shape_and_never_padded(scored):
     seen, rows = [], [[1], [2, 3], [], [4], [5, 6], [7], [8]]
-    (table := splice.OpTable("spy")).op("Neg")(lambda x: seen.append(x.tolist()) or -x)
+    table = splice.OpTable("spy")
+
+    @table.op("Neg")
+    def negative(x):
+        seen.append(x.tolist())
+        return -x
+
     found = scored("(int64[n, s] x) => (y) { y = Neg(x) }", {"x": rows}, providers=[table.spec()])
     assert found["y"] == [[-value for value in row] for row in rows]
     assert seen[-4:] == [[[]], [[1], [4], [7]], [[8]], [[2, 3], [5, 6]]]

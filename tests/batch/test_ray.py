@@ -152,7 +152,7 @@ with connected("local"):
     ],
 )
 def test_workers_and_their_threads_fit_the_nodes(cpus, gpus, workers, threads, want):
-    nodes = [{"CPU": count, "GPU": 2 * (i == 0)} for i, count in enumerate(cpus)]
+    nodes = [{"CPU": count, "GPU": 2 if i == 0 else 0} for i, count in enumerate(cpus)]
     assert share_out(nodes, gpus, workers, threads) == want
 
 

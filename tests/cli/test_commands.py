@@ -12,7 +12,7 @@ X = np.float32([[1, -2.5, 3], [40, 5, 0.125]])
 
 @pytest.fixture
 def splice(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder of small models. Returns its output, or its error if it is to fail."""
+    """A function that runs a command in a folder of small models, and returns its output or its error."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "one.onnx").write_bytes(model("(float[n, 3] x) => (y) { y = Identity(x) }"))
     (tmp_path / "two.onnx").write_bytes(model("(float[n, 3] a, float[n, 3] b) => (y) { d = Sub(a, b) y = Atan(d) }"))
@@ -23,7 +23,8 @@ def splice(tmp_path, monkeypatch, capsys):
 
     def run(command, status=0):
         assert main(command.split()) == status
-        return capsys.readouterr()[status]
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
 
     return run
 

@@ -27,7 +27,7 @@ class Claimant:
 
 
 def make_graph(parents):
-    """Node i reads the nodes parents[i]."""
+    """A graph in which node i reads the nodes parents[i]."""
     nodes = []
     for i, before in enumerate(parents):
         nodes.append(ir.Node("", "Op", [nodes[j].outputs[0] for j in before], name=str(i)))
@@ -43,8 +43,8 @@ def indices(partitions):
 
 
 @st.composite
-def graphs(draw, most=14):
-    count = draw(st.integers(1, most))
+def graphs(draw, max_nodes=14):
+    count = draw(st.integers(1, max_nodes))
     return make_graph([draw(st.sets(st.integers(0, i - 1), max_size=3)) if i else [] for i in range(count)])
 
 
@@ -54,7 +54,7 @@ def runs_in_order(graph, order):
 
 
 def acyclic(graph, groups):
-    """By repeatedly taking any group whose inputs are all there."""
+    """Whether the groups have a running order, found by repeatedly taking any whose inputs are all there."""
     left = [set(group) for group in groups] + [{n} for n in graph.nodes if not any(n in group for group in groups)]
     done = set()
     while ready := [g for g in left if all(v.producer() in done | g for node in g for v in graph.reads[node])]:
@@ -100,7 +100,7 @@ def test_handing_back_islands_keeps_every_node_and_the_order(graph, data):
     assert runs_in_order(graph, order)
 
 
-@given(graphs(most=6), st.data())
+@given(graphs(max_nodes=6), st.data())
 def test_two_providers_get_the_fewest_partitions_possible(graph, data):
     first = data.draw(st.sets(st.sampled_from(graph.nodes)))
     partitions = splice_partition(graph, [Claimant("a", singles(first)), Claimant("b", singles(graph.nodes))])

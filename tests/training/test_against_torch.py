@@ -39,12 +39,13 @@ class Transformer(nn.Module):
 
 def batch(make, step):
     rng = np.random.default_rng(step)
-    return normal(8, 3, 10, 10, seed=step) if make is cnn else rng.integers(20, size=(8, 6)), rng.integers(5, size=8)
+    x = normal(8, 3, 10, 10, seed=step) if make is cnn else rng.integers(20, size=(8, 6))
+    return x, rng.integers(5, size=8)
 
 
 @cache
 def exported(make, dynamo):
-    """Untrained, so that the exporters merge its equal tensors."""
+    """A module and its export. It is untrained, so that the exporters merge its equal tensors. Copy it to train it."""
     torch.manual_seed(0)
     module, example = make().eval(), (torch.from_numpy(batch(make, 0)[0]),)
     with warnings.catch_warnings():
@@ -53,7 +54,8 @@ def exported(make, dynamo):
             program = torch.onnx.export(module, example, input_names=["x"], optimize=make is not cnn, verbose=False)
             return module, program.model_proto.SerializeToString()
         options = {"input_names": ["x"], "do_constant_folding": make is not cnn, "opset_version": 14}
-        torch.onnx.export(module, example, file := io.BytesIO(), dynamo=False, **options)
+        file = io.BytesIO()
+        torch.onnx.export(module, example, file, dynamo=False, **options)
         return module, file.getvalue()
 
 
@@ -75,7 +77,8 @@ def test_twenty_steps_track_the_module(tmp_path, make, dynamo, name, native, set
     for step in range(20):
         x, labels = batch(make, step)
         optimizer.zero_grad()
-        (loss := functional.cross_entropy(module(torch.from_numpy(x)), torch.from_numpy(labels))).backward()
+        loss = functional.cross_entropy(module(torch.from_numpy(x)), torch.from_numpy(labels))
+        loss.backward()
         optimizer.step()
         assert session.step({"x": x}, labels) == pytest.approx(loss.item(), abs=1e-4)
 
@@ -94,16 +97,15 @@ def test_twenty_steps_track_the_module(tmp_path, make, dynamo, name, native, set
 def test_the_frozen_part_runs_on_fused_and_keeps_its_statistics():
     module, data = exported(cnn, False)
     module = copy.deepcopy(module)
-    optimizer, session = (
-        torch.optim.SGD(module[-1].parameters(), 0.1),
-        TrainingSession(data, "mse", "sgd", 0.1, ["9.*"]),
-    )
+    optimizer = torch.optim.SGD(module[-1].parameters(), 0.1)
+    session = TrainingSession(data, "mse", "sgd", 0.1, ["9.*"])
     partitions = session.explain().to_dict()["partitions"]
     assert [(each["provider"], len(each["nodes"]) > 1) for each in partitions] == [("fused", True), ("autograd", False)]
     for step in range(3):
         x, y = batch(cnn, step)[0], normal(8, 5, seed=step)
         optimizer.zero_grad()
-        (loss := functional.mse_loss(module(torch.from_numpy(x)), torch.from_numpy(y))).backward()
+        loss = functional.mse_loss(module(torch.from_numpy(x)), torch.from_numpy(y))
+        loss.backward()
         optimizer.step()
         assert session.step({"x": x}, y) == pytest.approx(loss.item(), abs=1e-5)
     assert list(session.get_weights()) == ["9.weight", "9.bias"]

@@ -31,7 +31,8 @@ def half_trained(optimizer="adamw", **settings):
 
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "sgd", "momentum": 0.9}, {"trainable": ["s*"]}])
 def test_training_that_is_resumed_equals_training_that_never_stopped(tmp_path, settings):
-    (first := half_trained(**settings)).export(tmp_path / "state.ckpt", model_type="train")
+    first = half_trained(**settings)
+    first.export(tmp_path / "state.ckpt", model_type="train")
     second = TrainingSession.load(tmp_path / "state.ckpt")
     for _ in range(7):
         assert first.step(FEEDS, LABELS) == second.step(FEEDS, LABELS)
@@ -39,7 +40,7 @@ def test_training_that_is_resumed_equals_training_that_never_stopped(tmp_path, s
 
 
 def test_the_sample_of_version_1_opens_whole():
-    """It is `half_trained()`. Dropout is left out of the comparison, since torch may change its generator."""
+    """The sample is `half_trained()`. Dropout is left out of the comparison, since torch may change its generator."""
     session = TrainingSession.load(SAMPLE)
     assert (session.is_train, session._updater.steps, session._settings.virtual_momentum) == (True, 1, 0.8)
     with zipfile.ZipFile(SAMPLE) as archive:
@@ -51,7 +52,8 @@ def test_the_sample_of_version_1_opens_whole():
 
 
 def test_a_callable_loss_must_be_given_again(tmp_path):
-    TrainingSession(LINEAR, lambda y, _: y.sum()).export(path := tmp_path / "state", "train")
+    path = tmp_path / "state"
+    TrainingSession(LINEAR, lambda y, _: y.sum()).export(path, "train")
     with pytest.raises(errors.InvalidArgument, match=r"load\(path, loss="):
         TrainingSession.load(path)
     assert TrainingSession.load(path, loss=lambda y, _: y.sum() * 0).step(FEEDS) == 0
@@ -101,8 +103,9 @@ def test_the_demo_learns_inverted_digits_and_its_exports_run_in_onnxruntime(tmp_
     session.eval()
     digits = session.run(None, held_out)[1]
     assert accuracy(digits) > 0.95
-    session.export(plain := tmp_path / "plain.onnx")
-    session.export(small := tmp_path / "small.onnx", quantization="weight")
+    plain, small = tmp_path / "plain.onnx", tmp_path / "small.onnx"
+    session.export(plain)
+    session.export(small, quantization="weight")
     np.testing.assert_equal(oracle(plain, held_out)[1], digits)
     assert abs(accuracy(onnxruntime.InferenceSession(small).run(None, held_out)[1]) - accuracy(digits)) <= 0.01
     assert small.stat().st_size < 0.3 * plain.stat().st_size
@@ -115,11 +118,8 @@ def test_the_demo_learns_inverted_digits_and_its_exports_run_in_onnxruntime(tmp_
 
 @pytest.mark.parametrize(("opset", "dtype"), [(9, np.float32), (18, np.float32), (18, np.float16)])
 def test_int8_weights_in_any_opset_and_type(tmp_path, opset, dtype):
-    kind, w = (
-        onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).lower(),
-        normal(4, 64),
-    )
-    w = (w * np.geomspace(1e-2, 10, 64)).astype(dtype)
+    kind = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).lower()
+    w = (normal(4, 64) * np.geomspace(1e-2, 10, 64)).astype(dtype)
     data = model(f"({kind}[n, 4] x) => ({kind}[n, 64] y) {{ y = MatMul(x, w) }}", opset, w=w)
     TrainingSession(data).export(tmp_path / "m.onnx", quantization="weight")
     (got,) = oracle(tmp_path / "m.onnx", {"x": np.eye(4, dtype=dtype)})
@@ -134,7 +134,8 @@ def train(tmp_path, monkeypatch, capsys):
 
     def run(more, status=0):
         assert main(["train", str(DIGITS), "data.npz", *more.split()]) == status
-        return capsys.readouterr()[status == 1]
+        printed = capsys.readouterr()
+        return printed.err if status == 1 else printed.out
 
     return run
 

@@ -33,8 +33,9 @@ SOFT = np.float32(np.eye(3)[LABELS] * 0.7 + 0.1)
 )
 def test_losses(loss, ending, labels, want):
     session = TrainingSession(linear(f"y = {ending}(z)"), loss, "sgd", 0.5)
-    (logits := LOGITS.clone()).requires_grad_()
-    (expected := want(logits, torch.tensor(labels))).backward()
+    logits = LOGITS.clone().requires_grad_()
+    expected = want(logits, torch.tensor(labels))
+    expected.backward()
     assert session.step(FEEDS, labels) == pytest.approx(expected.item(), rel=1e-5)
     np.testing.assert_allclose(session.get_weights()["b"], WEIGHTS["b"] - 0.5 * logits.grad.sum(0).numpy(), atol=1e-6)
 
