@@ -1,68 +1,26 @@
-"""Steps that evaluate a formula or copy over any strided views, and how an epilogue is described to a kernel."""
+"""Steps that evaluate a formula, or copy, over any strided views."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from splice_fused.expr import Formula, Line
 from splice_fused.generate import rows
-from splice_fused.generate.epilogue import Access, Epilogue
+from splice_fused.layout.arguments import describe, named
 from splice_fused.layout.schedule import Argument
-from splice_fused.layout.views import View, merge_axes
+from splice_fused.layout.steps import ELEMENTS_PER_TASK, TASKS_PER_THREAD, Scheduler
+from splice_fused.layout.views import View, merged
 from splice_fused.sizes import ceil_div, computed, product, same, smaller
 
-if TYPE_CHECKING:
-    from splice_fused.layout.stage import Stage
 
-TASKS_PER_THREAD = 4  # Enough for a thread that is ahead to relieve one that is behind.
-ELEMENTS_PER_TASK = 8192  # A few microseconds: less is not worth handing to another thread.
-
-
-def named(names: Any, **values: Argument) -> list[Argument]:
-    """Arguments in the order of the NamedTuple that the kernel reads them with."""
-    return list(names(**values))
-
-
-def describe(formula: Formula, views: Sequence[View]) -> tuple[Epilogue, list[Argument]]:
-    """An epilogue and its arguments. `views` are the output and the operands, of one shape that ends in columns."""
-    accesses = [
-        Access(
-            view.dtype,
-            "none" if i and same(view.strides[-1], 0) else "unit" if view.has_dense_rows() else "any",
-            not same(view.strides[-2], 0),
-        )
-        for i, view in enumerate(views)
-    ]
-    arguments: list[Argument] = [argument for view in views for argument in (view, *view.strides)]
-    return Epilogue(formula, tuple(accesses), len(views[0].shape) - 1), arguments
-
-
-def merged(views: Sequence[View], keep: int = 0) -> list[View]:
-    """Views of one shape with as few axes as possible, but at least two. The last `keep` axes stay as they are."""
-    split = len(views[0].shape) - keep
-    sizes, strides = merge_axes(views[0].shape[:split], [view.strides[:split] for view in views])
-    lead = max(2 - keep - len(sizes), 0)
-    return [
-        View(
-            v.buffer,
-            v.dtype,
-            (*[1] * lead, *sizes, *v.shape[split:]),
-            (*[0] * lead, *new, *v.strides[split:]),
-            v.offset,
-        )
-        for v, new in zip(views, strides, strict=True)
-    ]
-
-
-def emit_formula(stage: Stage, formula: Formula, views: Sequence[View]) -> None:
+def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) -> None:
     """Evaluate it for every element of `views[0]`, going through that view in memory order."""
     order = views[0].order()
     views = merged([view.transpose(order) for view in views])
     *outer, columns = views[0].shape
     interleaved = 1  # Rows that share cache lines, and so stay with one thread.
-    if isinstance(columns, int) and 0 < columns * 2 <= stage.target.lanes and not same(outer[-1], 1):
+    if isinstance(columns, int) and 0 < columns * 2 <= scheduler.target.lanes and not same(outer[-1], 1):
         swap = [*range(len(outer) - 1), len(outer), len(outer) - 1]  # Strided vectors beat nearly empty ones.
         views, interleaved = [view.transpose(swap) for view in views], columns
         *outer, columns = views[0].shape
@@ -70,9 +28,9 @@ def emit_formula(stage: Stage, formula: Formula, views: Sequence[View]) -> None:
     # It prefetches nothing, so maps that differ only in that are one routine.
     epilogue = replace(epilogue, tensors=tuple(replace(each, per_row=False) for each in epilogue.tensors))
     count = product(outer)
-    tasks, row_blocks, column_blocks = computed(_map_blocks, stage.machine.threads, count, columns, interleaved)
+    tasks, row_blocks, column_blocks = computed(_map_blocks, scheduler.machine.threads, count, columns, interleaved)
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=row_blocks, column_blocks=column_blocks)
-    stage.step(rows.Map(epilogue), tasks, [*sizes, *outer[1:], *arguments])
+    scheduler.step(rows.Map(epilogue), tasks, [*sizes, *outer[1:], *arguments])
 
 
 def _map_blocks(threads: int, rows: int, columns: int, interleaved: int) -> tuple[int, int, int]:
@@ -83,14 +41,14 @@ def _map_blocks(threads: int, rows: int, columns: int, interleaved: int) -> tupl
     return row_blocks * column_blocks * bool(rows * columns), row_blocks, column_blocks
 
 
-def emit_copy(stage: Stage, source: View, target: View) -> None:
-    if not source.is_same(target) and not _emit_turn(stage, source, target):
-        emit_formula(stage, (Line("load", source.dtype, (), 0),), [target, source])
+def emit_copy(scheduler: Scheduler, source: View, target: View) -> None:
+    if not source.is_same(target) and not _emit_turn(scheduler, source, target):
+        emit_formula(scheduler, (Line("load", source.dtype, (), 0),), [target, source])
 
 
-def _emit_turn(stage: Stage, source: View, target: View) -> bool:
+def _emit_turn(scheduler: Scheduler, source: View, target: View) -> bool:
     """If the two are dense along different axes, both of which fill at least half a vector."""
-    order, lanes = target.order(), stage.target.lanes
+    order, lanes = target.order(), scheduler.target.lanes
     target, source = merged([target.transpose(order), source.transpose(order)])
     *outer, last = range(len(source.shape))
     across = next((axis for axis in outer if same(source.strides[axis], 1)), None)
@@ -102,9 +60,9 @@ def _emit_turn(stage: Stage, source: View, target: View) -> bool:
     outer.remove(across)
     extents = [source.shape[axis] for axis in outer] or [1]
     strips = product(extents) * ceil_div(count, lanes)
-    blocks = smaller(strips, stage.parts(strips * columns * lanes))
+    blocks = smaller(strips, scheduler.parts(strips * columns * lanes))
     arguments: list[Argument] = [strips, blocks, *extents[1:], count, columns]
     for view, axis in ((target, across), (source, last)):
         arguments += [view, *([view.strides[each] for each in outer] or [0]), view.strides[axis]]
-    stage.step(rows.Turn(len(extents)), blocks, arguments)
+    scheduler.step(rows.Turn(len(extents)), blocks, arguments)
     return True

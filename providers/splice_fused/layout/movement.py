@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from splice_fused import primitives as p
 from splice_fused.generate import index
-from splice_fused.layout.maps import emit_copy, named
+from splice_fused.layout.arguments import named
+from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, concat_parts, with_dense_rows
 from splice_fused.layout.views import Buffer, View, dense

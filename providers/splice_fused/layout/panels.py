@@ -15,7 +15,7 @@ from splice_fused import primitives as p
 from splice_fused.generate import gemm
 from splice_fused.generate.formats import PLAIN, Format
 from splice_fused.generate.target import Target
-from splice_fused.layout.maps import named
+from splice_fused.layout.arguments import named
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
 from splice_fused.layout.weights import flush, pieces

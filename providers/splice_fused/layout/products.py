@@ -12,10 +12,11 @@ from splice_fused.generate.epilogue import Epilogue
 from splice_fused.generate.formats import PLAIN
 from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, Tile
-from splice_fused.layout.maps import TASKS_PER_THREAD, named
+from splice_fused.layout.arguments import named
 from splice_fused.layout.panels import Panels, block_panels, byte_panels, constant_panels, packed_at_run_time
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, with_dense_rows
+from splice_fused.layout.steps import TASKS_PER_THREAD
 from splice_fused.layout.views import View, dense
 from splice_fused.sizes import Size, computed, product, same
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from splice_fused import primitives as p
 from splice_fused.generate import rows
-from splice_fused.layout.maps import describe, emit_formula, merged, named
+from splice_fused.layout.arguments import describe, named
+from splice_fused.layout.maps import emit_formula
 from splice_fused.layout.stage import Arrange, Stage, with_dense_rows
-from splice_fused.layout.views import View
+from splice_fused.layout.views import View, merged
 from splice_fused.layout.windows import reduce_columns
 from splice_fused.sizes import Size, product, round_up, smaller
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from splice_fused import primitives as p
 from splice_fused.generate import index, recurrence, trees
 from splice_fused.generate.tile import Tile
-from splice_fused.layout.maps import named
+from splice_fused.layout.arguments import named
 from splice_fused.layout.movement import dense_input, dense_output
 from splice_fused.layout.panels import constant_panels
 from splice_fused.layout.stage import Stage

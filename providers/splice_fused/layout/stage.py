@@ -9,13 +9,13 @@ import numpy as np
 
 from splice import Unsupported
 from splice_fused import primitives as p
-from splice_fused.generate.code import Routine
 from splice_fused.generate.epilogue import Epilogue
-from splice_fused.generate.walk import MAX_ARGUMENTS
-from splice_fused.layout.maps import ELEMENTS_PER_TASK, TASKS_PER_THREAD, describe, emit_copy
-from splice_fused.layout.schedule import Argument, Machine, Schedule, Step
+from splice_fused.layout.arguments import describe
+from splice_fused.layout.maps import emit_copy
+from splice_fused.layout.schedule import Argument, Machine, Schedule
+from splice_fused.layout.steps import Scheduler
 from splice_fused.layout.views import Buffer, View, dense
-from splice_fused.sizes import Shape, Size, product, same_shape, smaller
+from splice_fused.sizes import Shape, Size, product, same_shape
 
 _MAX_BIASES = 1 << 14
 
@@ -23,12 +23,11 @@ Arrange = Callable[[View], View | None]
 """Turns a view shaped like a primitive's output into the axes that its kernel counts, if that takes no copy."""
 
 
-class Stage:
+class Stage(Scheduler):
+    """A scheduler that also chooses and remembers where each tensor lies. Every primitive's emitter is given it."""
+
     def __init__(self, flow: p.Flow, machine: Machine) -> None:
-        self.machine, self.target = machine, machine.target
-        self.node = ""
-        self.primitive: p.Primitive | None = None
-        self.schedule = Schedule([_external(t) for t in flow.inputs], [_external(t) for t in flow.outputs])
+        super().__init__(Schedule([_external(t) for t in flow.inputs], [_external(t) for t in flow.outputs]), machine)
         self._users = flow.users()
         self._views = {t: dense(b, t.shape, t.dtype) for t, b in zip(flow.inputs, self.schedule.inputs, strict=True)}
         self._homes = {t: dense(b, t.shape, t.dtype) for t, b in zip(flow.outputs, self.schedule.outputs, strict=True)}
@@ -134,16 +133,6 @@ class Stage:
         operands = [self.arranged(view, arrange, order) for view in self.operands(primitive)]
         output = self.place(primitive, order, lambda view: with_dense_rows(arrange(view)))
         return describe(primitive.epilogue.formula(), [output, *operands])
-
-    def parts(self, work: Size, grain: int = ELEMENTS_PER_TASK) -> Size:
-        """How many tasks to split `work` into."""
-        threads = self.machine.threads
-        return 1 if threads == 1 else smaller(work // grain + 1, threads * TASKS_PER_THREAD)
-
-    def step(self, routine: Routine, tasks: Size, arguments: Sequence[Argument], scratch: Size = 0) -> None:
-        if len(arguments) > MAX_ARGUMENTS:
-            raise Unsupported(f"node {self.node!r} needs more than {MAX_ARGUMENTS} arguments")
-        self.schedule.steps.append(Step(routine, tasks, arguments, scratch, self.node, self.primitive))
 
 
 def _external(tensor: p.Tensor) -> Buffer:

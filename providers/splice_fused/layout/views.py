@@ -124,3 +124,16 @@ def merge_axes(shape: Sequence[Size], strides: Sequence[Sequence[Size]]) -> tupl
         for new, old in zip(merged, strides, strict=True):
             new.append(old[axis])
     return sizes, merged
+
+
+def merged(views: Sequence[View], keep: int = 0) -> list[View]:
+    """Views of one shape with as few axes as possible, but at least two. The last `keep` axes stay as they are."""
+    split = len(views[0].shape) - keep
+    sizes, all_strides = merge_axes(views[0].shape[:split], [view.strides[:split] for view in views])
+    missing = max(2 - keep - len(sizes), 0)
+    result = []
+    for view, leading in zip(views, all_strides, strict=True):
+        shape = (*[1] * missing, *sizes, *view.shape[split:])
+        strides = (*[0] * missing, *leading, *view.strides[split:])
+        result.append(View(view.buffer, view.dtype, shape, strides, view.offset))
+    return result

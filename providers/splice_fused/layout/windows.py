@@ -9,7 +9,7 @@ from splice_fused import primitives as p
 from splice_fused.generate import depthwise, pool
 from splice_fused.generate.combine import TERMS_PER_BLOCK, combiner
 from splice_fused.generate.epilogue import Epilogue
-from splice_fused.layout.maps import named
+from splice_fused.layout.arguments import named
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, with_dense_rows
 from splice_fused.layout.views import View, dense

@@ -12,7 +12,7 @@ from splice_fused import primitives as p
 from splice_fused.generate import winograd
 from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import Tile
-from splice_fused.layout.maps import named
+from splice_fused.layout.arguments import named
 from splice_fused.layout.panels import panel_vectors
 from splice_fused.layout.products import MULTIPLIES_PER_TASK
 from splice_fused.layout.stage import Stage

@@ -1,0 +1,37 @@
+"""Append steps to a schedule, and decide how many tasks a step is worth."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from splice import Unsupported
+from splice_fused.generate.code import Routine
+from splice_fused.generate.walk import MAX_ARGUMENTS
+from splice_fused.layout.schedule import Argument, Machine, Schedule, Step
+from splice_fused.primitives import Primitive
+from splice_fused.sizes import Size, smaller
+
+TASKS_PER_THREAD = 4  # Enough for a thread that is ahead to relieve one that is behind.
+ELEMENTS_PER_TASK = 8192  # A few microseconds: less is not worth handing to another thread.
+
+
+class Scheduler:
+    """A schedule under construction. It knows views, but no tensors, and that is all that a map or a copy needs."""
+
+    def __init__(self, schedule: Schedule, machine: Machine) -> None:
+        self.schedule = schedule
+        self.machine, self.target = machine, machine.target
+        self.node = ""
+        self.primitive: Primitive | None = None
+        """This and `node` say what the next steps are for, as errors and profiles name it."""
+
+    def parts(self, work: Size, grain: int = ELEMENTS_PER_TASK) -> Size:
+        """How many tasks to split `work` into, where `grain` is worth one."""
+        threads = self.machine.threads
+        return 1 if threads == 1 else smaller(work // grain + 1, threads * TASKS_PER_THREAD)
+
+    def step(self, routine: Routine, tasks: Size, arguments: Sequence[Argument], scratch: Size = 0) -> None:
+        """Append a step."""
+        if len(arguments) > MAX_ARGUMENTS:
+            raise Unsupported(f"node {self.node!r} needs more than {MAX_ARGUMENTS} arguments")
+        self.schedule.steps.append(Step(routine, tasks, arguments, scratch, self.node, self.primitive))
