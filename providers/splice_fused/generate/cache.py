@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 import platformdirs
+
+from splice import atomic_write
+from splice.errors import InvalidArgument
 
 MAGIC = b"splice-code-1\n"
 
@@ -27,15 +29,12 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    with contextlib.suppress(OSError):
-        folder = _folder()
-        handle, name = tempfile.mkstemp(dir=folder, suffix=".part")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_entry(key, code))
-            os.replace(name, folder / key)
-        finally:
-            Path(name).unlink(missing_ok=True)
+    """Store an entry, if that is possible. It need not reach the disk, since `read` notices a torn one."""
+    with (
+        contextlib.suppress(OSError, InvalidArgument),
+        atomic_write(_folder() / key, mode=0o600, durable=False) as file,
+    ):
+        file.write(_entry(key, code))
 
 
 def _entry(key: str, code: bytes) -> bytes:

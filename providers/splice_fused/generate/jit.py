@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import threading
 from collections.abc import Iterable
 from functools import cache as memoize
 from pathlib import Path
@@ -13,15 +11,13 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from splice import Lock
 from splice_fused.generate import cache
 from splice_fused.generate.code import Code, Routine
 from splice_fused.generate.target import Target
 
-_lock = threading.Lock()
+_lock = Lock(delays_forks=True)  # A child must not find LLVM halfway through a change.
 _addresses: dict[tuple[Routine, Target], int] = {}
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def address_of(routine: Routine, target: Target) -> int:

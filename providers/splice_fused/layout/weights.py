@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
-import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import reading
+from splice import Lock, reading
 from splice_fused import pages
 from splice_fused.layout.views import Buffer
 
@@ -29,7 +26,7 @@ class Weights:
 
     def __init__(self, guarded: bool) -> None:
         self._guarded = guarded
-        self._locks = defaultdict[int, Any](threading.RLock)  # By process: a fork may come while one is held.
+        self._lock = Lock()
         self._made: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
         self._sources: weakref.WeakKeyDictionary[Buffer, object] = weakref.WeakKeyDictionary()
         self._room: NDArray[np.uint8] = np.empty(0, np.uint8)
@@ -60,7 +57,7 @@ class Weights:
     ) -> Buffer:
         """An array of `shape`, zeroed and then set by `fill`, unless `sources` were packed in this form before."""
         key = *map(identity, sources), form, shape, dtype
-        with self._locks[os.getpid()]:
+        with self._lock:
             if (buffer := self._made.get(key)) is None:
                 array = self._allocate(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
                 with np.errstate(all="ignore"):

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from splice import Lock
 from splice_fused import pages
 from splice_fused.generate import walk
 from splice_fused.generate.jit import address_of
@@ -98,15 +99,13 @@ class Pool:
         self._threads, self._bind, self._target = threads, bind, target
         self._lead = _function(walk.Lead(), target)
         self._crew = _Crew(threads, bind, target) if threads > 1 else None
-        self._restarts: dict[int, object] = {}
+        self._restarting = Lock()
 
     def run(self, alone: State, parallel: bool, *job: int) -> int:
         """`job` is the arguments of `walk.Lead` after the state."""
         crew = self._crew if parallel else None
-        if crew and crew.pid != os.getpid():  # Threads do not survive a fork. The child's first run starts new ones.
-            crew = None
-            if self._restarts.setdefault(os.getpid(), alone) is alone:
-                crew = self._crew = _Crew(self._threads, self._bind, self._target)
+        if crew and crew.pid != os.getpid():  # Unlike a fork handler, this also notices a fork made by C code.
+            crew = self._restart()
         if crew is None or not crew.busy.acquire(blocking=False):
             return self._lead(alone.address, *job)
         try:
@@ -114,6 +113,13 @@ class Pool:
             return self._lead(crew.state.address, *job)
         finally:
             crew.busy.release()
+
+    def _restart(self) -> _Crew | None:
+        """The crew of a forked child. Threads do not survive a fork, so the child's first run starts new ones."""
+        with self._restarting:
+            if self._crew and self._crew.pid != os.getpid():
+                self._crew = _Crew(self._threads, self._bind, self._target)
+            return self._crew
 
     def close(self) -> None:
         crew, self._crew = self._crew, None
