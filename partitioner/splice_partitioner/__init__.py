@@ -10,6 +10,7 @@ from splice_partitioner.schedule import schedule
 
 @splice.hookimpl
 def splice_partition(graph: splice.Subgraph, claims: Sequence[splice.Claimant]) -> Sequence[splice.Partition]:
+    """The graph's partitions, in running order. Nodes that no provider takes are in none."""
     grants = Grants(graph, claims)
     grants.offer(graph.nodes)
     runs = schedule(grants)

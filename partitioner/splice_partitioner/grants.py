@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnx_ir import Node
@@ -23,6 +23,8 @@ class Vertex:
 
 
 class Grants:
+    """Which provider has each node, as a graph of vertices that stays acyclic and in topological order."""
+
     def __init__(self, graph: splice.Subgraph, claimants: Sequence[splice.Claimant]) -> None:
         self.claimants = claimants
         self._position = {node: i for i, node in enumerate(graph.nodes)}
@@ -36,7 +38,8 @@ class Grants:
                     self._after[producer].append(node)
 
     def vertices(self) -> list[Vertex]:
-        return sorted(set(self._vertex.values()), key=lambda vertex: vertex.rank)
+        """All the vertices, in topological order."""
+        return _by_rank(set(self._vertex.values()))
 
     def successors(self, vertex: Vertex) -> Iterator[Vertex]:
         return self._neighbours(vertex, self._after)
@@ -45,6 +48,7 @@ class Grants:
         return self._neighbours(vertex, self._before)
 
     def offer(self, free: Sequence[Node]) -> None:
+        """Offer the nodes to each provider in order of priority. What one does not get goes on to the next."""
         for provider, claimant in enumerate(self.claimants):
             if not free:
                 break
@@ -66,29 +70,37 @@ class Grants:
         return (other for node in vertex.nodes for end in edges[node] if (other := self._vertex[end]) is not vertex)
 
     def _grant(self, claim: splice.Claim, provider: int) -> bool:
+        """Contract the claim's nodes to one vertex. Returns False, and changes nothing, if that would make a cycle."""
         members = {self._vertex[node] for node in claim.nodes}
         low, high = min(member.rank for member in members), max(member.rank for member in members)
         merged = Vertex(sorted(claim.nodes, key=self._position.__getitem__), provider, low, claim)
         if len(members) > 1:
             # A path that leaves the claim and comes back stays between its lowest and highest rank.
-            def reach(step: Callable[[Vertex], Iterator[Vertex]]) -> set[Vertex]:
-                seen, stack = set(members), list(members)
-                while stack:
-                    fresh = {other for other in step(stack.pop()) if low < other.rank < high} - seen
-                    seen |= fresh
-                    stack += fresh
-                return seen - members
-
-            above, below = reach(self.predecessors), reach(self.successors)
-            if above & below:
+            ancestors = _reachable(members, self.predecessors, low, high)
+            descendants = _reachable(members, self.successors, low, high)
+            if ancestors & descendants:
                 return False
             # Share out the ranks of these vertices again, with the claim between the two sides (Pearce and Kelly).
-            ranks = sorted(vertex.rank for vertex in above | below | members)
-            first, last = (sorted(side, key=lambda vertex: vertex.rank) for side in (above, below))
-            for vertex, rank in [
-                *zip([*first, merged], ranks, strict=False),
-                *zip(last[::-1], ranks[::-1], strict=False),
-            ]:
+            ranks = sorted(vertex.rank for vertex in ancestors | descendants | members)
+            for vertex, rank in zip([*_by_rank(ancestors), merged], ranks, strict=False):
+                vertex.rank = rank
+            for vertex, rank in zip(reversed(_by_rank(descendants)), reversed(ranks), strict=False):
                 vertex.rank = rank
         self._vertex.update(dict.fromkeys(claim.nodes, merged))
         return True
+
+
+def _by_rank(vertices: Iterable[Vertex]) -> list[Vertex]:
+    return sorted(vertices, key=lambda vertex: vertex.rank)
+
+
+def _reachable(
+    start: set[Vertex], neighbours: Callable[[Vertex], Iterator[Vertex]], low: int, high: int
+) -> set[Vertex]:
+    """The other vertices that `start` leads to, on paths whose ranks lie strictly between `low` and `high`."""
+    seen, stack = set(start), list(start)
+    while stack:
+        fresh = {other for other in neighbours(stack.pop()) if low < other.rank < high} - seen
+        seen |= fresh
+        stack += fresh
+    return seen - start

@@ -19,7 +19,7 @@ OPEN_SIZE = 64  # Assumed for a dimension that is known only at run time.
 
 
 def hand_back_islands(grants: Grants, runs: Sequence[Sequence[Vertex]]) -> bool:
-    """An island is handed back only if later providers take all of it."""
+    """Give each island to later providers, if they take all of it. Returns whether any changed hands."""
     if len(runs) < 2:
         return False
     replacements: list[tuple[int, splice.Claim]] = []
@@ -35,7 +35,7 @@ def hand_back_islands(grants: Grants, runs: Sequence[Sequence[Vertex]]) -> bool:
 
 
 def _is_island(grants: Grants, run: Sequence[Vertex]) -> bool:
-    """It holds no worthwhile claim, and no more work than the transfers at its border cost."""
+    """Whether the run holds no worthwhile claim, and no more work than the transfers at its border cost."""
     claims = [vertex.claim for vertex in run if vertex.claim]
     if not claims or any(claim.worthwhile for claim in claims):
         return False
@@ -54,10 +54,13 @@ def _elements(value: Value) -> int:
 
 
 def _takers(grants: Grants, run: Sequence[Vertex]) -> list[tuple[int, splice.Claim]]:
-    """Each node is offered alone: claims of single nodes cannot make a cycle."""
+    """A later provider and its claim for every node of the run, or nothing if one node finds no taker.
+
+    Each node is offered alone, since claims of single nodes cannot make a cycle.
+    """
     claims = []
+    later = range(run[0].provider + 1, len(grants.claimants))
     for node in (node for vertex in run for node in vertex.nodes):
-        later = range(run[0].provider + 1, len(grants.claimants))
         offers = ((provider, claim) for provider in later for claim in grants.claimants[provider].claim([node]))
         taken = next((offer for offer in offers if offer[1].worthwhile), None)
         if taken is None:

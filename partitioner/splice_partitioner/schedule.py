@@ -16,11 +16,11 @@ def schedule(grants: Grants) -> list[list[Vertex]]:
     switches: dict[Vertex, int] = {}  # Changes of provider on the vertex's longest way to the end.
     for vertex in reversed(vertices):
         switches[vertex] = max(
-            (switches[after] + (after.provider != vertex.provider) for after in successors[vertex]), default=0
+            (switches[after] + int(after.provider != vertex.provider) for after in successors[vertex]), default=0
         )
 
     queues: dict[int, list[tuple[int, Vertex]]] = defaultdict(list)
-    urgency: dict[int, int] = {}
+    urgency: dict[int, int] = {}  # For each provider with a ready vertex, the most switches that lie ahead of one.
 
     def enqueue(vertex: Vertex) -> None:
         heapq.heappush(queues[vertex.provider], (vertex.rank, vertex))
@@ -34,8 +34,9 @@ def schedule(grants: Grants) -> list[list[Vertex]]:
         provider = max(urgency, key=lambda each: (urgency[each], -each))
         run = []
         while queues[provider]:
-            run.append(heapq.heappop(queues[provider])[1])
-            for after in successors[run[-1]]:
+            _, vertex = heapq.heappop(queues[provider])
+            run.append(vertex)
+            for after in successors[vertex]:
                 waiting[after] -= 1
                 if not waiting[after]:
                     enqueue(after)

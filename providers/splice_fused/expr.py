@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True, eq=False)
 class Expr:
-    """`load` reads the tensor in `payload`, `number` is that number, and `result` is the primitive's own value."""
+    """An operation on whole tensors, element by element, with its arguments.
+
+    Three operations have none: `load` reads the tensor in `payload`, `number` is the number in `payload`, and `result`
+    is the primitive's own value.
+    """
 
     op: str
     dtype: str
@@ -18,12 +22,15 @@ class Expr:
     payload: Any = None
 
     def apply(self, op: str, *others: Expr | float, dtype: str | None = None) -> Expr:
+        """`op` of this and the others. The result has this one's type, unless `dtype` says otherwise."""
         return Expr(op, dtype or self.dtype, (self, *map(self.like, others)))
 
     def like(self, other: Expr | float) -> Expr:
+        """`other` as an expression. A Python number gets this one's type."""
         return other if isinstance(other, Expr) else Expr("number", self.dtype, payload=other)
 
     def where(self, yes: Expr, no: Expr | float) -> Expr:
+        """`yes` where this condition holds, and `no` elsewhere."""
         return Expr("where", yes.dtype, (self, yes, yes.like(no)))
 
     def __add__(self, other: Expr | float) -> Expr:
@@ -58,10 +65,12 @@ class Expr:
 
     @cached_property
     def _loads(self) -> Sequence[Any]:
-        return [self.payload] if self.op == "load" else [*dict.fromkeys([t for arg in self.args for t in arg._loads])]
+        if self.op == "load":
+            return [self.payload]
+        return list(dict.fromkeys([tensor for arg in self.args for tensor in arg._loads]))
 
     def substitute(self, replacements: Mapping[Any, Expr]) -> Expr:
-        """For the loads of some tensors."""
+        """A copy in which the loads of some tensors are replaced by expressions."""
         new: dict[Expr, Expr] = {}
         for expr in self.walk():
             if expr.op in ("load", "result"):
@@ -72,9 +81,15 @@ class Expr:
         return new[self]
 
     def is_well_typed(self) -> bool:
-        return all(len({arg.dtype for arg in each.args[each.op == "where" :]}) < 2 for each in self.walk())
+        """Whether the arguments of each operation share one type, apart from the condition of a `where`."""
+        for expr in self.walk():
+            values = expr.args[1:] if expr.op == "where" else expr.args
+            if len({value.dtype for value in values}) > 1:
+                return False
+        return True
 
     def of_result(self, replacement: Expr) -> Expr:
+        """A copy with `replacement` in the place of RESULT."""
         return self.substitute({RESULT.payload: replacement})
 
     def formula(self) -> Formula:
@@ -91,6 +106,8 @@ class Expr:
 
 
 class Line(NamedTuple):
+    """One operation of a formula."""
+
     op: str
     dtype: str
     args: tuple[int, ...]
@@ -98,6 +115,6 @@ class Line(NamedTuple):
 
 
 Formula = tuple[Line, ...]
-"""Arguments are indices of earlier lines. The last line is the value."""
+"""An expression as a hashable list of lines. Arguments are indices of earlier lines. The last line is the value."""
 
 RESULT = Expr("result", "float32")

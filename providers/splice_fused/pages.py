@@ -11,15 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from splice_fused.sizes import round_up
+
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
 _libc = cache(lambda: ctypes.CDLL(None))
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed and aligned. Large blocks ask for huge pages: streaming weights otherwise misses the TLB every 4 KiB."""
+    """`size` bytes, zeroed and aligned.
+
+    Large blocks ask for huge pages: streaming weights otherwise misses the TLB every 4 KiB.
+    """
     alignment = HUGE_PAGE if size >= HUGE_PAGE // 2 else mmap.PAGESIZE
-    padded = -(-max(size, 1) // alignment) * alignment
+    padded = round_up(max(size, 1), alignment)
     pages = _map(padded + alignment - mmap.PAGESIZE)
     if alignment == HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
@@ -29,9 +34,9 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 
 def allocate_guarded(size: int) -> NDArray[np.uint8]:
-    """Filled with NaN, and ending where an unreadable page begins; another lies before its first page."""
+    """`size` bytes of NaN that end where an unreadable page begins. Another lies before their first page."""
     page = mmap.PAGESIZE
-    array = np.frombuffer(_map(-(-size // page) * page + 2 * page), np.uint8)
+    array = np.frombuffer(_map(round_up(size, page) + 2 * page), np.uint8)
     array[:] = 0xFF
     for offset in (0, len(array) - page):
         if _libc().mprotect(ctypes.c_void_p(address(array) + offset), ctypes.c_size_t(page), 0):
@@ -40,6 +45,7 @@ def allocate_guarded(size: int) -> NDArray[np.uint8]:
 
 
 def guarded_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy of the array between unreadable pages."""
     copy = allocate_guarded(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

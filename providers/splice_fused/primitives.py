@@ -15,10 +15,12 @@ from splice_fused.sizes import Shape, Size, hint, same_shape
 
 @dataclass(eq=False)
 class Tensor:
+    """A value that primitives read or write. Two are equal only if they are the same object."""
+
     shape: Shape
     dtype: str
     constant: NDArray[Any] | None = None
-    """Perhaps in a narrower type, and perhaps mapped from the model's file."""
+    """Its contents, if they are constant: perhaps in a narrower type, and perhaps mapped from the model's file."""
 
     def load(self) -> Expr:
         return Expr("load", self.dtype, payload=self)
@@ -26,18 +28,21 @@ class Tensor:
 
 @dataclass(eq=False)
 class Primitive:
+    """An operation from some tensors to one."""
+
     inputs: Sequence[Tensor]
     output: Tensor
     node: str = field(default="", kw_only=True)
     """The node that it stands for, as errors name it."""
     merged: tuple[str, ...] = field(default=(), kw_only=True)
-    """Those whose work it has taken over."""
+    """The other nodes whose work it has taken over."""
 
     def reads(self) -> list[Tensor]:
+        """Every tensor that it reads, once per reading."""
         return list(self.inputs)
 
     def is_well_typed(self) -> bool:
-        """Native code would read past the end of a tensor that is narrower than it takes it for."""
+        """Whether its tensors have the types that its kernel takes. Native code would read past a narrower one."""
         types = [tensor.dtype for tensor in self.inputs]
         match self:
             case Product(exact=True):
@@ -50,18 +55,24 @@ class Primitive:
                 fitting = set(types) <= {"float32"}
             case Scatter():
                 fitting = types == [self.output.dtype, "int64", self.output.dtype]
+            case Concat():
+                fitting = set(types) == {self.output.dtype}
             case _:
-                fitting = not isinstance(self, Concat) or set(types) == {self.output.dtype}
+                fitting = True
         formulas = [getattr(self, name) for name in ("epilogue", "scores") if hasattr(self, name)]
         return fitting and all(formula.is_well_typed() for formula in formulas)
 
     def take_over(self, *others: Primitive) -> None:
+        """Note that it now does the work of the others' nodes too."""
         self.merged += tuple(node for other in others for node in (other.node, *other.merged))
 
 
 @dataclass(eq=False)
 class Computation(Primitive):
-    """Stores `epilogue`, in which RESULT is its own value. The epilogue's tensors broadcast to the output."""
+    """A primitive that stores `epilogue`, in which RESULT is its own value.
+
+    The epilogue's tensors broadcast to the output.
+    """
 
     epilogue: Expr = field(default=RESULT, kw_only=True)
 
@@ -71,7 +82,7 @@ class Computation(Primitive):
 
 @dataclass(eq=False)
 class Map(Computation):
-    """Only an epilogue."""
+    """An elementwise computation. It has no inputs and no value of its own, only an epilogue."""
 
 
 @dataclass(eq=False)
@@ -79,12 +90,12 @@ class Product(Computation):
     """[..., M, K] times [..., K, N], with the leading axes broadcast. Several constant matrices lie side by side."""
 
     exact: bool = field(default=False, kw_only=True)
-    """The factors are whole numbers of up to 255, and RESULT holds the bits of an int32. The left may be uint8."""
+    """Whether the factors are whole numbers of up to 255, and RESULT the bits of an int32. The left may be uint8."""
 
 
 @dataclass(eq=False)
 class Conv(Computation):
-    """Of an NCHW image. The second input is constant weights, whose shape may lack the H axis."""
+    """The convolution of an NCHW image. The second input is constant weights, whose shape may lack the H axis."""
 
     axes: Sequence[WindowAxis]
     groups: int
@@ -110,7 +121,7 @@ class Attention(Computation):
     """softmax(scores) @ V, of Q, K and V as [batch, head, position, size]. Neighbouring heads may share K and V."""
 
     scores: Expr
-    """In it RESULT is Q @ K transposed."""
+    """What the softmax is taken of. In it, RESULT is Q @ K transposed."""
     zeroed: Literal["never", "masked", "nan"]
     """Which rows of the softmax count as 0: those whose scores are all -inf, or all that come out NaN."""
 
@@ -120,8 +131,11 @@ class Attention(Computation):
 
 @dataclass(eq=False)
 class Recurrence(Primitive):
-    """Inputs: the input's share of the gates as [time, batch, direction, gates], R, R's bias, lengths, and the
-    initial states. The output is [time + states, direction, batch, hidden]: each step's h, then the last states."""
+    """All the steps of an RNN, GRU or LSTM.
+
+    The inputs are the input's share of the gates as [time, batch, direction, gates], R, R's bias, the lengths, and the
+    initial states. The output is [time + states, direction, batch, hidden]: each step's h, then the last states.
+    """
 
     cell: Literal["rnn", "gru", "linear_gru", "lstm"]
     first_backward: int
@@ -158,7 +172,7 @@ class Table(Primitive):
 
 @dataclass(eq=False)
 class Pool(Computation):
-    """Of an NCHW image. A `padded_mean` counts the padding."""
+    """The pooling of an NCHW image. A `padded_mean` counts the padding."""
 
     axes: Sequence[WindowAxis]
     kind: Literal["max", "mean", "padded_mean"]
@@ -166,7 +180,7 @@ class Pool(Computation):
 
 @dataclass(eq=False)
 class Reduce(Computation):
-    """The output keeps the axes, with size 1."""
+    """A reduction over `axes`. The output keeps them, with size 1."""
 
     axes: Sequence[int]
     kind: Literal["sum", "mean", "max", "min"]
@@ -174,7 +188,10 @@ class Reduce(Computation):
 
 @dataclass(eq=False)
 class Normalize(Computation):
-    """Along the sorted `axes`, taken as one. `layer` subtracts the mean; it and `rms` divide by the spread."""
+    """A softmax or a norm along the sorted `axes`, taken as one.
+
+    `layer` subtracts the mean. It and `rms` divide by the spread.
+    """
 
     axes: Sequence[int]
     kind: Literal["softmax", "log_softmax", "layer", "rms"]
@@ -183,11 +200,15 @@ class Normalize(Computation):
 
 @dataclass(eq=False)
 class Gather(Primitive):
+    """The slices of the first input along `axis` that the second input numbers."""
+
     axis: int
 
 
 @dataclass(eq=False)
 class Concat(Primitive):
+    """The inputs, joined along `axis`."""
+
     axis: int
 
 
@@ -208,29 +229,31 @@ class Count(Primitive):
 
 @dataclass(eq=False)
 class Reshape(Primitive):
-    pass
+    """The input's elements in the output's shape."""
 
 
 @dataclass(eq=False)
 class Expand(Primitive):
-    pass
+    """The input, broadcast to the output's shape."""
 
 
 @dataclass(eq=False)
 class Transpose(Primitive):
+    """The input with its axes in another order."""
+
     order: Sequence[int]
 
 
 @dataclass(eq=False)
 class Slice(Primitive):
-    """With a start and a step for every axis; the output's shape gives the counts."""
+    """A part of the input, with a start and a step for every axis. The output's shape gives the counts."""
 
     starts: Sequence[Size]
     steps: Sequence[int]
 
 
 def reshaped(x: Tensor, shape: Sequence[Size], add: Callable[[Primitive], Tensor]) -> Tensor:
-    """A constant stays one, so that a product can still pack it."""
+    """x in another shape, through a Reshape that is given to `add`. A constant stays one, so it can be packed."""
     if same_shape(x.shape, shape):
         return x
     if x.constant is not None and x.constant.flags.c_contiguous and all(type(size) is int for size in shape):
@@ -239,6 +262,7 @@ def reshaped(x: Tensor, shape: Sequence[Size], add: Callable[[Primitive], Tensor
 
 
 def transposed(x: Tensor, order: Sequence[int], add: Callable[[Primitive], Tensor]) -> Tensor:
+    """x with its axes in another order, through a Transpose that is given to `add`. A constant stays one."""
     shape = tuple(x.shape[axis] for axis in order)
     if x.constant is not None:
         return Tensor(shape, x.dtype, x.constant.transpose(order))
@@ -262,6 +286,7 @@ class Flow:
         return users
 
     def drop_dead(self) -> None:
+        """Remove the primitives that no output depends on."""
         live, kept = set(self.outputs), []
         for primitive in reversed(self.primitives):
             if primitive.output in live:

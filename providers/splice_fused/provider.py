@@ -18,6 +18,8 @@ from splice_fused.run.runtime import Runtime
 
 
 class FusedProvider:
+    """One session's fused provider. Its threads start when the first partition is compiled."""
+
     def __init__(self, target: str | None, guard_pages: bool) -> None:
         self._target, self._guarded = host_target(target), guard_pages
         self._started: tuple[Machine, Runtime] | None = None
@@ -38,4 +40,5 @@ class FusedProvider:
     def close(self) -> None:
         started, self._started = self._started, None
         if started:
-            started[1].close()
+            _, runtime = started
+            runtime.close()

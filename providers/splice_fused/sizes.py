@@ -14,7 +14,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, cast, overload
 
 Terms = dict[tuple[int, ...], int]
 """The coefficient of each product of atoms; the empty product is the constant."""
@@ -47,41 +47,48 @@ class Trace:
         return self._known[key]
 
     def call(self, function: Callable[..., Sequence[int]], operands: Sequence[Size]) -> tuple[Size, ...]:
-        if (key := (function, *map(_source, operands))) not in self._calls:
-            name, values = (
-                self._functions.setdefault(function, f"f{len(self._functions)}"),
-                function(*map(hint, operands)),
-            )
+        """An atom for each of the results that `function` gives for the operands."""
+        key = (function, *map(_source, operands))
+        if key not in self._calls:
+            name = self._functions.setdefault(function, f"f{len(self._functions)}")
+            values = function(*map(hint, operands))
             whole = self.atom(f"{name}({'{}, ' * len(operands)})", operands, 0)
             self._calls[key] = tuple(self.atom(f"{{}}[{i}]", [whole], value) for i, value in enumerate(values))
         return self._calls[key]
 
     def named(self, size: Size) -> Size:
-        """As one atom, so that a long sum is worked out once."""
+        """The size as one atom, so that a long sum is worked out once."""
         return self.atom("{}", [size], size.value) if isinstance(size, Sym) else size
 
     def same(self, a: Size, b: Size) -> bool:
+        """Whether the equations among the guards make the two sizes equal."""
         if not self._solved:
             return False
-        if (key := (_source(a), _source(b))) not in self._same:
+        key = (_source(a), _source(b))
+        if key not in self._same:
             self._same[key] = _terms(self.simplified(a - b)) == {(): 0}
         return self._same[key]
 
     def guard(self, size: Sym, relation: str, holds: bool) -> None:
         """Record that `size <relation> 0` must keep its answer. An equation is solved for an atom where it can be."""
-        if (key := (relation, _source(size))) in self.guards:
+        key = (relation, _source(size))
+        if key in self.guards:
             return
         self.guards[key] = size, holds
         if relation == "==" and holds:
-            terms = _terms(rest := self.simplified(size))
-            for atoms, factor in sorted(terms.items(), reverse=True):
-                if len(atoms) == abs(factor) == 1 and sum(atoms[0] in others for others in terms) == 1:
-                    self._solved[atoms[0]] = self._syms[atoms[0]] - rest * factor
-                    self._same.clear()
-                    break
+            self._solve(self.simplified(size))
+
+    def _solve(self, zero: Size) -> None:
+        """Solve `zero == 0` for the newest atom that occurs only once, alone, and with a factor of 1 or -1."""
+        terms = _terms(zero)
+        for atoms, factor in sorted(terms.items(), reverse=True):
+            if len(atoms) == 1 and abs(factor) == 1 and sum(atoms[0] in others for others in terms) == 1:
+                self._solved[atoms[0]] = self._syms[atoms[0]] - zero * factor
+                self._same.clear()
+                return
 
     def simplified(self, size: Size) -> Size:
-        """With the solved equations substituted."""
+        """The size with the solved equations substituted."""
         if not any(index in self._solved for atoms in _terms(size) for index in atoms):
             return size
         total: Size = 0
@@ -97,6 +104,7 @@ class Trace:
         lines, defined = [f"def evaluate({parameters}):"], set[int]()
 
         def define(size: Size) -> str:
+            """The size's source, after adding a line for each atom that it needs and that has none yet."""
             needed, stack = set[int](), [size]
             while stack:
                 for index in {i for atoms in _terms(stack.pop()) for i in atoms} - defined - needed:
@@ -108,8 +116,10 @@ class Trace:
             defined.update(needed)
             return _source(size)
 
-        for (relation, _), (size, holds) in self.guards.items() if guarded else ():
-            lines.append(f" if {'not ' * holds}{define(size)} {relation} 0: return None")
+        if guarded:
+            for (relation, _), (size, holds) in self.guards.items():
+                test = f"{define(size)} {relation} 0"
+                lines.append(f" if not {test}: return None" if holds else f" if {test}: return None")
         lines.append(f" return ({''.join([define(size) + ', ' for size in results])})")
         namespace: dict[str, Any] = {name: function for function, name in self._functions.items()}
         exec("\n".join(lines), namespace)
@@ -117,6 +127,8 @@ class Trace:
 
 
 class Sym:
+    """An open size: a polynomial of atoms, and its `value` for the shapes at hand. Comparing it records a guard."""
+
     __slots__ = ("source", "terms", "trace", "value")
 
     def __init__(self, trace: Trace, terms: Terms, value: int) -> None:
@@ -193,22 +205,26 @@ class Sym:
     __hash__ = None  # type: ignore[assignment]
 
     def _new(self, terms: Terms, value: int) -> Size:
+        """The size with these terms: a plain int if no atom is left."""
         terms = {product: factor for product, factor in terms.items() if factor}
         return Sym(self.trace, terms, value) if any(terms) else value
 
     def _divide(self, a: Size, b: Size) -> Size:
+        """a // b, as a polynomial where b is one term that divides a's, and else as a new atom."""
         if b == 0:
             raise ZeroDivisionError
         if type(b) is int and b == 1:
             return a
         value = hint(a) // hint(b)
         if len(_terms(b)) == 1:
-            ((divisor, by),) = _terms(b).items()
+            ((atoms, factor),) = _terms(b).items()
             terms = dict(_terms(a))
-            constant = 0 if divisor else terms.pop((), 0)
-            if all(factor % by == 0 and Counter(divisor) <= Counter(product) for product, factor in terms.items()):
-                quotient = {tuple((Counter(p) - Counter(divisor)).elements()): f // by for p, f in terms.items()}
-                return self._new({**quotient, (): constant // by} if not divisor else quotient, value)
+            constant = 0 if atoms else terms.pop((), 0)  # Over a plain number, only this term need not divide evenly.
+            if all(f % factor == 0 and Counter(atoms) <= Counter(p) for p, f in terms.items()):
+                quotient = {tuple((Counter(p) - Counter(atoms)).elements()): f // factor for p, f in terms.items()}
+                if not atoms:
+                    quotient[()] = constant // factor
+                return self._new(quotient, value)
         return 1 if same(a, b) else self.trace.atom("{} // {}", (a, b), value)
 
 
@@ -238,26 +254,37 @@ def computed(function: Callable[..., Sequence[int]], *sizes: Size) -> Sequence[S
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """Whether the two shapes are known to be equal. It adds no guard."""
     return len(a) == len(b) and all(map(same, a, b))
 
 
 def smaller(a: Size, b: Size) -> Size:
+    """The minimum, without a guard."""
     return _either("min({}, {})", a, b, min(hint(a), hint(b)))
 
 
 def larger(a: Size, b: Size) -> Size:
+    """The maximum, without a guard."""
     return _either("max({}, {})", a, b, max(hint(a), hint(b)))
 
 
 def largest(sizes: Iterable[Size]) -> Size:
-    """Repeats, as from the layers of a model, are compared once."""
+    """The maximum of the sizes and 0, without a guard. Repeats, as from the layers of a model, are compared once."""
     return reduce(larger, {_source(size): size for size in sizes}.values(), cast("Size", 0))
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Size, b: Size) -> Size: ...
 def ceil_div(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
 
 
+@overload
+def round_up(a: int, multiple: int) -> int: ...
+@overload
+def round_up(a: Size, multiple: int) -> Size: ...
 def round_up(a: Size, multiple: int) -> Size:
     return ceil_div(a, multiple) * multiple
 
@@ -275,6 +302,7 @@ def split_constant(size: Size) -> tuple[str, Size, int]:
 
 
 def _either(template: str, a: Size, b: Size, value: int) -> Size:
+    """The minimum or maximum that `template` spells. It takes an atom unless the two differ by a constant."""
     difference = a - b
     if isinstance(difference, Sym):
         return difference.trace.atom(template, (a, b), value)
@@ -282,6 +310,7 @@ def _either(template: str, a: Size, b: Size, value: int) -> Size:
 
 
 def _holds(difference: Size, relation: str) -> bool:
+    """Whether `difference <relation> 0` for the shapes at hand, with a guard that it stays so."""
     answer = hint(difference) == 0 if relation == "==" else hint(difference) < 0
     if isinstance(difference, Sym):
         difference.trace.guard(difference, relation, answer)
@@ -293,10 +322,14 @@ def _terms(size: Size) -> Terms:
 
 
 def _source(size: Size) -> str:
+    """The size as Python, in which atom i is `ai`. It also serves as the size's key."""
     if not isinstance(size, Sym):
         return str(size)
-    size.source = size.source or " + ".join(
-        "*".join([str(factor)] * (factor != 1 or not atoms) + [f"a{index}" for index in atoms])
-        for atoms, factor in sorted(size.terms.items())
-    )
+    if not size.source:
+        size.source = " + ".join([_term_source(atoms, factor) for atoms, factor in sorted(size.terms.items())])
     return size.source
+
+
+def _term_source(atoms: tuple[int, ...], factor: int) -> str:
+    names = [f"a{index}" for index in atoms]
+    return "*".join(names if names and factor == 1 else [str(factor), *names])

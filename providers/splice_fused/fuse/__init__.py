@@ -9,6 +9,7 @@ from splice_fused.primitives import Flow
 
 
 def fuse(flow: Flow) -> None:
+    """Rewrite the flow in place. Each pass relies on those before it: attention is found in merged epilogues."""
     fuse_spelled_out(flow)
     hoist_maps(flow)
     fuse_chains(flow)

@@ -24,22 +24,27 @@ class _Operand:
 
 
 def _peeled(matcher: Matcher, operand: _Operand, scaled: bool) -> _Operand:
-    """Looks through what keeps the order of the matrices. No tensor has to vanish: those below are read instead."""
-    tensor, maker = operand.base, matcher.producers.get(operand.base)
+    """The operand, traced back through what keeps the order of its matrices, and through factors if `scaled`.
+
+    No tensor has to vanish for this: those further back are read instead.
+    """
+    tensor, producer = operand.base, matcher.producers.get(operand.base)
     rank = len(tensor.shape)
-    if isinstance(maker, p.Reshape) and same_shape(maker.inputs[0].shape[-2:], tensor.shape[-2:]):
-        return _peeled(matcher, replace(operand, base=maker.inputs[0]), scaled)
-    if isinstance(maker, p.Transpose) and list(maker.order) == [*range(rank - 2), rank - 1, rank - 2]:
-        return _peeled(matcher, replace(operand, base=maker.inputs[0], swapped=not operand.swapped), scaled)
-    if scaled and isinstance(maker, p.Map) and maker.epilogue.op == "mul":
-        for x, factor in (maker.epilogue.args, maker.epilogue.args[::-1]):
+    if isinstance(producer, p.Reshape) and same_shape(producer.inputs[0].shape[-2:], tensor.shape[-2:]):
+        return _peeled(matcher, replace(operand, base=producer.inputs[0]), scaled)
+    if isinstance(producer, p.Transpose) and list(producer.order) == [*range(rank - 2), rank - 1, rank - 2]:
+        return _peeled(matcher, replace(operand, base=producer.inputs[0], swapped=not operand.swapped), scaled)
+    if scaled and isinstance(producer, p.Map) and producer.epilogue.op == "mul":
+        for x, factor in (producer.epilogue.args, producer.epilogue.args[::-1]):
             single = factor.op == "load" and factor.payload.constant is not None and not factor.payload.shape
-            if single and x.op == "load" and keeps_shape(maker, x.payload):
+            if single and x.op == "load" and keeps_shape(producer, x.payload):
                 return _peeled(matcher, replace(operand, base=x.payload, factors=(*operand.factors, factor)), scaled)
     return operand
 
 
 class _Rewriter:
+    """Collects the primitives that replace one attention."""
+
     def __init__(self, matcher: Matcher, node: str) -> None:
         self.matcher, self.node, self.added = matcher, node, list[p.Primitive]()
 
@@ -48,11 +53,15 @@ class _Rewriter:
         return primitive.output
 
     def heads(self, operand: _Operand, lead: Shape, swapped: bool, shared: bool) -> Tensor:
-        """As [batch, head, position, size]. If `shared`, heads that are copies of their neighbours are left out."""
+        """The operand as [batch, head, position, size].
+
+        `swapped` says whether the product reads it transposed. If `shared`, heads that are copies of their neighbours
+        are left out.
+        """
         base, heads = operand.base, lead[1]
-        maker = self.matcher.producers.get(base)
-        if shared and isinstance(maker, p.Expand) and len(base.shape) == 5:
-            source = maker.inputs[0]
+        producer = self.matcher.producers.get(base)
+        if shared and isinstance(producer, p.Expand) and len(base.shape) == 5:
+            source = producer.inputs[0]
             if same_shape(source.shape, (lead[0], base.shape[1], 1, *base.shape[3:])):
                 base, heads = source, base.shape[1]
         base = self.add(p.Reshape([base], Tensor((lead[0], heads, *base.shape[-2:]), "float32")))
@@ -62,6 +71,7 @@ class _Rewriter:
 
 
 def _zeroes_nan(epilogue: Expr) -> bool:
+    """Whether the epilogue is where(isnan(RESULT), 0, RESULT)."""
     if epilogue.op != "where" or epilogue.args[0].op != "not":
         return False
     test, zero, rest = epilogue.args
@@ -71,9 +81,9 @@ def _zeroes_nan(epilogue: Expr) -> bool:
 
 
 def _without_division(scores: Expr) -> Expr:
-    """Dividing by a constant takes longer than the rest of a softmax."""
-    if scores.op == "div" and (divisor := scores.args[1]).op == "load":
-        array = divisor.payload.constant
+    """The scores with each division by a constant as a multiplication. It would outlast the rest of a softmax."""
+    if scores.op == "div" and scores.args[1].op == "load":
+        array = scores.args[1].payload.constant
         if array is not None and not array.ndim and 2.0**-20 < abs(float(array)) < 2.0**20:
             return scores.args[0] * Tensor((), "float32", np.array(1 / float(array), np.float32)).load()
     if scores.op not in ("add", "where"):
@@ -82,6 +92,7 @@ def _without_division(scores: Expr) -> Expr:
 
 
 def _attention(matcher: Matcher, last: p.Product) -> list[p.Primitive] | None:
+    """What replaces `last`, if it ends a chain of product, softmax and product that nothing else reads into."""
     rank, softmax = len(last.output.shape), matcher.producers.get(last.inputs[0])
     if not isinstance(softmax, p.Normalize) or softmax.kind != "softmax" or list(softmax.axes) != [rank - 1]:
         return None
@@ -95,21 +106,23 @@ def _attention(matcher: Matcher, last: p.Product) -> list[p.Primitive] | None:
         return None
     if not all(x.constant is None and same_shape(x.shape[:-2], lead) for x in factors) or first.output.shape[-1] == 0:
         return None
-    rewriter, lead = _Rewriter(matcher, last.node), (1, *lead)[-2:]
-    q, k, v = (_peeled(matcher, _Operand(x), scaled=i < 2) for i, x in enumerate(factors))
+    rewriter = _Rewriter(matcher, last.node)
+    if rank == 3:
+        lead = (1, *lead)
+    q, k = (_peeled(matcher, _Operand(x), scaled=True) for x in first.inputs)
+    v = _peeled(matcher, _Operand(last.inputs[1]), scaled=False)
     scaled = RESULT
     for factor in (*q.factors, *k.factors):
         scaled *= factor
     inputs = [
-        rewriter.heads(q, lead, False, False),
-        rewriter.heads(k, lead, True, True),
-        rewriter.heads(v, lead, False, True),
+        rewriter.heads(q, lead, swapped=False, shared=False),
+        rewriter.heads(k, lead, swapped=True, shared=True),
+        rewriter.heads(v, lead, swapped=False, shared=True),
     ]
     output = last.output if rank == 4 else Tensor((1, *last.output.shape), last.output.dtype)
     zeroed: Any = "never" if softmax.epilogue is RESULT else "nan"
-    rewriter.add(
-        p.Attention(inputs, output, _without_division(first.epilogue).of_result(scaled), zeroed, epilogue=last.epilogue)
-    )
+    scores = _without_division(first.epilogue).of_result(scaled)
+    rewriter.add(p.Attention(inputs, output, scores, zeroed, epilogue=last.epilogue))
     rewriter.added[-1].take_over(first, softmax, last)
     if rank == 3:
         rewriter.add(p.Reshape([output], last.output))

@@ -11,7 +11,10 @@ MAX_OPERATIONS = 64  # Keeps a kernel's compile time and its register pressure l
 
 
 def fuse_chains(flow: Flow) -> None:
-    """Going backwards, both arms of a diamond are merged before their common source is looked at."""
+    """Merge each computation into its sole user, where one of the two is a map.
+
+    It goes backwards, so both arms of a diamond are merged before their common source is looked at.
+    """
     matcher = Matcher(flow)
     position = {primitive: i for i, primitive in enumerate(flow.primitives)}
     for producer in flow.primitives[::-1]:

@@ -12,7 +12,7 @@ from splice_fused.fuse.match import Matcher
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Shape, Size, hint, product, same, same_shape
 
-_MAX_REPEATED = 4096
+_MAX_REPEATED = 4096  # Elements of a constant that is repeated to suit a reshape.
 _MAX_MOVES = 8  # Without a limit, a long chain of views would take quadratic time.
 
 
@@ -20,28 +20,34 @@ def hoist_maps(flow: p.Flow) -> None:
     hoister = _Hoister(Matcher(flow))
     for each in flow.primitives:
         hoister.current = each
-        hoister.map(each.epilogue, each.output) if isinstance(each, p.Map) else hoister.add(each)
+        if isinstance(each, p.Map):
+            hoister.map(each.epilogue, each.output)
+        else:
+            hoister.add(each)
     flow.primitives = hoister.primitives
     flow.drop_dead()
 
 
 class _Hoister:
+    """Lists a flow's primitives anew. What it adds stands for the same nodes as `current`."""
+
     def __init__(self, matcher: Matcher) -> None:
         self.primitives: list[p.Primitive] = []
         self.current: p.Primitive
-        self._makers = matcher.producers
+        self._producers = matcher.producers
 
     def add(self, primitive: p.Primitive) -> Tensor:
         primitive.node, primitive.merged = self.current.node, self.current.merged
         self.primitives.append(primitive)
-        self._makers[primitive.output] = primitive
+        self._producers[primitive.output] = primitive
         return primitive.output
 
     def map(self, expr: Expr, output: Tensor, along: Tensor | None = None, moves: int = 0) -> Tensor:
-        """Once it has moved, it goes on only `along` the same operand."""
+        """Add a map, as far ahead of the views as it gains from. Once moved, it goes on only `along` that operand."""
         whole = [x for x in expr.loads() if x.constant is None and same_shape(x.shape, output.shape)]
-        makers = filter(None, map(self._makers.get, [along] if along else whole)) if moves < _MAX_MOVES else ()
-        for view in sorted(filter(self._gain, makers), key=self._gain, reverse=True):
+        candidates = [along] if along else whole
+        producers = filter(None, map(self._producers.get, candidates)) if moves < _MAX_MOVES else ()
+        for view in sorted(filter(self._gain, producers), key=self._gain, reverse=True):
             source = view.inputs[0]
             if isinstance(view, p.Transpose) and len(whole) == 1:
                 back = np.argsort(view.order).tolist()
@@ -56,27 +62,31 @@ class _Hoister:
         return self.add(p.Map([], output, epilogue=expr))
 
     def _gain(self, view: p.Primitive) -> int:
-        """Highest where a kernel's epilogue can take the map. Over a reshaped Expand it saves the Reshape's copy."""
+        """How much a map gains by moving ahead of the view: 0 for nothing.
+
+        It is highest where a kernel's epilogue can take the map. Over a reshaped Expand it saves the Reshape's copy.
+        """
         below: p.Primitive | None = view
         for _ in range(_MAX_MOVES):
             if not isinstance(below, p.Reshape | p.Transpose):
                 break
-            below = self._makers.get(below.inputs[0])
+            below = self._producers.get(below.inputs[0])
         if isinstance(below, p.Expand):
-            return int(isinstance(view, p.Reshape) and view.inputs[0] is below.output)
+            return 1 if isinstance(view, p.Reshape) and view.inputs[0] is below.output else 0
         if below is view or not isinstance(below, p.Computation) or isinstance(below, p.Attention):
             return 0
         return 2 if isinstance(below, p.Map) else 3
 
     def _reshaped(self, x: Tensor, shape: Shape) -> Tensor:
-        maker = self._makers.get(x)
-        x = maker.inputs[0] if isinstance(maker, p.Reshape) and same_shape(maker.inputs[0].shape, shape) else x
+        producer = self._producers.get(x)
+        if isinstance(producer, p.Reshape) and same_shape(producer.inputs[0].shape, shape):
+            x = producer.inputs[0]
         return p.reshaped(x, shape, self.add) if x.shape else x
 
     def _transposed(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        maker = self._makers.get(x)
-        if isinstance(maker, p.Transpose) and np.array_equal(np.argsort(maker.order), order):
-            return maker.inputs[0]
+        producer = self._producers.get(x)
+        if isinstance(producer, p.Transpose) and np.array_equal(np.argsort(producer.order), order):
+            return producer.inputs[0]
         if not x.shape:
             return x
         return p.transposed(self._reshaped(x, (1,) * (len(order) - len(x.shape)) + x.shape), order, self.add)
@@ -93,8 +103,10 @@ def _groups(old: Shape, new: Shape) -> list[tuple[range, range]] | None:
             j += 1
         else:
             while i == first or not same(left := product(old[first:i]), right := product(new[start:j])):
-                grow_old = i == first or (i < len(old) and hint(left) <= hint(right))
-                i, j = i + grow_old, j + (not grow_old)
+                if i == first or (i < len(old) and hint(left) <= hint(right)):
+                    i += 1
+                else:
+                    j += 1
                 if i > len(old) or j > len(new):
                     return None
         groups.append((range(first, i), range(start, j)))
@@ -107,8 +119,10 @@ def _regrouped(x: Tensor, old: Shape, new: Shape) -> tuple[Tensor, Shape] | None
     It must span each group of axes wholly or not at all. A small constant is repeated until it does.
     """
     own, groups = (1,) * (len(old) - len(x.shape)) + x.shape, _groups(old, new)
-    if not x.shape or groups is None:
-        return None if x.shape else (x, ())
+    if not x.shape:
+        return x, ()
+    if groups is None:
+        return None
     before: list[Size] = []
     after: list[Size] = []
     for old_axes, new_axes in groups:

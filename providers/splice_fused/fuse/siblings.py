@@ -17,21 +17,25 @@ MAX_BIAS = 1 << 13  # Elements. Larger ones may be mapped, and their products ar
 
 
 def _bias(op: p.Product) -> NDArray[Any] | None:
-    """If the epilogue only adds one. Adding -0.0 changes nothing."""
+    """The product's bias, or None if its epilogue does more than add one. No bias is -0.0, which adds nothing."""
     columns = hint(op.output.shape[-1])
     if op.epilogue is RESULT:
         return np.full(columns, -0.0, np.float32)
     other = [arg for arg in op.epilogue.args if arg is not RESULT]
-    array = other[0].payload.constant if op.epilogue.op == "add" and len(other) == 1 and other[0].op == "load" else None
+    if op.epilogue.op != "add" or len(other) != 1 or other[0].op != "load":
+        return None
+    array = other[0].payload.constant
     return array.reshape(-1) if array is not None and array.shape[-1:] == (array.size,) == (columns,) else None
 
 
 def _by_one_matrix(op: p.Product) -> bool:
+    """Whether it is a float product whose right factor is one constant matrix of moderate width."""
     weights = op.inputs[1].constant
     return not op.exact and weights is not None and weights.ndim == 2 and 0 < weights.shape[1] <= MAX_BIAS
 
 
 def merge_siblings(flow: p.Flow) -> None:
+    """Replace each family of products by one wide product and a Slice for each member. No tensor vanishes."""
     families: dict[Tensor, list[tuple[p.Product, NDArray[Any]]]] = defaultdict(list)
     for op in flow.primitives:
         if isinstance(op, p.Product) and _by_one_matrix(op) and (bias := _bias(op)) is not None:
@@ -40,7 +44,8 @@ def merge_siblings(flow: p.Flow) -> None:
     for left, family in families.items():
         if len(family) < 2:
             continue
-        (first, _), start, rank = family[0], 0, len(left.shape)
+        first, _ = family[0]
+        start, rank = 0, len(left.shape)
         bias = np.concatenate([each for _, each in family], dtype=np.float32)
         whole = Tensor((*left.shape[:-1], len(bias)), "float32")
         epilogue = RESULT + Tensor(bias.shape, "float32", bias).load()

@@ -10,6 +10,7 @@ from splice_fused.primitives import Flow, Map, Normalize
 
 
 def _over_spread(value: Pattern) -> Pattern:
+    """A pattern for value / sqrt(mean(value * value) + epsilon)."""
     spread = op("sqrt", op("add", mean("axes", op("mul", value, value)), scalar("epsilon")))
     return either(op("div", value, spread), op("mul", value, op("div", equal_to(1), spread)))
 
@@ -37,15 +38,16 @@ def fuse_spelled_out(flow: Flow) -> None:
         if not isinstance(root, Map) or root.epilogue.op not in ("mul", "div"):
             continue
         for kind, pattern in _PATTERNS.items():
-            if (found := matcher.match(pattern, root)) and keeps_shape(root, x := found["x"]):
-                if kind == "gelu":
-                    flow.primitives[i] = Map(
-                        [], root.output, epilogue=x.load().apply("gelu"), node=root.node, merged=root.merged
-                    )
-                else:
-                    axes = [axis + len(root.output.shape) for axis in found["axes"]]
-                    flow.primitives[i] = Normalize(
-                        [x], root.output, axes, kind, found["epsilon"], node=root.node, merged=root.merged
-                    )
+            found = matcher.match(pattern, root)
+            if found and keeps_shape(root, found["x"]):
+                flow.primitives[i] = _replacement(root, kind, found)
                 break
     flow.drop_dead()
+
+
+def _replacement(root: Map, kind: Any, found: dict[str, Any]) -> Map | Normalize:
+    x = found["x"]
+    if kind == "gelu":
+        return Map([], root.output, epilogue=x.load().apply("gelu"), node=root.node, merged=root.merged)
+    axes = [axis + len(root.output.shape) for axis in found["axes"]]
+    return Normalize([x], root.output, axes, kind, found["epsilon"], node=root.node, merged=root.merged)

@@ -21,7 +21,7 @@ FEW_QUERIES = 2
 
 
 class Heads(NamedTuple):
-    """[batch][head][position][size], with the last axis dense."""
+    """Q, K or V as [batch][head][position][size]: its address and three strides. The last axis is dense."""
 
     data: Pointer
     batch: Val
@@ -35,7 +35,7 @@ class Heads(NamedTuple):
 
 
 class AttentionArguments(NamedTuple):
-    """After these come Q, K and V, and the tiles that are 1, 2 and more vectors wide."""
+    """The kernel's first arguments. After them come Q, K and V, and the tiles that are 1, 2 and more vectors wide."""
 
     heads: Val
     queries: Val
@@ -48,6 +48,8 @@ class AttentionArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention(KernelRoutine):
+    """The attention kernel. A task is a block of the queries of one head."""
+
     scores: Epilogue
     zeroed: str
     epilogue: Epilogue
@@ -66,6 +68,8 @@ class Attention(KernelRoutine):
 
 @dataclass(frozen=True)
 class _Task:
+    """Emits one task's work, with every tensor already at the task's head."""
+
     k: Code
     a: AttentionArguments
     q: Heads
@@ -77,6 +81,7 @@ class _Task:
     zeroed: str
 
     def directly(self, block: Val) -> None:
+        """Attend one query at a time, reading K and V where they lie."""
         k, keys, values, row = self.k, self.keys, self.values, self.k.scratch
         with k.loop(*share(self.a.queries, self.a.blocks, block)) as query:
             q = self.q.data + query * self.q.position
@@ -88,33 +93,32 @@ class _Task:
                     lambda i, m: total.set((q + i).load(k.lanes, m).fma((own + i).load(k.lanes, m), total.get)),
                 )
                 row[key] = total.get.across(operator.add).lane(0)
-            self._score(query, k.int(0), self.a.keys, row, row, statistics := k.stack(k.lanes))
+            statistics = k.stack(k.lanes)
+            self._score(query, k.int(0), self.a.keys, row, row, statistics)
             self._softmax(k.int(1), statistics)
             scale, width = statistics.load(), k.target.tile_vectors * k.lanes
             with k.loop(0, values.size, width) as start:
                 columns = [start + offset for offset in range(0, width, k.lanes)]
-                masks, totals = (
-                    [k.first_lanes(values.size - at) for at in columns],
-                    [k.var(k.floats(0)) for _ in columns],
-                )
+                masks = [k.first_lanes(values.size - at) for at in columns]
+                totals = [k.var(k.floats(0)) for _ in columns]
                 with k.loop(0, self.a.keys) as key:
                     for at, mask, total in zip(columns, masks, totals, strict=True):
-                        total.set(
-                            (values.data + key * values.position + at).load(k.lanes, mask).fma(row[key], total.get)
-                        )
+                        value = (values.data + key * values.position + at).load(k.lanes, mask)
+                        total.set(value.fma(row[key], total.get))
                 sums = k.stack(width)
                 for i, total in enumerate(totals):
                     (sums + i * k.lanes).store(total.get)
                 self._store(query, start, (start + width).at_most(values.size), sums, scale)
 
     def in_tiles(self, block: Val) -> None:
+        """Pack K and V, and then attend a tile of queries at a time."""
         k, a, width = self.k, self.a, self.k.target.tile_vectors * self.k.lanes
         packed_keys, packed_values = k.scratch + a.keys_offset, k.scratch + a.values_offset
         self._pack_keys(packed_keys, width)
         self._pack_values(packed_values, width)
-        most = k.target.tile_rows(k.target.tile_vectors)
-        tiles, table = RowTiles.of(a.queries, most), k.stack(TABLE_WIDTH, "int64")
-        sums, statistics = k.stack(most * width), k.stack(most * k.lanes)
+        max_rows = k.target.tile_rows(k.target.tile_vectors)
+        tiles, table = RowTiles.of(a.queries, max_rows), k.stack(TABLE_WIDTH, "int64")
+        sums, statistics = k.stack(max_rows * width), k.stack(max_rows * k.lanes)
         with k.loop(*share(tiles.count, a.blocks, block)) as tile:
             first = tiles.start(tile)
             count = tiles.start(tile + 1) - first
@@ -155,7 +159,7 @@ class _Task:
         return (size + (self.k.lanes - 1)) & -self.k.lanes
 
     def _panel_width(self, left: Val, width: int) -> Val:
-        """The last panel is no wider than it has to be."""
+        """The width of a panel with `left` columns to go. The last is no wider than it has to be."""
         return self._padded(left).at_most(width)
 
     def _pack_keys(self, target: Pointer, width: int) -> None:
@@ -176,13 +180,20 @@ class _Task:
             where.store((values.data + key * values.position + at).load(k.lanes, k.first_lanes(values.size - at)))
 
     def _score(self, query: Val, start: Val, stop: Val, products: Pointer, row: Pointer, peak: Pointer) -> None:
-        """Lanes beyond the last key get -inf, so that the softmax needs no mask."""
+        """Store a query's scores for the keys from `start` to `stop` in `row`, and keep their running maximum in
+        `peak`.
+
+        Lanes beyond the last key get -inf, so that the softmax needs no mask.
+        """
         k, formula = self.k, self.scores.at(query)
         highest = k.var((start > 0).select(peak.load(k.lanes), _LOWEST if self.zeroed == "masked" else -math.inf))
 
         def store(at: Val, mask: Val | None) -> None:
             score = formula.value(at, mask, (products + (at - start)).load(k.lanes))
-            (row + at).store(score := score if mask is None else mask.select(score, -math.inf))
+            where = row + at
+            if mask is not None:
+                score = mask.select(score, -math.inf)
+            where.store(score)
             highest.set(highest.get.at_least(score))
 
         k.unrolled(start, stop, k.target.tile_vectors, store)
@@ -205,7 +216,9 @@ class _Task:
         with rows() as (row, own):
             highest, total = own.load(k.lanes), k.var(k.floats(0))
             with k.loop(0, self.a.keys, k.lanes) as at:
-                (row + at).store(power := functions.exp_nonpositive((row + at).load(k.lanes) - highest))
+                where = row + at
+                power = functions.exp_nonpositive((row + at).load(k.lanes) - highest)
+                where.store(power)
                 total.add(power)
             own.store(total.get)
         with rows() as (row, own):
@@ -213,7 +226,8 @@ class _Task:
             if self.zeroed == "nan":
                 with k.when(~scale.equals(scale)), k.loop(0, self.a.keys, k.lanes) as at:
                     (row + at).store(k.floats(0))
-            own.store((scale < math.inf if self.zeroed == "nan" else ~scale.equals(math.inf)).select(scale, 0))
+            kept = scale < math.inf if self.zeroed == "nan" else ~scale.equals(math.inf)
+            own.store(kept.select(scale, 0))
 
     def _store(self, query: Val, start: Val, stop: Val, sums: Pointer, scale: Val) -> None:
         k, row = self.k, self.sink.at(query)

@@ -20,6 +20,7 @@ MAGIC = b"splice-code-1\n"
 
 
 def read(key: str) -> bytes | None:
+    """The code stored under the key, or None if there is no whole entry."""
     with contextlib.suppress(OSError):
         entry = (_folder() / key).read_bytes()
         code = entry[len(MAGIC) + hashlib.sha256().digest_size :]
@@ -42,6 +43,7 @@ def _entry(key: str, code: bytes) -> bytes:
 
 
 def _folder() -> Path:
+    """The cache's folder, made if need be. Raises OSError if it is turned off or cannot be trusted."""
     root = os.environ.get("SPLICE_CACHE_DIR")
     if root == "":
         raise FileNotFoundError("the cache is turned off")

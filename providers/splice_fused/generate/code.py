@@ -31,7 +31,7 @@ class Status(enum.IntEnum):
 
 
 class Routine(Protocol):
-    """Equal routines have the same code, and the same `repr`.
+    """The description of a native function. Equal routines have the same code, and the same `repr`.
 
     A kernel takes (arguments, task, scratch) and returns a Status.
     """
@@ -43,6 +43,8 @@ class Routine(Protocol):
 
 @dataclass(frozen=True)
 class KernelRoutine:
+    """A routine that a step runs, once for each task."""
+
     parameters: ClassVar[int] = 3
 
 
@@ -66,7 +68,7 @@ class Var:
 
 
 class Code:
-    """All parameters and the result are 64-bit integers."""
+    """Builds one function, whose parameters and result are all 64-bit integers."""
 
     def __init__(self, name: str, parameters: int, target: Target) -> None:
         self.target, self.lanes = target, target.lanes
@@ -80,6 +82,7 @@ class Code:
         self._taken = 0
 
     def finish(self) -> str:
+        """End the function, and return its module as LLVM IR."""
         self._entry.branch(self._body)
         self.builder.ret(_I64(Status.OK))
         return str(self.module)
@@ -104,29 +107,34 @@ class Code:
         return names(*fields)
 
     def int(self, value: Operand) -> Val:
+        """The value, with a Python number as an int64 constant."""
         return value if isinstance(value, Val) else literal(self.builder, value)
 
     def floats(self, value: float) -> Val:
+        """A vector with `value` in every lane."""
         return literal(self.builder, value, "float32", self.lanes)
 
     def numbers(self, values: list[Any]) -> Val:
+        """A constant vector of int64."""
         return Val(self.builder, ir.Constant(llvm_type("int64", len(values)), values), "int64", len(values))
 
     def var(self, initial: Operand) -> Var:
         return Var(self, self.int(initial))
 
     def allocate(self, kind: Any) -> Any:
+        """A slot on the stack for one value of an LLVM type."""
         slot = self._entry.alloca(kind)
         slot.type = POINTER
         return slot
 
     def stack(self, count: Any, dtype: str = "float32") -> Pointer:
+        """An array on the stack, aligned to a cache line."""
         slot = self.allocate(ir.ArrayType(llvm_type(dtype), count))
         slot.align = 64
         return Pointer(self.builder, slot, dtype)
 
     def first_lanes(self, count: Val) -> Val:
-        """A mask. The count may be negative or above the number of lanes."""
+        """A mask of the first `count` lanes. The count may be negative or above the number of lanes."""
         return iota(self.builder, self.lanes, "int32") < count.at_most(self.lanes).cast("int32")
 
     @contextmanager
@@ -142,6 +150,7 @@ class Code:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
+        """Loop as over `range(start, stop, step)`, with a positive step."""
         counter = self.var(start)
         with self.while_(lambda: counter.get < stop):
             yield counter.get
@@ -197,6 +206,7 @@ class Code:
         self.either((stop - start).equals(count * self.lanes), whole, ragged)
 
     def call(self, address: Val, *args: Operand | Pointer) -> Val:
+        """Call the function at an address."""
         raws = [(arg.address() if isinstance(arg, Pointer) else self.int(arg)).raw for arg in args]
         function = self.builder.inttoptr(address.raw, ir.FunctionType(_I64, [_I64] * len(raws)).as_pointer())
         return Val(self.builder, self.builder.call(function, raws), "int64")

@@ -16,6 +16,8 @@ TERMS_PER_BLOCK = 128
 
 @dataclass(frozen=True)
 class Combiner:
+    """An associative operation, and the value that it leaves others unchanged with."""
+
     neutral: float
     combine: Callable[[Val, Val], Val]
 
@@ -25,4 +27,5 @@ _EXTREMES = {"max": Combiner(-math.inf, functions.maximum), "min": Combiner(math
 
 
 def combiner(kind: str) -> Combiner:
+    """The combiner for a kind of reduction. All but `max` and `min` are sums."""
     return _EXTREMES.get(kind, SUM)

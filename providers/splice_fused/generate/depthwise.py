@@ -15,6 +15,8 @@ MAX_TAPS = 15  # Across. The code is unrolled over them.
 
 
 class DepthwiseArguments(NamedTuple):
+    """The kernel's arguments, before those of its epilogue. Strides count floats."""
+
     image: Pointer
     image_stride: Val
     y_stride: Val
@@ -23,7 +25,7 @@ class DepthwiseArguments(NamedTuple):
     width: Val
     channels: Val
     weights: Pointer  # As [vector of channels][tap down][tap across][lane].
-    padding: Pointer  # A pixel of it.
+    padding: Pointer  # One pixel of padding.
     taps_down: Val
     step_y: Val
     dilation_y: Val
@@ -37,8 +39,10 @@ class DepthwiseArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Depthwise(KernelRoutine):
+    """The depthwise kernel. A task is a block of strips, each STRIP neighbouring pixels of a row of the output."""
+
     kind: str
-    """weighted or max."""
+    """`weighted` for a convolution, or `max`."""
     taps: int
     step: int
     dilation: int
@@ -49,7 +53,7 @@ class Depthwise(KernelRoutine):
 
     def emit(self, k: Code) -> None:
         a, sink, how = k.arguments(DepthwiseArguments), self.epilogue.bind(k), combiner(self.kind)
-        uses: dict[int, list[tuple[int, int]]] = {}
+        uses: dict[int, list[tuple[int, int]]] = {}  # For each column that a strip reads, the pixels and taps that do.
         for pixel in range(STRIP):
             for tap in range(self.taps):
                 uses.setdefault(pixel * self.step + tap * self.dilation, []).append((pixel, tap))
@@ -73,9 +77,9 @@ class Depthwise(KernelRoutine):
                 totals = [k.var(k.floats(how.neutral)) for _ in range(STRIP)]
                 with k.loop(0, a.taps_down) as down:
                     row = a.weights + (channel * a.taps_down + down * k.lanes) * self.taps
-                    weights = [
-                        (row + tap * k.lanes).load(k.lanes) for tap in range(self.taps * (self.kind == "weighted"))
-                    ]
+                    weights = []
+                    if self.kind == "weighted":
+                        weights = [(row + tap * k.lanes).load(k.lanes) for tap in range(self.taps)]
                     for i, read in enumerate(reads):
                         value = (table[down * table_row(self.taps) + i].pointer() + channel).load(k.lanes, mask)
                         for pixel, tap in uses[read]:
@@ -88,4 +92,5 @@ class Depthwise(KernelRoutine):
 
 
 def table_row(taps: int) -> int:
+    """The room for addresses that each tap down has in the kernel's table."""
     return STRIP * taps

@@ -42,7 +42,10 @@ class Access:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Its arguments are, for each tensor, an address and `rank` + 1 strides; the last is that of the columns."""
+    """A formula, and how a kernel reaches its tensors.
+
+    Its arguments are, for each tensor, an address and `rank` + 1 strides; the last is that of the columns.
+    """
 
     formula: Formula
     tensors: tuple[Access, ...]
@@ -50,6 +53,7 @@ class Epilogue:
     rank: int
 
     def bind(self, k: Code) -> Sink:
+        """Take the epilogue's arguments, which must be the kernel's next."""
         places = [(k.take().pointer(each.dtype), [k.take() for _ in range(self.rank + 1)]) for each in self.tensors]
         return Sink(k, self, [base for base, _ in places], [strides for _, strides in places])
 
@@ -64,18 +68,20 @@ class Sink:
     strides: Sequence[Sequence[Val]]
 
     def at(self, *indices: Val) -> Sink:
+        """The sink with the next leading indices applied."""
         bases = self.bases
         for axis, index in enumerate(indices):
             bases = [base + index * strides[axis] for base, strides in zip(bases, self.strides, strict=True)]
         return Sink(self.k, self.epilogue, bases, [strides[len(indices) :] for strides in self.strides])
 
     def store(self, column: Val, mask: Val | None, result: Val | None = None) -> None:
-        """One vector of a row."""
+        """Evaluate the formula for one vector of a row, and store it."""
         value = self.value(column, mask, result)
         where, stride = self._place(0, column)
         where.store(value, mask, stride)
 
     def value(self, column: Val, mask: Val | None, result: Val | None = None) -> Val:
+        """The formula's value for one vector of a row, given the kernel's own `result`."""
         k, values = self.k, list[Val]()
         for line in self.epilogue.formula:
             args = [values[index] for index in line.args]
@@ -101,14 +107,19 @@ class Sink:
         return values[-1]
 
     def store_range(self, start: Val, stop: Val, results: Pointer, vectors: int) -> None:
-        """Columns of a row from `results`, which is readable up to a whole vector. Unrolled if `vectors` fill it."""
+        """Store some columns of a row, unrolled if they are `vectors` whole ones.
+
+        `results` must be readable up to a whole vector.
+        """
         k = self.k
 
         def store(column: Val, mask: Val | None) -> None:
             self.store(column, mask, (results + (column - start)).load(k.lanes))
 
-        long = any(line.op in _LONG for line in self.epilogue.formula)
-        k.vectors(start, stop, store) if long else k.unrolled(start, stop, vectors, store)
+        if any(line.op in _LONG for line in self.epilogue.formula):
+            k.vectors(start, stop, store)
+        else:
+            k.unrolled(start, stop, vectors, store)
 
     def prefetch(self, start: Val, columns: int) -> None:
         """Ask for a row's part of the output and of the operands that differ from row to row."""
@@ -131,6 +142,7 @@ class Sink:
 
 
 Fail = Callable[[Val, Status], None]
+"""Makes the kernel return the status if the condition holds in any lane that counts."""
 
 
 def _fail_if(k: Code, mask: Val | None, bad: Val, status: Status) -> None:
@@ -138,7 +150,7 @@ def _fail_if(k: Code, mask: Val | None, bad: Val, status: Status) -> None:
 
 
 def _position(fail: Fail, index: Val, size: Val) -> Val:
-    """A negative index counts from the end."""
+    """The index, checked against the size. A negative one counts from the end."""
     index = (index < 0).select(index + size, index)
     fail((index < 0) | (index >= size), Status.BAD_INDEX)
     return index
@@ -146,7 +158,7 @@ def _position(fail: Fail, index: Val, size: Val) -> Val:
 
 def _sine(quarter_turns: int, fail: Fail, x: Val) -> Val:
     size = x.call("fabs")
-    fail((size > functions.LARGEST_ANGLE) & (size < math.inf), Status.DECLINED)
+    fail((size > functions.MAX_ANGLE) & (size < math.inf), Status.DECLINED)
     return functions.sine(x, quarter_turns)
 
 
@@ -158,7 +170,8 @@ def _finite(fail: Fail, x: Val) -> Val:
 def _divide(fail: Fail, a: Val, b: Val) -> Val:
     if a.dtype == "float32":
         return a / b
-    fail(zero := b.equals(0), Status.ZERO_DIVISOR)
+    zero = b.equals(0)
+    fail(zero, Status.ZERO_DIVISOR)
     if a.dtype == "uint8":
         return a / zero.select(b.like(1), b)
     minus_one = b.equals(-1)  # The lowest integer over -1 would trap too.

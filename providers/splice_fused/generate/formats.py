@@ -17,7 +17,7 @@ Visit = Callable[[Val | int, list[Val]], None]
 
 @dataclass(frozen=True)
 class Format:
-    """A panel is a run of units, each of which holds `unit` steps of the depth for all the panel's columns.
+    """The encoding of a panel: a run of units, each of which holds `unit` steps of the depth for all its columns.
 
     blocks: a vector of scales, one of offsets, and words of `bits`-bit numbers, low bits first.
     quads: a word is four signed bytes along the depth, and one of the left factor four unsigned ones. Sums are int32.
@@ -34,7 +34,13 @@ class Format:
         return self.bits < 32
 
     def unit_bytes(self, width: int) -> int:
-        return width * (self.unit * self.bits // 8 + 8 * (self.kind == "blocks")) + FLAG_BYTES * (self.kind == "pairs")
+        """The size of one unit of a panel with `width` columns."""
+        size = width * (self.unit * self.bits // 8)
+        if self.kind == "blocks":
+            return size + width * 8  # A scale and an offset for each column.
+        if self.kind == "pairs":
+            return size + FLAG_BYTES
+        return size
 
     def tile_rows(self, target: Target, vectors: int) -> int:
         if self.kind == "pairs":  # Two rows of weights, two broadcasts and two products need registers too.
@@ -42,6 +48,8 @@ class Format:
         return target.tile_rows(vectors)
 
     def read(self, k: Code, unit: Pointer, vectors: int, visit: Visit) -> None:
+        """Decode one unit to floats, and visit each step of its depth."""
+
         def row(start: Pointer) -> list[Val]:
             return [(start + i * k.lanes).load(k.lanes) for i in range(vectors)]
 
@@ -61,6 +69,7 @@ class Format:
             visit(0, row(unit.view("float32")))
 
     def widen(self, k: Code, source: Pointer, depth: Val, vectors: int, target: Pointer) -> None:
+        """Decode `depth` steps of a panel to plain float32 at `target`."""
         width = vectors * k.lanes
         with k.loop(0, depth // self.unit) as unit:
 
@@ -75,15 +84,18 @@ class Format:
         step_bytes = self.unit_bytes(len(totals[0]) * k.lanes) // self.unit
 
         def prefetch(i: Val | int) -> None:
-            for offset in range(0, step_bytes if distance else 0, 64):
-                (unit + i * step_bytes + (offset + distance)).prefetch(nearest=True)
+            if distance:
+                for offset in range(0, step_bytes, 64):
+                    (unit + i * step_bytes + (offset + distance)).prefetch(nearest=True)
+
+        multiply_add = _add_quads if self.kind == "quads" else Val.fma
 
         def step(i: Val | int, columns: list[Val]) -> None:
             prefetch(i)
             for row, where in zip(totals, inputs, strict=True):
                 value = where[i].spread(k.lanes)
                 for total, column in zip(row, columns, strict=True):
-                    total.set((_add_quads if self.kind == "quads" else Val.fma)(value, column, total.get))
+                    total.set(multiply_add(value, column, total.get))
 
         if self.kind != "pairs":
             self.read(k, unit, len(totals[0]), step)
@@ -99,20 +111,24 @@ class Format:
                     added = _widened(first + second) if together else _widened(first) + _widened(second)
                     total.set((total.get.bits("int32") + added).bits("float32"))
 
-        prefetch(0), prefetch(1)  # type: ignore[func-returns-value]
-        k.either(unit[2 * step_bytes - FLAG_BYTES] > 0, lambda: octets(True), lambda: octets(False))
+        prefetch(0)
+        prefetch(1)
+        flag = unit[2 * step_bytes - FLAG_BYTES]
+        k.either(flag > 0, lambda: octets(together=True), lambda: octets(together=False))
 
 
 # Words of bytes travel as floats.
 
 
 def _add_quads(left: Val, weights: Val, total: Val) -> Val:
+    """`total` plus the four products of each word's bytes, by VNNI."""
     words = (each.bits("int32").raw for each in (total, left, weights))
     raw = intrinsic(left.builder, f"llvm.x86.avx512.vpdpbusd.{32 * left.lanes}", llvm_type("int32", left.lanes), *words)
     return Val(left.builder, raw, "int32", left.lanes).bits("float32")
 
 
 def _pairs(left: Val, weights: Val) -> Val:
+    """The products of unsigned and signed bytes, with neighbours added in 16 bits."""
     builder, lanes = left.builder, left.lanes
     name = "llvm.x86.avx512.pmaddubs.w.512" if lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
     factors = (builder.bitcast(each.raw, llvm_type("int8", 4 * lanes)) for each in (left, weights))
@@ -120,6 +136,7 @@ def _pairs(left: Val, weights: Val) -> Val:
 
 
 def _widened(pairs: Val) -> Val:
+    """The sums of neighbouring 16-bit lanes, in 32 bits."""
     lanes = pairs.lanes // 2
     name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
     raw = intrinsic(pairs.builder, name, llvm_type("int32", lanes), pairs.raw, pairs.like(1).raw)

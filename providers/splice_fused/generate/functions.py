@@ -17,7 +17,10 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 @cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """Interpolation at Chebyshev points is within a bit of the best polynomial."""
+    """The coefficients of a polynomial close to `function` on a range, lowest power first.
+
+    Interpolation at Chebyshev points is within a bit of the best polynomial.
+    """
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
     return list(series.convert(kind=np.polynomial.Polynomial).coef)
 
@@ -30,6 +33,7 @@ def _polynomial(x: Val, coefficients: list[float]) -> Val:
 
 
 def _exp_rest(r: float) -> float:
+    """(exp(r) - 1 - r) / r**2, by its series."""
     return sum(r**n / math.factorial(n + 2) for n in range(12))
 
 
@@ -52,7 +56,7 @@ def exp(x: Val) -> Val:
 
 
 def exp_nonpositive(x: Val) -> Val:
-    """Faster, for x <= 0. Results under 5e-38 are 0, so no subnormal slows down what follows."""
+    """A faster exp, for x <= 0. Results under 5e-38 are 0, so no subnormal slows down what follows."""
     m, rounded = _exp_parts(x.at_least(-86))
     return (x < -86).select(x.like(0), m * _power_of_two(rounded))
 
@@ -70,7 +74,7 @@ def log(x: Val) -> Val:
 
 
 def log1p(x: Val) -> Val:
-    """For finite x >= 0. The quotient undoes the rounding of 1 + x."""
+    """log(1 + x), for finite x >= 0. The quotient undoes the rounding of 1 + x."""
     u = x + 1
     return u.equals(1).select(x, log(u) * (x / (u - 1)))
 
@@ -111,7 +115,7 @@ def erf(x: Val) -> Val:
 
 
 def _bounded_exp(x: Val) -> Val:
-    """For x within ±80."""
+    """A faster exp, for x within ±80."""
     m, rounded = _exp_parts(x)
     return m * _power_of_two(rounded)
 
@@ -120,12 +124,12 @@ def _sine_over_angle(square: float) -> float:
     return math.sin(math.sqrt(square)) / math.sqrt(square)
 
 
-LARGEST_ANGLE = 2.0**27
+MAX_ANGLE = 2.0**27
 _PI_PARTS = (3.1415926218032837, 3.178650942459171e-08, 1.2246467991473532e-16)  # The first two have 25 bits.
 
 
 def sine(x: Val, quarter_turns: int = 0) -> Val:
-    """Of x plus that many quarter turns, up to LARGEST_ANGLE. Half turns are taken off in float64."""
+    """The sine of x plus some quarter turns, for x up to MAX_ANGLE. Half turns are taken off in float64."""
     angle = x.cast("float64")
     rounded = angle.fma(1 / math.pi, quarter_turns / 2) + 1.5 * 2**52
     turns = rounded - 1.5 * 2**52 - quarter_turns / 2
@@ -141,12 +145,13 @@ def expm1(x: Val) -> Val:
 
 
 def as_bfloat16(x: Val) -> Val:
-    """The nearest float32 that the narrower type holds."""
+    """The nearest float32 that bfloat16 holds."""
     bits = x.bits("int32")
     return x.equals(x).select(((bits + ((bits >> 16) & 1) + 0x7FFF) & -0x10000).bits("float32"), x)
 
 
 def as_float16(x: Val) -> Val:
+    """The nearest float32 that float16 holds, or an infinity beyond its range."""
     size = x.call("fabs")
     rounder = (size.at_least(2.0**-14).at_most(2.0**16).bits("int32") & 0x7F800000).bits("float32") * 2.0**13
     return (size >= 65520).select(x.like(math.inf), size + rounder - rounder).call("copysign", x)
@@ -168,24 +173,27 @@ def gelu(x: Val) -> Val:
     size = x.call("fabs")
     power = _polynomial(size.at_most(5.75), _fit(_log_normal_tail, 0, 5.75, 9))
     rounded = power + _ROUNDER
-    tail = _polynomial(power - (rounded - _ROUNDER), _fit(math.exp2, -0.5, 0.5, 5)) * _power_of_two(
-        rounded.bits("int32")
-    )
+    mantissa = _polynomial(power - (rounded - _ROUNDER), _fit(math.exp2, -0.5, 0.5, 5))
+    tail = mantissa * _power_of_two(rounded.bits("int32"))
     tail = (size < 5.75).select(tail, 0)  # There 1 + erf has rounded to 0.
     return x * (x < 0).select(tail, 1 - tail)
 
 
 def maximum(a: Val, b: Val) -> Val:
-    """NaN if either is."""
+    """The larger of the two, and NaN if either is."""
     return b.equals(b).select(a.at_least(b), b) if a.dtype == "float32" else a.at_least(b)
 
 
 def minimum(a: Val, b: Val) -> Val:
+    """The smaller of the two, and NaN if either is."""
     return b.equals(b).select(a.at_most(b), b) if a.dtype == "float32" else a.at_most(b)
 
 
 def nearest(x: Val) -> Val:
-    """Ties go to even. LLVM's own rounding would call the C library on a CPU without the instruction."""
+    """The nearest whole number, with ties to even.
+
+    LLVM's own rounding would call the C library on a CPU without the instruction.
+    """
     size = x.call("fabs")
     return (size < 2.0**23).select((size + 2.0**23 - 2.0**23).call("copysign", x), x)
 

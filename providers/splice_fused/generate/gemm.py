@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,11 +13,14 @@ from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, RowTiles
 from splice_fused.generate.typed import Pointer, Val, iota
 
 MAX_TAPS = 64
-"""In one chunk of the depth."""
+"""The most taps in one chunk of the depth."""
 
 
 class GemmArguments(NamedTuple):
-    """Two batch axes, then rows by columns. The depth is `taps` runs of `run` consecutive floats."""
+    """A product's first arguments.
+
+    It has two batch axes, then rows by columns. The depth is `taps` runs of `run` consecutive floats.
+    """
 
     tile: Val
     streaming_tile: Val  # For few rows. For more, narrow weights are first widened into scratch.
@@ -44,7 +48,7 @@ class GemmArguments(NamedTuple):
 
 
 class WindowArguments(NamedTuple):
-    """A row is an output pixel. Strides count floats."""
+    """The further arguments of a convolution, in which a row is an output pixel. Strides count floats."""
 
     zeros: Pointer
     image_stride: Val
@@ -65,26 +69,35 @@ class WindowArguments(NamedTuple):
 
 
 class _Matrix:
+    """The rows of a plain left factor."""
+
     def __init__(self, k: Code, left: Pointer, stride: Val) -> None:
         self._k, self._left, self._stride = k, left, stride
 
     def fill(self, table: Pointer, row: Val, first_tap: Val, taps: Val, offset: Val) -> None:
+        """Write the addresses of a tile's rows, from `row` on, to its table."""
         first = self._left + row * self._stride + offset
         table.store(iota(self._k.builder, TABLE_WIDTH) * (self._stride * 4) + first.address())
 
 
 class _Windows:
-    """Lists the corner of each pixel's window once per task, so that a tap costs a few vector instructions."""
+    """The rows of a convolution's left factor.
+
+    It lists the corner of each pixel's window once per task, so that a tap costs a few vector instructions.
+    """
 
     def __init__(self, k: Code, w: WindowArguments, image: Pointer, first: Val, end: Val) -> None:
         self._k, self._w, self._first = k, w, first
-        self._lists = corners, ys, xs = [k.scratch.view("int64") + w.list_length * i for i in range(3)]
+        self._lists = [k.scratch.view("int64") + w.list_length * i for i in range(3)]
+        corners, ys, xs = self._lists
         with k.positions(first, end, [w.out_height, w.out_width]) as (row, (n, y, x)):
             i = row - first
-            ys[i], xs[i] = top, left = y * w.step_y - w.top, x * w.step_x - w.left
+            top, left = y * w.step_y - w.top, x * w.step_x - w.left
+            ys[i], xs[i] = top, left
             corners[i] = (image + (n * w.image_stride + top * w.y_stride + left * w.x_stride)).address()
 
     def fill(self, table: Pointer, row: Val, first_tap: Val, taps: Val, offset: Val) -> None:
+        """Write the addresses of a tile's pixels to its table, for each tap. Padding points to zeros."""
         k, w = self._k, self._w
         corners, ys, xs = [(each + (row - self._first)).load(TABLE_WIDTH) for each in self._lists]
         down, across = k.var(0), k.var(first_tap)
@@ -101,7 +114,10 @@ class _Windows:
 
 @dataclass(frozen=True)
 class Gemm(KernelRoutine):
-    """A task is a block of rows by a block of panels. Its rows' chunk of the depth stays in the L2 cache."""
+    """The kernel of products and direct convolutions.
+
+    A task is a block of rows by a block of panels. Its rows' chunk of the depth stays in the L2 cache.
+    """
 
     vectors: int
     format: Format
@@ -126,10 +142,11 @@ class Gemm(KernelRoutine):
         rows = _Windows(k, window, left, first_row, tiles.start(end_tile)) if window else _Matrix(k, left, a.left_row)
 
         def size(depth: Val) -> Val:
+            """The bytes that `depth` steps of a panel take."""
             return depth // self.format.unit * self.format.unit_bytes(width)
 
         panel_size, many = size(a.taps * a.run), a.rows > FEW_ROWS
-        step_bytes = -(-self.format.unit_bytes(width) // self.format.unit)
+        step_bytes = math.ceil(self.format.unit_bytes(width) / self.format.unit)
         pace = k.int(step_bytes).ceil_div((end_tile - first_tile).at_least(1))
 
         with k.loop(0, a.taps, a.chunk_taps) as tap, k.loop(0, a.run, a.chunk_run) as offset:
@@ -174,6 +191,8 @@ class Gemm(KernelRoutine):
 
 
 class PackArguments(NamedTuple):
+    """The right factor as [outer][inner][depth][column], and where its panels go."""
+
     source: Pointer
     outer_stride: Val
     inner_stride: Val

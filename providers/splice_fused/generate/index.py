@@ -11,6 +11,8 @@ from splice_fused.generate.typed import Pointer, Val
 
 
 class GatherArguments(NamedTuple):
+    """A gather's arguments. Each of the target's `rows` is one index within one slice of the outer axis."""
+
     data: Pointer  # As [outer][size][inner], with the last axis dense.
     outer_stride: Val
     stride: Val
@@ -25,6 +27,8 @@ class GatherArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Gather(KernelRoutine):
+    """Copies the rows that the indices number, and fails on an index that is out of range."""
+
     dtype: str
     index_dtype: str
 
@@ -47,7 +51,7 @@ class Gather(KernelRoutine):
 
 @dataclass(frozen=True)
 class Count(KernelRoutine):
-    """Arguments: target, count, start, step."""
+    """Writes start, start + step, and so on. Arguments: target, count, start, step."""
 
     dtype: str
 
@@ -59,7 +63,7 @@ class Count(KernelRoutine):
 
 @dataclass(frozen=True)
 class Sizes(KernelRoutine):
-    """Arguments: target, count, and that many values."""
+    """Writes its own arguments to a tensor. Arguments: target, count, and that many values."""
 
     def emit(self, k: Code) -> None:
         target, count = k.take().pointer("int64"), k.take()
@@ -69,7 +73,10 @@ class Sizes(KernelRoutine):
 
 @dataclass(frozen=True)
 class Scatter(KernelRoutine):
-    """Arguments: target, row numbers that are already checked, their count, the rows, and a row's length."""
+    """Overwrites some rows of a matrix.
+
+    Arguments: target, row numbers that are already checked, their count, the rows, and a row's length.
+    """
 
     dtype: str
 
@@ -83,7 +90,10 @@ class Scatter(KernelRoutine):
 
 @dataclass(frozen=True)
 class Running(KernelRoutine):
-    """Arguments: target and source as dense [outer][length][inner], and those three sizes."""
+    """Writes running sums or extremes.
+
+    Arguments: target and source as dense [outer][length][inner], and those three sizes.
+    """
 
     dtype: str
     kind: str

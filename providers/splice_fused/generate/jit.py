@@ -21,18 +21,24 @@ _addresses: dict[tuple[Routine, Target], int] = {}
 
 
 def address_of(routine: Routine, target: Target) -> int:
+    """The address of the routine's machine code, which is loaded or compiled if need be."""
     if (routine, target) not in _addresses:
         prepare([routine], target)
     return _addresses[routine, target]
 
 
 def prepare(routines: Iterable[Routine], target: Target) -> None:
-    """Code is shared by all sessions and never unloaded: there is little of it, since sizes are not part of it."""
+    """Load the routines' code into this process, from the cache or by compiling it.
+
+    Code is shared by all sessions and never unloaded: there is little of it, since sizes are not part of it.
+    """
     with _lock:
         names = {each: _name(each, target) for each in set(routines) if (each, target) not in _addresses}
         for routine, name in names.items():
-            if (code := cache.read(name)) is None:
-                cache.write(name, code := object_code(routine, target, name))
+            code = cache.read(name)
+            if code is None:
+                code = object_code(routine, target, name)
+                cache.write(name, code)
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         if names:
             _engine().finalize_object()
@@ -40,11 +46,13 @@ def prepare(routines: Iterable[Routine], target: Target) -> None:
 
 
 def _name(routine: Routine, target: Target) -> str:
+    """The routine's symbol, which is also its key in the cache."""
     key = hashlib.sha256(repr((_generator_version(), routine, target)).encode()).hexdigest()[:40]
     return f"{type(routine).__name__}_{key}"
 
 
 def object_code(routine: Routine, target: Target, name: str) -> bytes:
+    """Compile the routine to an object file that defines the function `name`."""
     k = Code(name, routine.parameters, target)
     routine.emit(k)
     machine = _machine(target)
@@ -82,5 +90,6 @@ def _engine() -> Any:
 
 @memoize
 def _generator_version() -> str:
+    """What the code depends on besides routine and target: this folder's source, and LLVM's release."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py*")) if path.is_file())
     return f"{hashlib.sha256(sources).hexdigest()} {llvmlite.__version__} {llvm.llvm_version_info}"

@@ -14,6 +14,8 @@ _VECTORS = 4  # Independent chains, enough to cover an addition's latency.
 
 
 class PoolArguments(NamedTuple):
+    """The kernel's first arguments. After them come the window's axes, down and across, and the epilogue's."""
+
     image: Pointer
     image_stride: Val
     weights: Pointer  # As [tap][channel], for the kind "weighted".
@@ -24,6 +26,8 @@ class PoolArguments(NamedTuple):
 
 
 class AxisArguments(NamedTuple):
+    """One axis of the image, and the window along it."""
+
     stride: Val  # In memory.
     size: Val
     output: Val
@@ -53,8 +57,10 @@ def _span(axis: AxisArguments, dilation: int, position: Val) -> _Span:
 
 @dataclass(frozen=True)
 class Pool(KernelRoutine):
+    """The kernel for any window. A task is a block of output pixels by a block of channels."""
+
     kind: str
-    """max, min, sum, mean, padded_mean or weighted."""
+    """One of max, min, sum, mean, padded_mean and weighted."""
     dilations: tuple[int, int]
     long: bool
     """Whether a row of the window may hold enough terms to need summing in blocks."""

@@ -13,11 +13,11 @@ from splice_fused.generate.typed import Pointer, Val, iota
 
 GATES = {"rnn": 1, "gru": 3, "linear_gru": 3, "lstm": 4}
 PLANES = 4
-"""In scratch, each [row][padded hidden]: h, the next h, c or the update gate, and h after the reset gate."""
+"""Scratch holds so many [row][padded hidden]: h, the next h, c or the update gate, and h after the reset gate."""
 
 
 class RecurrenceArguments(NamedTuple):
-    """All dense."""
+    """A recurrence's arguments. Every tensor is dense."""
 
     tile: Val
     inputs: Pointer  # As [time][batch][direction][gate][hidden].
@@ -36,19 +36,21 @@ class RecurrenceArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Recurrence(KernelRoutine):
+    """The kernel for one kind of cell, whose weights lie in panels that are `vectors` wide."""
+
     cell: str
     vectors: int
 
     def emit(self, k: Code) -> None:
         a, gates, width = k.arguments(RecurrenceArguments), GATES[self.cell], self.vectors * k.lanes
-        most = k.target.tile_rows(self.vectors)
-        tiles, padded = RowTiles.of(a.batch, most), a.hidden.ceil_div(width) * width
+        max_rows = k.target.tile_rows(self.vectors)
+        tiles, padded = RowTiles.of(a.batch, max_rows), a.hidden.ceil_div(width) * width
         direction, tile = unravel(k.task, [tiles.count])
         first = tiles.start(tile)
         count, own = tiles.start(tile + 1) - first, (direction * a.batch + first) * a.hidden
-        h, next_h, c, reset_h = (k.scratch + padded * (most * plane) for plane in range(PLANES))
-        sums, table = k.stack(gates * most * width), k.stack(TABLE_WIDTH, "int64")
-        states = [(h, a.first_h), (c, a.first_c)][: 1 + (self.cell == "lstm")]
+        h, next_h, c, reset_h = (k.scratch + padded * (max_rows * plane) for plane in range(PLANES))
+        sums, table = k.stack(gates * max_rows * width), k.stack(TABLE_WIDTH, "int64")
+        states = [(h, a.first_h), (c, a.first_c)] if self.cell == "lstm" else [(h, a.first_h)]
 
         def copy(target: Pointer, target_row: Val, source: Pointer, source_row: Val) -> None:
             with k.loop(0, count) as i, k.loop(0, a.hidden, k.lanes) as at:
@@ -64,19 +66,23 @@ class Recurrence(KernelRoutine):
             time = (direction < a.first_backward).select(step, a.steps - 1 - step)
 
             def sweep(left: Pointer, which: Sequence[int], update: Callable[..., Val | None]) -> None:
-                """`update` gets a vector's place, and each gate's share of the input and of `left`. It may give h."""
+                """Multiply `left` by the weights of some gates, and call `update` for each vector of the results.
+
+                It gets the vector's place, whether its sequence is still going, and each gate's shares of the input and
+                of `left`. If it returns a value, that is the next h.
+                """
                 table.store(iota(k.builder, TABLE_WIDTH) * (padded * 4) + left.address())
                 with k.loop(0, a.hidden, width) as start:
                     for gate in which:
                         panel = a.weights + ((direction * gates + gate) * padded + start) * a.hidden
-                        k.call(a.tile, count, table, 1, a.hidden, panel, sums + gate * most * width, 0, panel, 0)
+                        k.call(a.tile, count, table, 1, a.hidden, panel, sums + gate * max_rows * width, 0, panel, 0)
                     with k.loop(0, count) as i, k.loop(start, (start + width).at_most(a.hidden), k.lanes) as at:
                         mask, place = k.first_lanes(a.hidden - at), i * padded + at
                         inputs = a.inputs + ((time * a.batch + first + i) * a.directions + direction) * gates * a.hidden
                         shares = [
                             (
                                 (inputs + a.hidden * gate + at).load(k.lanes, mask),
-                                (sums + (i + gate * most) * width + (at - start)).load(k.lanes)
+                                (sums + (i + gate * max_rows) * width + (at - start)).load(k.lanes)
                                 + (a.bias + (direction * gates + gate) * a.hidden + at).load(k.lanes, mask),
                             )
                             for gate in which
@@ -87,7 +93,8 @@ class Recurrence(KernelRoutine):
                             (result(time) + i * a.hidden + at).store(live.select(new, 0), mask)
 
             def lstm(place: Val, live: Val, *shares: tuple[Val, Val]) -> Val:
-                (i, o, forget, candidate), old = (x + r for x, r in shares), (c + place).load(k.lanes)
+                old = (c + place).load(k.lanes)
+                i, o, forget, candidate = (x + r for x, r in shares)
                 new = sigmoid(forget).fma(old, sigmoid(i) * tanh(candidate))
                 (c + place).store(live.select(new, old))
                 return sigmoid(o) * tanh(new)

@@ -23,6 +23,8 @@ _CHUNK = 64  # Columns are shared out in multiples of this, so that no two threa
 
 
 class RowArguments(NamedTuple):
+    """The size of the work, and the blocks that it is cut into."""
+
     rows: Val
     columns: Val
     row_blocks: Val
@@ -37,6 +39,8 @@ def _each_row(k: Code, a: RowArguments, extents: list[Val], block: Val) -> Itera
 
 @dataclass(frozen=True)
 class Map(KernelRoutine):
+    """The kernel that only evaluates its epilogue. A task is a block of rows by a block of columns."""
+
     epilogue: Epilogue
 
     def emit(self, k: Code) -> None:
@@ -55,6 +59,8 @@ class Map(KernelRoutine):
 
 @dataclass(frozen=True)
 class _Row:
+    """One row of the input, and where its results go."""
+
     k: Code
     data: Pointer
     length: Val
@@ -79,6 +85,8 @@ class _Row:
         return self.fold(SUM, term) / self.length.cast("float32")
 
     def write(self, result: Callable[[Val, Val], Val]) -> None:
+        """Store `result(vector, column)` for each vector of the row, through the epilogue."""
+
         def store(column: Val, mask: Val | None) -> None:
             self.sink.store(column, mask, result((self.data + column).load(self.k.lanes, mask), column))
 
@@ -92,7 +100,9 @@ def _softmax(row: _Row) -> None:
     k, peak = row.k, row.fold(_PEAK)
 
     def power(x: Val, column: Val) -> Val:
-        (k.scratch + column).store(value := functions.exp_nonpositive((x - peak).at_most(0)))
+        where = k.scratch + column
+        value = functions.exp_nonpositive((x - peak).at_most(0))
+        where.store(value)
         return value
 
     scale = 1 / row.fold(SUM, power)
@@ -100,7 +110,7 @@ def _softmax(row: _Row) -> None:
 
 
 def _log_softmax(row: _Row) -> None:
-    """The peak's own 1 is kept out of the sum, so that a log-probability near 0 keeps its digits."""
+    """x - peak - log(sum), with the peak's own 1 kept out of the sum, so that a result near 0 keeps its digits."""
     peak = row.fold(_PEAK)
     peaks = row.fold(SUM, lambda x, _: (x - peak).equals(0).cast("float32"))
     rest = row.fold(SUM, lambda x, _: (x - peak >= 0).select(x.like(0), functions.exp_nonpositive(x - peak)))
@@ -116,7 +126,10 @@ def _normalize(row: _Row, epsilon: Val, centre: bool) -> None:
 
 @dataclass(frozen=True)
 class Rows(KernelRoutine):
-    """After the extents come the input's address, its stride for each leading axis, and the bits of epsilon."""
+    """The kernel of reductions, softmax and norms. A task is a block of rows.
+
+    After the extents come the input's address, its stride for each leading axis, and the bits of epsilon.
+    """
 
     kind: str
     epilogue: Epilogue
@@ -163,9 +176,8 @@ class Turn(KernelRoutine):
             first, square = strip * k.lanes, k.stack(k.lanes * k.lanes)
             with k.loop(0, columns, k.lanes) as start:
                 places = [source + first + (start + i).at_most(columns - 1) * column_stride for i in range(k.lanes)]
-                for i, row in enumerate(
-                    transposed([each.load(k.lanes, k.first_lanes(rows - first)) for each in places])
-                ):
+                vectors = [each.load(k.lanes, k.first_lanes(rows - first)) for each in places]
+                for i, row in enumerate(transposed(vectors)):
                     (square + i * k.lanes).store(row)
                 with k.loop(0, (rows - first).at_most(k.lanes)) as at:
                     where = target + (first + at) * row_stride + start

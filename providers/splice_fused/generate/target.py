@@ -13,11 +13,13 @@ from splice.errors import InvalidArgument
 
 @dataclass(frozen=True)
 class Target:
+    """A CPU as LLVM names it, and the vector registers that kernels are sized to."""
+
     triple: str
     cpu: str
     features: str
     lanes: int
-    """Floats in a vector register."""
+    """The number of floats in a vector register."""
     registers: int
 
     @property
@@ -40,7 +42,10 @@ class Target:
         return "pairs" if self.has("avx2") or self.has("avx512bw") else ""
 
     def tile_rows(self, vectors: int) -> int:
-        """As many as leave registers for one row of weights and a broadcast; 8 row pointers is all that x86 holds."""
+        """The height of a register tile that is `vectors` wide.
+
+        It leaves registers for one row of weights and a broadcast, and 8 row pointers is all that x86 holds.
+        """
         return min(8, (self.registers - vectors - 1) // vectors)
 
 
@@ -61,7 +66,9 @@ def host_target(name: str | None = None) -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system.
         features = ""
-    present = set(features.split(",")) | ({"+neon"} if triple.startswith(("aarch64", "arm64")) else set())
+    present = set(features.split(","))
+    if triple.startswith(("aarch64", "arm64")):
+        present.add("+neon")
     usable = {key: target for key, target in TARGETS.items() if present >= set(target.features.split(","))}
     if name is None:
         widest = next(iter(usable.values()), TARGETS["sse2"])  # LLVM splits vectors that a CPU does not have.

@@ -30,18 +30,21 @@ class Tile:
     The table holds each row's address, so one routine serves matrices, strided and padded windows, and Winograd.
     A row of `weights` or `sums` is `vectors` registers wide. Meanwhile the tile prefetches from `ahead`, moving on
     by `pace` bytes per step of depth, so that cold weights arrive while earlier ones are being used.
+
+    Parameters: rows, table, taps, depth, weights, sums, whether to add to the sums, ahead, pace.
     """
 
     vectors: int
     format: Format = PLAIN
     exact: bool = False
-    """The floats are integers. One call's sums stay exact, and `sums` holds int32."""
+    """Whether the floats are integers. One call's sums stay exact, and `sums` holds int32."""
     streaming: bool = False
-    """For FEW_ROWS and one tap. It prefetches its own weights, and ignores `ahead`."""
+    """Whether it is the variant for FEW_ROWS and one tap, which prefetches its own weights and ignores `ahead`."""
     parameters: ClassVar[int] = 9
 
     def emit(self, k: Code) -> None:
-        for rows in range(FEW_ROWS if self.streaming else self.format.tile_rows(k.target, self.vectors), 0, -1):
+        max_rows = FEW_ROWS if self.streaming else self.format.tile_rows(k.target, self.vectors)
+        for rows in range(max_rows, 0, -1):
             wanted = k.parameters[0].equals(rows)
             with k.when(wanted):
                 self._emit_rows(k, rows)
@@ -61,7 +64,10 @@ class Tile:
         def advance(weights: Pointer, inputs: list[Pointer]) -> None:
             self.format.multiply(k, weights, inputs, totals, distance)
 
-        self._stream(k, rows, streams, advance) if self.streaming else self._walk(k, rows, advance)
+        if self.streaming:
+            self._stream(k, rows, streams, advance)
+        else:
+            self._walk(k, rows, advance)
         for total, where in slots:
             if self.exact:
                 before = resume.select(where.view("int32").load(k.lanes), 0)
@@ -69,6 +75,7 @@ class Tile:
             where.store(total.get)
 
     def _walk(self, k: Code, rows: int, advance: Advance) -> None:
+        """Go through the taps and the depth in order, prefetching from `ahead`."""
         _, table, taps, depth, first_weights, _, _, first_ahead, pace = k.parameters
         unit, unit_bytes = self.format.unit, self.format.unit_bytes(self.vectors * k.lanes)
         weights, ahead = k.var(first_weights), k.var(first_ahead)
@@ -94,6 +101,7 @@ class Tile:
                     units(inputs, i, 1)
 
     def _stream(self, k: Code, rows: int, streams: int, advance: Advance) -> None:
+        """Go through the depth at several places at once."""
         _, table, _, depth, weights, *_ = k.parameters
         inputs, units = [table.pointer("int64")[row].pointer() for row in range(rows)], depth // self.format.unit
 
@@ -115,13 +123,15 @@ class RowTiles:
     """Rows dealt out to as few tiles as possible, evenly: a tile of one or two rows would wait for its weights."""
 
     count: Val
-    least: Val
+    min_rows: Val
     longer: Val
+    """How many tiles, the first ones, have one row more."""
 
     @staticmethod
-    def of(rows: Val, most: int) -> RowTiles:
-        count = rows.ceil_div(most)
+    def of(rows: Val, max_rows: int) -> RowTiles:
+        count = rows.ceil_div(max_rows)
         return RowTiles(count, rows // count, rows % count)
 
     def start(self, tile: Val) -> Val:
-        return tile * self.least + tile.at_most(self.longer)
+        """The tile's first row."""
+        return tile * self.min_rows + tile.at_most(self.longer)

@@ -14,6 +14,8 @@ VOTE_LANES = 4
 
 
 class TreeArguments(NamedTuple):
+    """The rows of features, the forest's tables, and the output."""
+
     features: Pointer
     width: Val
     rows: Val
@@ -30,6 +32,8 @@ class TreeArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Trees(KernelRoutine):
+    """The kernel that sums a forest's votes. A task is a block of rows."""
+
     def emit(self, k: Code) -> None:
         a = k.arguments(TreeArguments)
         nodes, votes, sums = a.nodes.view("int32"), a.votes.view("float64"), k.scratch.view("float64")

@@ -18,16 +18,19 @@ Operand: TypeAlias = "Val | float"
 
 @cache
 def llvm_type(dtype: str, lanes: int = 0) -> Any:
+    """LLVM's type for a numpy type's name: a vector of it, or without lanes a scalar."""
     element = _FLOATS.get(dtype) or ir.IntType(1 if dtype == "bool" else np.dtype(dtype).itemsize * 8)
     return ir.VectorType(element, lanes) if lanes else element
 
 
 def intrinsic(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    """Call an LLVM intrinsic, and declare it if this is its first use."""
     signature = ir.FunctionType(returns, [arg.type for arg in args])
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), args)
 
 
 def _suffix(dtype: str, lanes: int) -> str:
+    """The type as an intrinsic's name spells it, such as v8f32."""
     return (f"v{lanes}" if lanes else "") + (f"f{dtype[5:]}" if dtype in _FLOATS else str(llvm_type(dtype)))
 
 
@@ -51,11 +54,13 @@ class Val:
     lanes: int = 0
 
     def like(self, other: Operand) -> Val:
+        """`other` as a Val with this one's lanes. A Python number also gets this one's type."""
         if isinstance(other, Val):
             return other.spread(self.lanes) if self.lanes else other
         return literal(self.builder, other, self.dtype, self.lanes)
 
     def spread(self, lanes: int) -> Val:
+        """A scalar broadcast to `lanes`. A vector stays as it is."""
         if self.lanes or not lanes:
             return self
         blank = ir.Constant(llvm_type(self.dtype, lanes), ir.Undefined)
@@ -67,8 +72,14 @@ class Val:
         return Val(self.builder, raw, dtype or self.dtype, self.lanes)
 
     def _binary(self, other: Operand, floating: str, signed: str, unsigned: str = "") -> Val:
+        """Apply the IR builder's method of the name that suits the type."""
         right = self.like(other)
-        name = floating if self.dtype in _FLOATS else unsigned if unsigned and self.dtype == "uint8" else signed
+        if self.dtype in _FLOATS:
+            name = floating
+        elif self.dtype == "uint8":
+            name = unsigned or signed
+        else:
+            name = signed
         return right._with(getattr(self.builder, name)(right.like(self).raw, right.raw))
 
     def _compare(self, relation: str, other: Operand) -> Val:
@@ -87,11 +98,11 @@ class Val:
         return self._binary(other, "fmul", "mul")
 
     def __truediv__(self, other: Operand) -> Val:
-        """Integers round towards zero."""
+        """The quotient. Integers round towards zero."""
         return self._binary(other, "fdiv", "sdiv", "udiv")
 
     def __floordiv__(self, other: Operand) -> Val:
-        """Only for sizes, which are never negative."""
+        """The unsigned quotient. It is only for sizes, which are never negative."""
         return self._binary(other, "", "udiv")
 
     def __mod__(self, other: Operand) -> Val:
@@ -143,14 +154,16 @@ class Val:
         raise TypeError("A Val has no value while code is generated. Use `when` or `select`.")
 
     def select(self, yes: Val, no: Operand) -> Val:
+        """`yes` where this condition holds, and `no` elsewhere."""
         yes = yes.spread(self.lanes or (no.lanes if isinstance(no, Val) else 0))
         return yes._with(self.builder.select(self.raw, yes.raw, yes.like(no).raw))
 
     def at_least(self, floor: Operand) -> Val:
-        """One instruction. A NaN in `self` stays; one in `floor` is ignored."""
+        """The maximum, in one instruction. A NaN in `self` stays; one in `floor` is ignored."""
         return (self < floor).select(self.like(floor), self)
 
     def at_most(self, ceiling: Operand) -> Val:
+        """The minimum, likewise."""
         return (self > ceiling).select(self.like(ceiling), self)
 
     def ceil_div(self, divisor: Operand) -> Val:
@@ -164,17 +177,17 @@ class Val:
         )
 
     def fma(self, factor: Operand, addend: Operand) -> Val:
+        """self * factor + addend, fused where the CPU can."""
         return self.call("fmuladd", factor, addend)
 
     def bits(self, dtype: str) -> Val:
+        """The same bits as another type of equal width."""
         return self._with(self.builder.bitcast(self.raw, llvm_type(dtype, self.lanes)), dtype)
 
     def cast(self, dtype: str) -> Val:
-        builder, wanted, unsigned = (
-            self.builder,
-            llvm_type(dtype, self.lanes),
-            self.dtype in ("uint8", "uint16", "bool"),
-        )
+        """The value as another type. A float saturates at the limits of int32 or int64, and NaN gives 0."""
+        builder, wanted = self.builder, llvm_type(dtype, self.lanes)
+        unsigned = self.dtype in ("uint8", "uint16", "bool")
         if dtype == self.dtype:
             return self
         if dtype == "bool":
@@ -185,13 +198,16 @@ class Val:
             return self._with((builder.uitofp if unsigned else builder.sitofp)(self.raw, wanted), dtype)
         if self.dtype == "float32":  # A plain fptosi would be undefined out of range.
             wide = "int64" if dtype == "int64" else "int32"
-            most = int(np.iinfo(wide).max)
-            inside = (self < most + 1).select(self.at_least(-most - 1), 0)
+            highest = int(np.iinfo(wide).max)
+            inside = (self < highest + 1).select(self.at_least(-highest - 1), 0)
             whole = self._with(builder.fptosi(inside.raw, llvm_type(wide, self.lanes)), wide)
-            return (self >= most + 1).select(whole.like(most), whole).cast(dtype)
+            return (self >= highest + 1).select(whole.like(highest), whole).cast(dtype)
         growth = llvm_type(dtype).width - llvm_type(self.dtype).width
-        resize = builder.trunc if growth < 0 else builder.zext if unsigned else builder.sext
-        return self._with(resize(self.raw, wanted) if growth else self.raw, dtype)
+        if growth == 0:
+            return self._with(self.raw, dtype)
+        if growth < 0:
+            return self._with(builder.trunc(self.raw, wanted), dtype)
+        return self._with((builder.zext if unsigned else builder.sext)(self.raw, wanted), dtype)
 
     def across(self, combine: Any) -> Val:
         """Combine the lanes pairwise, leaving the result in all of them."""
@@ -210,11 +226,12 @@ class Val:
         return Val(self.builder, raw, "bool")
 
     def pointer(self, dtype: str = "float32") -> Pointer:
+        """This integer as the address of elements of a type."""
         return Pointer(self.builder, self.builder.inttoptr(self.raw, POINTER), dtype)
 
 
 def transposed(vectors: list[Val]) -> list[Val]:
-    """Of a square, with as many vectors as lanes."""
+    """The transpose of a square, which has as many vectors as lanes."""
     first, half = vectors[0], len(vectors) // 2
     zips = [[start + i // 2 + i % 2 * 2 * half for i in range(2 * half)] for start in (0, half)]
     masks = [ir.Constant(ir.VectorType(_I32, 2 * half), each) for each in zips]
@@ -225,12 +242,16 @@ def transposed(vectors: list[Val]) -> list[Val]:
 
 
 def iota(builder: Any, lanes: int, dtype: str = "int64") -> Val:
+    """The vector 0, 1, 2 and so on."""
     return Val(builder, ir.Constant(llvm_type(dtype, lanes), list(range(lanes))), dtype, lanes)
 
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """Counts in elements. Nothing is assumed about alignment beyond the element's own; a bool is stored as a byte."""
+    """A typed address, whose arithmetic counts elements.
+
+    Nothing is assumed about alignment beyond the element's own. A bool is stored as a byte.
+    """
 
     builder: Any
     raw: Any
@@ -262,7 +283,7 @@ class Pointer:
         return Val(self.builder, self.builder.ptrtoint(self.raw, llvm_type("int64")), "int64")
 
     def load(self, lanes: int = 0, mask: Val | None = None, stride: Val | None = None) -> Val:
-        """Lanes that `mask` leaves out are not touched, and read as zero."""
+        """Read a scalar or a vector. Lanes that `mask` leaves out are not touched, and read as zero."""
         builder, kind = self.builder, llvm_type(self._stored, lanes)
         if mask is None and stride is None:
             raw = builder.load(self.raw, typ=kind, align=self._size)
@@ -272,6 +293,7 @@ class Pointer:
         return Val(builder, raw, self._stored, lanes).cast(self.dtype)
 
     def store(self, value: Val, mask: Val | None = None, stride: Val | None = None) -> None:
+        """Write a scalar or a vector, perhaps strided. Lanes that `mask` leaves out are not touched."""
         assert value.dtype == self.dtype
         raw = value.cast(self._stored).raw
         if mask is None and stride is None:
@@ -286,6 +308,7 @@ class Pointer:
     def _lanes(
         self, dense: str, strided: str, lanes: int, mask: Val | None, stride: Val | None
     ) -> tuple[str, Any, Any]:
+        """The name of a masked intrinsic, its address or addresses, and its mask."""
         on = (literal(self.builder, 1, "bool", lanes) if mask is None else mask).raw
         if stride is None:
             return f"llvm.masked.{dense}.{_suffix(self._stored, lanes)}.p0", self.raw, on
@@ -294,18 +317,19 @@ class Pointer:
         return f"llvm.masked.{strided}.{_suffix(self._stored, lanes)}.v{lanes}p0", where, on
 
     def prefetch(self, nearest: bool = False) -> None:
-        """Into the second-level cache, or the `nearest`. Never faults."""
-        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, _I32(0), _I32(2 + nearest), _I32(1))
+        """Ask for this line in the second-level cache, or in the `nearest`. It never faults."""
+        locality = 3 if nearest else 2
+        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, _I32(0), _I32(locality), _I32(1))
 
     def atomic_load(self) -> Val:
         raw = self.builder.load_atomic(self.raw, "seq_cst", self._size, typ=llvm_type(self.dtype))
         return Val(self.builder, raw, self.dtype)
 
     def atomic(self, operation: str, value: Val) -> Val:
-        """Returns the value before."""
+        """Apply an operation such as `add` or `xchg` atomically, and return the value before."""
         return Val(self.builder, self.builder.atomic_rmw(operation, self.raw, value.raw, "seq_cst"), self.dtype)
 
     def compare_and_swap(self, expected: Val, new: Val) -> Val:
-        """Returns whether it swapped."""
+        """Store `new` atomically if the value is `expected`, and return whether it was."""
         pair = self.builder.cmpxchg(self.raw, expected.raw, new.raw, "seq_cst", "seq_cst")
         return Val(self.builder, self.builder.extract_value(pair, 1), "bool")

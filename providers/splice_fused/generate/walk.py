@@ -30,7 +30,7 @@ _IDLE_SPINS = 256 * _SPINS_PER_YIELD  # About a millisecond: longer than Python 
 
 
 def _relax(k: Code, state: Pointer, spins: Var) -> None:
-    """With more threads than cores, the one that is being waited for needs this core."""
+    """One turn of a spin loop. It yields now and then, since the awaited thread may need this core."""
     k.pause()
     spins.add(1)
     with k.when((spins.get & (_SPINS_PER_YIELD - 1)).equals(0) & ~state[YIELD].equals(0)):
@@ -38,6 +38,7 @@ def _relax(k: Code, state: Pointer, spins: Var) -> None:
 
 
 def _walk(k: Code, state: Pointer, me: Val) -> None:
+    """Take thread `me` through every step of the table."""
     threads, values, end = state[THREADS], state[VALUES].pointer("int64"), state[TABLE_END]
     addresses = state[ARRAYS].pointer("int64")
     scratch = addresses[state[COUNT] - 1] + me * state[SCRATCH_STRIDE]

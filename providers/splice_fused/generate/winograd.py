@@ -32,6 +32,7 @@ def weight_transform(size: int) -> NDArray[Any]:
 
 
 def _transform_input(d: Sequence[Val]) -> list[Val]:
+    """One row or column of an input tile at the points: B transposed times d."""
     if len(d) == 4:
         return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
     a2, b2 = _A * _A, _B * _B
@@ -43,6 +44,7 @@ def _transform_input(d: Sequence[Val]) -> list[Val]:
 
 
 def _transform_output(m: Sequence[Val]) -> list[Val]:
+    """One row or column of outputs from the products at the points: A transposed times m."""
     even, odd = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return [m[0] + even, odd + m[3]]
@@ -61,6 +63,7 @@ def _both_ways(
     load: Callable[[int, int], Val],
     store: Callable[[int, int, Val], None],
 ) -> None:
+    """Transform a square of `span` by `span` vectors along its columns, and then along its rows."""
     columns = [transform([load(y, x) for y in range(span)]) for x in range(span)]
     for y, row in enumerate(zip(*columns, strict=True)):
         for x, value in enumerate(transform(row)):
@@ -68,6 +71,8 @@ def _both_ways(
 
 
 class WinogradArguments(NamedTuple):
+    """The kernel's arguments, before those of its epilogue. Strides count floats."""
+
     tile: Val
     image: Pointer
     image_stride: Val
@@ -94,6 +99,8 @@ class WinogradArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Winograd(KernelRoutine):
+    """The kernel for F(`size`, 3). A task is a block of tiles by a block of panels."""
+
     size: int
     vectors: int
     ragged: bool
@@ -128,6 +135,7 @@ class Winograd(KernelRoutine):
             body(tile - first, n, y * self.size, x * self.size)
 
     def _spread(self, k: Code, a: WinogradArguments, target: Pointer, n: Val, y: Val, x: Val) -> None:
+        """Transform the input of the tile at (n, y, x), and store it by point."""
         span = self.size + 2
         pixels, xs = k.stack(span * TABLE_WIDTH, "int64"), iota(k.builder, TABLE_WIDTH) + (x - a.left)
         addresses = xs * (a.x_stride * 4) + (a.image + n * a.image_stride).address()
@@ -147,6 +155,7 @@ class Winograd(KernelRoutine):
     def _collect(
         self, k: Code, a: WinogradArguments, sums: Pointer, sink: Sink, panel: Val, n: Val, y: Val, x: Val
     ) -> None:
+        """Transform one panel's sums for the tile at (n, y, x) back, and store them if they are finite."""
         size, width = self.size, self.vectors * k.lanes
         results, probe = k.stack(size * size * width), k.var(k.floats(0))
         with k.loop(0, width, k.lanes) as offset:

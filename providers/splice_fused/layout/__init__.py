@@ -43,6 +43,7 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
 
 
 def lay_out(flow: p.Flow, machine: Machine) -> Schedule:
+    """The steps that compute a flow. A result that could not be written in its place is copied there at the end."""
     stage = Stage(flow, machine)
     for primitive in flow.primitives:
         stage.node, stage.primitive = primitive.node, primitive

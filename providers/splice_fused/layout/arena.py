@@ -15,9 +15,11 @@ _CANDIDATES = 128  # More would make planning quadratic in a wide graph.
 
 @dataclass(eq=False)
 class Slot:
+    """A stretch of the arena, and the buffers that use it one after another."""
+
     buffers: list[Buffer]
-    most: int = 0
-    """Its size for the shapes at hand."""
+    max_bytes: int = 0
+    """The size of its largest buffer, for the shapes at hand."""
 
     @property
     def size(self) -> Size:
@@ -25,7 +27,10 @@ class Slot:
 
 
 def plan_slots(schedule: Schedule, *, share: bool) -> list[Slot]:
-    """A slot is as large as its largest buffer, whatever the shapes, so one plan serves them all."""
+    """Assign the schedule's buffers to slots: one each, unless they may `share`.
+
+    A slot is as large as its largest buffer, whatever the shapes, so one plan serves them all.
+    """
     lives: dict[Buffer, list[int]] = defaultdict(list)
     for i, step in enumerate(schedule.steps):
         for argument in step.arguments:
@@ -39,13 +44,21 @@ def plan_slots(schedule: Schedule, *, share: bool) -> list[Slot]:
         while share and busy and busy[0][0] < steps[0]:
             free.append(heapq.heappop(busy))
         if free:
-            # The slot that must grow least; among those the one used last, which is likeliest to be in the cache.
-            recent = range(max(len(free) - _CANDIDATES, 0), len(free))
-            _, number = free.pop(min(recent, key=lambda i: (max(need - slots[free[i][1]].most, 0), -free[i][0])))
+            _, number = free.pop(_best_fit(free, slots, need))
         else:
             number = len(slots)
             slots.append(Slot([]))
-        slots[number].most = max(slots[number].most, need)
+        slots[number].max_bytes = max(slots[number].max_bytes, need)
         slots[number].buffers.append(buffer)
         heapq.heappush(busy, (steps[-1], number))
     return slots
+
+
+def _best_fit(free: list[tuple[int, int]], slots: list[Slot], need: int) -> int:
+    """The index in `free` of the slot that must grow least. Of equals, the one used last is likeliest to be cached."""
+
+    def cost(i: int) -> tuple[int, int]:
+        last_step, number = free[i]
+        return max(need - slots[number].max_bytes, 0), -last_step
+
+    return min(range(max(len(free) - _CANDIDATES, 0), len(free)), key=cost)

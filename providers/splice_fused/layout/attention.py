@@ -1,4 +1,4 @@
-"""Attention's arguments."""
+"""The step of an attention: its blocks of queries, its scratch and its arguments."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from splice_fused.sizes import ceil_div, round_up, smaller
 
 def emit_attention(stage: Stage, op: p.Attention) -> None:
     q, keys, values = (stage.arranged(stage.view(tensor), with_dense_rows) for tensor in op.inputs)
-    (batch, heads, queries, _), count, target = op.output.shape, keys.shape[2], stage.target
+    batch, heads, queries, _ = op.output.shape
+    count, target = keys.shape[2], stage.target
     rows, score_row = target.tile_rows(target.tile_vectors), round_up(count, target.lanes)
     values_offset = score_row * (rows + round_up(q.shape[3], target.lanes))
     # Each block of queries packs K and V again, so there are only as many as it takes to give every thread some.
@@ -38,8 +39,9 @@ def emit_attention(stage: Stage, op: p.Attention) -> None:
     arguments += [Tile(vectors + 1) for vectors in range(target.tile_vectors)]
     shape = (batch, heads, queries, count)
     nowhere = View(q.buffer, "float32", shape, (0, 0, 0, 1))  # The scores have no tensor.
-    scores = describe(op.scores.formula(), [nowhere, *(stage.view(each).expand(shape) for each in op.scores.loads())])
-    epilogue = stage.epilogue(op, stage.order_wanted(op.output), lambda view: view)
+    operands = [stage.view(tensor).expand(shape) for tensor in op.scores.loads()]
+    scores, score_arguments = describe(op.scores.formula(), [nowhere, *operands])
+    epilogue, epilogue_arguments = stage.epilogue(op, stage.order_wanted(op.output), lambda view: view)
     scratch = 4 * (values_offset + count * round_up(values.shape[3], target.lanes))
-    routine = attention.Attention(scores[0], op.zeroed, epilogue[0])
-    stage.step(routine, batch * heads * blocks, arguments + scores[1] + epilogue[1], scratch)
+    routine = attention.Attention(scores, op.zeroed, epilogue)
+    stage.step(routine, batch * heads * blocks, arguments + score_arguments + epilogue_arguments, scratch)

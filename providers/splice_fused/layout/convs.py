@@ -22,7 +22,7 @@ from splice_fused.layout.views import View, dense
 from splice_fused.layout.weights import flush
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_strips, emit_window
 from splice_fused.layout.winograd import emit_winograd, winograd_size
-from splice_fused.sizes import product, same
+from splice_fused.sizes import ceil_div, product, same
 
 _NARROW = 8  # Channels. With fewer, a tap is too short a loop, and a whole row of the window is taken as one.
 
@@ -32,7 +32,10 @@ def emit_conv(stage: Stage, op: p.Conv) -> None:
     assert source is not None
     weights = source.reshape(*source.shape[:2], *(axis.kernel for axis in op.axes))
     if op.is_depthwise and not op.exact:
-        (_emit_depthwise if op.axes[1].kernel <= depthwise.MAX_TAPS else _emit_long_depthwise)(stage, op, weights)
+        if op.axes[1].kernel <= depthwise.MAX_TAPS:
+            _emit_depthwise(stage, op, weights)
+        else:
+            _emit_long_depthwise(stage, op, weights)
     elif size := winograd_size(stage, op, weights):
         emit_winograd(stage, op, weights, size)
     else:
@@ -40,8 +43,9 @@ def emit_conv(stage: Stage, op: p.Conv) -> None:
 
 
 def _emit_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
-    (down, across), channels, lanes = op.axes, len(weights), stage.target.lanes
-    shape = (-(-channels // lanes), down.kernel, across.kernel, lanes)
+    down, across = op.axes
+    channels, lanes = len(weights), stage.target.lanes
+    shape = (ceil_div(channels, lanes), down.kernel, across.kernel, lanes)
 
     def fill(target: NDArray[Any]) -> None:
         with reading(weights):
@@ -49,15 +53,12 @@ def _emit_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
         target[...] = padded.reshape(-1, lanes, *shape[1:3]).transpose(0, 2, 3, 1)
         flush(target)
 
-    emit_strips(
-        stage,
-        op,
-        "weighted",
-        dense(stage.machine.weights.packed([weights], "depthwise", shape, fill), shape, "float32"),
-    )
+    buffer = stage.machine.weights.packed([weights], "depthwise", shape, fill)
+    emit_strips(stage, op, "weighted", dense(buffer, shape, "float32"))
 
 
 def _emit_long_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
+    """A depthwise convolution whose window is too wide to unroll, on the pooling kernel."""
     taps = weights.transpose(1, 2, 3, 0)
     buffer = stage.machine.weights.plain(taps, "float32", flushed=True)
     image = channels_last(stage, op.inputs[0])
@@ -66,8 +67,10 @@ def _emit_long_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> Non
 
 
 def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
+    """A convolution as a product for each group, whose rows are the output's pixels."""
     filters, run = weights.shape[:2]
-    groups, (down, across) = op.groups, op.axes
+    groups = op.groups
+    down, across = op.axes
     rows = op.output.shape[0] * down.output * across.output
     factor = weights.reshape(1, groups, filters // groups, *weights.shape[1:]).transpose(0, 1, 4, 5, 3, 2)
     panels = constant_panels(stage, "direct", [factor])

@@ -15,7 +15,7 @@ from splice_fused.sizes import ceil_div, computed, product, same, smaller
 
 
 def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) -> None:
-    """Evaluate it for every element of `views[0]`, going through that view in memory order."""
+    """Evaluate the formula for every element of `views[0]`, in memory order. The other views are its operands."""
     order = views[0].order()
     views = merged([view.transpose(order) for view in views])
     *outer, columns = views[0].shape
@@ -34,20 +34,25 @@ def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) 
 
 
 def _map_blocks(threads: int, rows: int, columns: int, interleaved: int) -> tuple[int, int, int]:
-    """No task, if there is no element."""
+    """A map's number of tasks, of row blocks and of column blocks. There is no task if there is no element."""
     parts = 1 if threads == 1 else min(rows * columns // ELEMENTS_PER_TASK + 1, threads * TASKS_PER_THREAD)
     row_blocks = max(min(rows // interleaved, parts), 1)
-    column_blocks = -(-parts // row_blocks)
-    return row_blocks * column_blocks * bool(rows * columns), row_blocks, column_blocks
+    column_blocks = ceil_div(parts, row_blocks)
+    tasks = row_blocks * column_blocks if rows and columns else 0
+    return tasks, row_blocks, column_blocks
 
 
 def emit_copy(scheduler: Scheduler, source: View, target: View) -> None:
+    """Copy `source` to `target`, unless they are the same memory."""
     if not source.is_same(target) and not _emit_turn(scheduler, source, target):
         emit_formula(scheduler, (Line("load", source.dtype, (), 0),), [target, source])
 
 
 def _emit_turn(scheduler: Scheduler, source: View, target: View) -> bool:
-    """If the two are dense along different axes, both of which fill at least half a vector."""
+    """Copy by transposing squares in registers, and return whether that was possible.
+
+    It is if the two views are dense along different axes, both of which fill at least half a vector.
+    """
     order, lanes = target.order(), scheduler.target.lanes
     target, source = merged([target.transpose(order), source.transpose(order)])
     *outer, last = range(len(source.shape))
@@ -63,6 +68,7 @@ def _emit_turn(scheduler: Scheduler, source: View, target: View) -> bool:
     blocks = smaller(strips, scheduler.parts(strips * columns * lanes))
     arguments: list[Argument] = [strips, blocks, *extents[1:], count, columns]
     for view, axis in ((target, across), (source, last)):
-        arguments += [view, *([view.strides[each] for each in outer] or [0]), view.strides[axis]]
+        leading = [view.strides[each] for each in outer] or [0]
+        arguments += [view, *leading, view.strides[axis]]
     scheduler.step(rows.Turn(len(extents)), blocks, arguments)
     return True

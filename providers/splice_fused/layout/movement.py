@@ -24,8 +24,8 @@ def emit_reshape(stage: Stage, op: p.Reshape) -> None:
 
 def _keeping_innermost(source: View, shape: Shape) -> list[int]:
     """An order for the copy. If the innermost axis survives the reshape, as an image's channels do, it stays so."""
-    order = list(range(len(shape)))
-    last = next(axis for axis in reversed(source.order()) if same(source.strides[axis], 1) or axis == source.order()[0])
+    order, in_memory = list(range(len(shape))), source.order()
+    last = next((axis for axis in reversed(in_memory) if same(source.strides[axis], 1)), in_memory[0])
     for axis, size in enumerate(shape):
         if same(size, source.shape[last]) and same(product(shape[:axis]), product(source.shape[:last])):
             moved = [*order[:axis], *order[axis + 1 :], axis]
@@ -112,8 +112,10 @@ def _flat(view: View) -> View | None:
 
 
 def dense_input(stage: Stage, tensor: p.Tensor) -> View:
+    """The tensor as one dense vector, copied if need be."""
     return stage.arranged(stage.view(tensor), _flat)
 
 
 def dense_output(stage: Stage, op: p.Primitive) -> View:
+    """Place the primitive's output, and return it as one dense vector."""
     return stage.place(op, range(len(op.output.shape)), _flat)

@@ -31,14 +31,17 @@ def panel_vectors(target: Target, columns: Size) -> int:
         return target.tile_vectors
 
     def cost(vectors: int) -> float:
-        return -(-columns // (vectors * target.lanes)) * (vectors + 0.3)
+        return ceil_div(columns, vectors * target.lanes) * (vectors + 0.3)
 
     return min(range(target.tile_vectors, 0, -1), key=cost)
 
 
 @dataclass(frozen=True)
 class Panels:
-    """`view` is [outer][inner][panel][depth][width]. For blocks and bytes, the last two only give the size."""
+    """A packed right factor.
+
+    `view` is [outer][inner][panel][depth][width]. For blocks and bytes, the last two only give the size.
+    """
 
     view: View
     vectors: int
@@ -47,23 +50,26 @@ class Panels:
 
 
 class _Inexact(Exception):
-    pass
+    """A weight does not fit the narrower type."""
 
 
 def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]], narrow: bool = False) -> Panels:
-    """`factors` lie side by side, each as [outer][inner][depth, in any number of axes][column].
+    """Pack constant `factors` side by side. Each is [outer][inner][depth, in any number of axes][column].
 
     With `narrow`, weights that all fit 16 bits are stored so.
     """
     first, columns = factors[0], sum(factor.shape[-1] for factor in factors)
     vectors = panel_vectors(stage.target, columns)
     width = vectors * stage.target.lanes
-    shape = (*first.shape[:2], -(-columns // width), int(np.prod(first.shape[2:-1])), width)
-    kinds = ["bfloat16", *["float16"] * stage.target.reads_float16] if narrow and first.size >= _MIN_NARROWED else []
-    options = [*((_HALVES[kind], "uint16") for kind in kinds), (PLAIN, "float32")]
+    shape = (*first.shape[:2], ceil_div(columns, width), int(np.prod(first.shape[2:-1])), width)
+    options = [(PLAIN, "float32")]
+    if narrow and first.size >= _MIN_NARROWED:
+        kinds = ["bfloat16", "float16"] if stage.target.reads_float16 else ["bfloat16"]
+        options = [(_HALVES[kind], "uint16") for kind in kinds] + options
     weights = stage.machine.weights
-    known = [each for each in options if weights.known(factors, (form, each[0]), shape, each[1])]
-    for format_, dtype in known or [each for each in options if _fits(first, each[0].kind)]:
+    known = [(format_, dtype) for format_, dtype in options if weights.known(factors, (form, format_), shape, dtype)]
+    candidates = known or [(format_, dtype) for format_, dtype in options if _may_fit(first, format_.kind)]
+    for format_, dtype in candidates:
         try:
             buffer = weights.packed(factors, (form, format_), shape, partial(_fill, factors, format_.kind), dtype)
         except _Inexact:
@@ -72,8 +78,8 @@ def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]],
     raise AssertionError("float32 holds any weights")
 
 
-def _fits(factor: NDArray[Any], kind: str) -> bool:
-    """A quick look, before any memory is spent."""
+def _may_fit(factor: NDArray[Any], kind: str) -> bool:
+    """Whether a corner of the factor fits the type exactly: a quick look, before any memory is spent."""
     if kind != "float32":
         with reading(factor), np.errstate(all="ignore"):
             try:
@@ -84,20 +90,25 @@ def _fits(factor: NDArray[Any], kind: str) -> bool:
 
 
 def _narrowed(part: NDArray[Any], kind: str) -> NDArray[Any]:
-    if kind == "float32" or part.dtype.name == kind:
-        return part if kind == "float32" else part.view(np.uint16)
+    """The weights as panels of this kind store them. Raises _Inexact if that would change one."""
+    if kind == "float32":
+        return part
+    if part.dtype.name == kind:
+        return part.view(np.uint16)
     wide = part.astype(np.float32, copy=False)
     if kind == "bfloat16":
         words = wide.view(np.uint32).copy(order="K")  # The checks are faster on a dense copy.
         if np.bitwise_or.reduce(words, None) & 0xFFFF:
             raise _Inexact
         return np.right_shift(words, 16, out=words)
-    if not np.array_equal(halves := wide.astype(np.float16), wide):
+    halves = wide.astype(np.float16)
+    if not np.array_equal(halves, wide):
         raise _Inexact
     return halves.view(np.uint16)
 
 
 def _fill(factors: Sequence[NDArray[Any]], kind: str, panels: NDArray[Any]) -> None:
+    """Copy the factors' columns into the panels."""
     width, start = panels.shape[-1], 0
     for factor in factors:
         columns = factor.shape[-1]
@@ -117,10 +128,13 @@ def _fill(factors: Sequence[NDArray[Any]], kind: str, panels: NDArray[Any]) -> N
 
 
 def byte_panels(stage: Stage, matrix: NDArray[np.int8]) -> Panels:
-    """Four steps of the depth to a word."""
-    (depth, columns), flagged = matrix.shape, stage.target.byte_products == "pairs"
-    vectors, form = panel_vectors(stage.target, columns), Format("pairs", 2) if flagged else Format("quads")
-    count = -(-columns // (width := vectors * stage.target.lanes))
+    """Pack a matrix of bytes, with four steps of the depth to a word."""
+    depth, columns = matrix.shape
+    flagged = stage.target.byte_products == "pairs"
+    form = Format("pairs", 2) if flagged else Format("quads")
+    vectors = panel_vectors(stage.target, columns)
+    width = vectors * stage.target.lanes
+    count = ceil_div(columns, width)
     shape = (1, 1, count, depth // 4 // form.unit, form.unit_bytes(width) // 4)
 
     def fill(panels: NDArray[Any]) -> None:
@@ -133,7 +147,8 @@ def byte_panels(stage: Stage, matrix: NDArray[np.int8]) -> Panels:
         if flagged:  # 255 times four weights of one sign must fit 16 bits. They add up to half of sizes + |total|.
             total, sizes = np.zeros((2, len(quads), 2, count, width), np.int16)
             for word, byte in np.ndindex(2, 2):
-                total += (part := quads[:, word, byte::2])
+                part = quads[:, word, byte::2]
+                total += part
                 sizes += np.abs(part).view(np.uint8)
             panels[0, 0, ..., 2 * width] = ((sizes + np.abs(total)).max((1, 3)) <= 256).T
 
@@ -149,22 +164,23 @@ def _fill_words(panels: NDArray[Any], words: NDArray[Any]) -> None:
 
 
 def block_panels(stage: Stage, op: p.BlockProduct) -> Panels:
+    """Pack MatMulNBits' weights. Each block of a column is its scale, its offset, and its words as they are."""
     sources = [tensor.constant for tensor in op.inputs[1:] if tensor.constant is not None]
     columns = op.output.shape[-1]
     assert isinstance(columns, int)
     vectors, per_block = panel_vectors(stage.target, columns), 2 + op.block * op.bits // 32
     count = sources[1].size // columns
-    shape = (1, 1, -(-columns // (width := vectors * stage.target.lanes)), count * per_block, width)
+    width = vectors * stage.target.lanes
+    shape = (1, 1, ceil_div(columns, width), count * per_block, width)
 
     def fill(panels: NDArray[Any]) -> None:
         packed, scales, *given = sources
         words = np.empty((columns, count, per_block), np.uint32)
         with reading(packed), reading(scales), reading(sources[-1]):
             zeros = given[0].reshape(columns, -1) if given else np.full((1, 1), 2.0 ** (op.bits - 1))
-            if zeros.dtype == np.uint8:
-                zeros = (zeros[..., None] >> np.arange(0, 8, op.bits, dtype=np.uint8) & 2**op.bits - 1).reshape(
-                    columns, -1
-                )
+            if zeros.dtype == np.uint8:  # Several to a byte, low bits first.
+                shifts = np.arange(0, 8, op.bits, dtype=np.uint8)
+                zeros = ((zeros[..., None] >> shifts) & (2**op.bits - 1)).reshape(columns, -1)
             factors = scales.reshape(columns, count).astype(np.float32)
             words[..., 0] = factors.view(np.uint32)
             words[..., 1] = (-factors * zeros[:, :count]).astype(np.float32).view(np.uint32)
@@ -176,8 +192,10 @@ def block_panels(stage: Stage, op: p.BlockProduct) -> Panels:
 
 
 def packed_at_run_time(stage: Stage, right: View) -> Panels:
+    """Add a step that packs a right factor that is no constant, given as [outer][inner][depth][column]."""
     for axis in (0, 1):  # What is broadcast is packed once.
-        right = right.slice(axis, 0, 1) if same(right.strides[axis], 0) else right
+        if same(right.strides[axis], 0):
+            right = right.slice(axis, 0, 1)
     outer, inner, depth, columns = right.shape
     vectors = panel_vectors(stage.target, columns)
     width = vectors * stage.target.lanes

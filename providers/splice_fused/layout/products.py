@@ -18,7 +18,7 @@ from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, with_dense_rows
 from splice_fused.layout.steps import TASKS_PER_THREAD
 from splice_fused.layout.views import View, dense
-from splice_fused.sizes import Size, computed, product, same
+from splice_fused.sizes import Size, ceil_div, computed, product, round_up, same
 
 MULTIPLIES_PER_TASK = 1 << 18  # A few microseconds.
 CHUNK = 512  # Of the depth: long enough to hide a tile's start and end, short enough for its rows to stay in L1.
@@ -57,6 +57,7 @@ def emit_product(stage: Stage, op: p.Product) -> None:
 
 
 def _as_words(stage: Stage, left: View, rows: Size) -> View:
+    """A left factor of bytes as a dense matrix of words, which travel as floats."""
     if not left.is_same(dense(left.buffer, left.shape, left.dtype)):
         left = stage.copy(left)
     return dense(left.buffer, (1, 1, rows, left.shape[-1] // 4), "float32")
@@ -70,6 +71,8 @@ def emit_block_product(stage: Stage, op: p.BlockProduct) -> None:
 
 
 class _Blocks(NamedTuple):
+    """How a product is cut up. The fields from `row_blocks` on are those of `gemm.GemmArguments`."""
+
     tasks: int
     scratch: int
     list_length: int
@@ -99,54 +102,61 @@ class _Blocking:
 
     @lru_cache(maxsize=1024)  # noqa: B019  Equal instances share the results, and hold nothing else.
     def __call__(self, batches: int, rows: int, run: int, columns: int) -> _Blocks:
-        width, depth, count, tiles = self.width, run * self.taps, _up(columns, self.width), _up(rows, self.tile_rows)
-        # With few rows nothing is used twice, and whole panels make one stream through memory.
-        longest = EXACT_CHUNK if self.exact else CHUNK if rows > FEW_ROWS or self.windows else depth
-        chunk_run = _up(_up(run, _up(run, longest)), self.unit) * self.unit
+        width, depth = self.width, run * self.taps
+        panels, tiles = ceil_div(columns, width), ceil_div(rows, self.tile_rows)
+        if self.exact:
+            longest = EXACT_CHUNK
+        elif rows > FEW_ROWS or self.windows:
+            longest = CHUNK
+        else:  # With few rows nothing is used twice, and whole panels make one stream through memory.
+            longest = depth
+        chunk_run = round_up(ceil_div(run, ceil_div(run, longest)), self.unit)
         chunk_taps = max(min(longest // run, self.taps, gemm.MAX_TAPS), 1)
         chunk = chunk_run * chunk_taps
 
         # A quarter of the L2 cache each for a block's rows, its partial sums, and the weights in use and on their way.
         quarter = l2_bytes() // 4 // 4
         group = 1 if chunk < depth else max(quarter // 2 // (chunk * width), 1)
-        row_blocks = _up(tiles, min(max(quarter // (chunk * self.tile_rows), 1), MAX_TILES))
-        block_rows = _up(tiles, row_blocks) * self.tile_rows
-        column_blocks = _up(count, max(quarter // (block_rows * width), 1)) if chunk < depth else 1
+        row_blocks = ceil_div(tiles, min(max(quarter // (chunk * self.tile_rows), 1), MAX_TILES))
+        block_rows = ceil_div(tiles, row_blocks) * self.tile_rows
+        column_blocks = ceil_div(panels, max(quarter // (block_rows * width), 1)) if chunk < depth else 1
 
         # Threads split whichever factor is larger, so that each reads only its share of that one.
-        work = batches * max(rows, 8) * depth * count * width  # Fetching a weight takes as long as 8 uses of it.
-        parts = _up(min(work // MULTIPLIES_PER_TASK + 1, self.threads * TASKS_PER_THREAD), batches)
+        work = batches * max(rows, 8) * depth * panels * width  # Fetching a weight takes as long as 8 uses of it.
+        parts = ceil_div(min(work // MULTIPLIES_PER_TASK + 1, self.threads * TASKS_PER_THREAD), batches)
         parts = parts if self.threads > 1 else 1
         threads, columns_first = min(parts, self.threads), columns > rows
         if columns_first:
-            column_blocks = _blocks(column_blocks, _up(parts, row_blocks), threads, count)
-        row_blocks = _blocks(row_blocks, _up(parts, column_blocks), 1 if columns_first else threads, tiles)
+            column_blocks = _block_count(column_blocks, ceil_div(parts, row_blocks), threads, panels)
+        row_blocks = _block_count(row_blocks, ceil_div(parts, column_blocks), 1 if columns_first else threads, tiles)
         if not columns_first:
-            column_blocks = _blocks(column_blocks, _up(threads, row_blocks), 1, count)
+            column_blocks = _block_count(column_blocks, ceil_div(threads, row_blocks), 1, panels)
 
-        list_length = _up(block_rows + TABLE_WIDTH, TABLE_WIDTH) * TABLE_WIDTH * self.windows
-        sums_offset, block_stride = list_length * 6, (chunk < depth) * block_rows * width
-        widened_offset = sums_offset + max(block_stride * _up(count, column_blocks), self.tile_rows * width)
-        scratch = 4 * (widened_offset + (self.narrow and rows > FEW_ROWS) * min(group, count) * chunk * width)
+        # Scratch holds three int64 lists of the windows' pixels, the partial sums, and the widened weights.
+        list_length = round_up(block_rows + TABLE_WIDTH, TABLE_WIDTH) if self.windows else 0
+        sums_offset = list_length * 6
+        block_stride = block_rows * width if chunk < depth else 0
+        widened_offset = sums_offset + max(block_stride * ceil_div(panels, column_blocks), self.tile_rows * width)
+        widened = min(group, panels) * chunk * width if self.narrow and rows > FEW_ROWS else 0
         return _Blocks(
-            *(
-                batches * row_blocks * column_blocks,
-                scratch,
-                list_length,
-                row_blocks,
-                column_blocks,
-                int(columns_first),
-            ),
-            *(chunk_taps, chunk_run, group, block_stride, sums_offset, widened_offset),
+            tasks=batches * row_blocks * column_blocks,
+            scratch=4 * (widened_offset + widened),
+            list_length=list_length,
+            row_blocks=row_blocks,
+            column_blocks=column_blocks,
+            columns_first=int(columns_first),
+            chunk_taps=chunk_taps,
+            chunk_run=chunk_run,
+            group=group,
+            block_stride=block_stride,
+            sums_offset=sums_offset,
+            widened_offset=widened_offset,
         )
 
 
-def _up(size: int, part: int) -> int:
-    return -(-size // part)
-
-
-def _blocks(least: int, wanted: int, multiple: int, most: int) -> int:
-    return min(_up(max(least, wanted), multiple) * multiple, most)
+def _block_count(needed: int, wanted: int, multiple: int, limit: int) -> int:
+    """As many blocks as the cache needs or the threads want, rounded up to `multiple`, and `limit` at most."""
+    return min(round_up(max(needed, wanted), multiple), limit)
 
 
 def emit_gemm(
@@ -158,11 +168,15 @@ def emit_gemm(
     window: dict[str, Argument] | None = None,
     exact: bool = False,
 ) -> None:
-    """`left` is [outer][inner][row][run]. With a window, its rows are pixels and their stride does not count."""
+    """Add the step of a product or a direct convolution.
+
+    `left` is [outer][inner][row][run]. With a window, its rows are pixels and their stride does not count.
+    """
     outer, inner, rows, run = left.shape
-    form, tile = panels.format, Tile(panels.vectors, PLAIN if panels.format.is_narrow else panels.format, exact)
-    shape = panels.vectors * stage.target.lanes, form.tile_rows(stage.target, panels.vectors)
-    blocking = _Blocking(stage.machine.threads, *shape, form.unit, form.is_narrow, bool(window), exact, taps)
+    form = panels.format
+    tile = Tile(panels.vectors, PLAIN if form.is_narrow else form, exact)
+    width, tile_rows = panels.vectors * stage.target.lanes, form.tile_rows(stage.target, panels.vectors)
+    blocking = _Blocking(stage.machine.threads, width, tile_rows, form.unit, form.is_narrow, bool(window), exact, taps)
     tasks, scratch, list_length, *rest = computed(blocking, outer * inner, rows, run, panels.columns)
     many = isinstance(rows, int) and rows > FEW_ROWS
     outer_stride, inner_stride = panels.view.expand((outer, inner, *panels.view.shape[2:])).strides[:2]
@@ -186,4 +200,5 @@ def emit_gemm(
     )
     if window:
         arguments += named(gemm.WindowArguments, **window, list_length=list_length)
-    stage.step(gemm.Gemm(panels.vectors, form, bool(window), epilogue[0]), tasks, arguments + epilogue[1], scratch)
+    description, operands = epilogue
+    stage.step(gemm.Gemm(panels.vectors, form, bool(window), description), tasks, arguments + operands, scratch)

@@ -17,7 +17,7 @@ from splice_fused.sizes import Size, product, round_up, smaller
 
 
 def emit_map(stage: Stage, op: p.Map) -> None:
-    """The output is laid out like the operand that spans most of it, so a chain of maps changes no layout."""
+    """Add a map's step. Its output is laid out like the operand that spans most of it, so a chain changes no layout."""
     operands = stage.operands(op)
     model = max(operands, key=View.span, default=None)
     output = stage.place(op, model.order() if model else range(len(op.output.shape)))
@@ -58,9 +58,10 @@ def _axes_last(source: View, axes: Sequence[int]) -> tuple[list[int], Arrange]:
         view = view.transpose(order)
         columns = View(view.buffer, view.dtype, view.shape[split:], view.strides[split:])
         flat = columns.reshape([product(columns.shape)])
-        return flat and View(
-            view.buffer, view.dtype, view.shape[:split] + flat.shape, view.strides[:split] + flat.strides, view.offset
-        )
+        if flat is None:
+            return None
+        shape, strides = view.shape[:split] + flat.shape, view.strides[:split] + flat.strides
+        return View(view.buffer, view.dtype, shape, strides, view.offset)
 
     return order, arrange
 
@@ -68,13 +69,13 @@ def _axes_last(source: View, axes: Sequence[int]) -> tuple[list[int], Arrange]:
 def _emit_rows(
     stage: Stage, op: p.Computation, kind: str, views: Sequence[View], epsilon: float = 0, scratch: Size = 0
 ) -> None:
+    """Add a step that works along the last axis. `views` are the input, the output and the epilogue's operands."""
     source, *rest = merged(views, keep=1)
     *outer, columns = source.shape
     epilogue, arguments = describe(op.epilogue.formula(), rest)
     count = product(outer)
     blocks = smaller(count, stage.parts(count * columns * 3))
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=blocks, column_blocks=1)
-    bits = int(np.float32(epsilon).view(np.int32))
-    stage.step(
-        rows.Rows(kind, epilogue), blocks, [*sizes, *outer[1:], source, *source.strides[:-1], bits, *arguments], scratch
-    )
+    epsilon_bits = int(np.float32(epsilon).view(np.int32))
+    arguments = [*sizes, *outer[1:], source, *source.strides[:-1], epsilon_bits, *arguments]
+    stage.step(rows.Rows(kind, epilogue), blocks, arguments, scratch)

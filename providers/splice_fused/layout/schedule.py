@@ -19,6 +19,8 @@ Argument: TypeAlias = "Size | View | Routine"
 
 @dataclass(frozen=True)
 class Machine:
+    """What a session's partitions are laid out for, and the store of their packed weights."""
+
     target: Target
     threads: int
     winograd: bool
@@ -27,20 +29,25 @@ class Machine:
 
 @dataclass(frozen=True)
 class Step:
+    """One kernel with its arguments, as tasks that threads share. The next step starts when all are done."""
+
     routine: Routine
     tasks: Size
     arguments: Sequence[Argument]
     scratch: Size
-    """Bytes for each thread."""
+    """The bytes of working memory that each thread needs."""
     node: str
     primitive: Primitive | None = None
 
     def routines(self) -> list[Routine]:
+        """Its kernel, and the routines that the kernel calls."""
         return [self.routine, *(each for each in self.arguments if not isinstance(each, int | Sym | View))]
 
 
 @dataclass
 class Schedule:
+    """A flow's steps in running order, and the buffers that each run supplies."""
+
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     steps: list[Step] = field(default_factory=list)

@@ -17,7 +17,7 @@ from splice_fused.layout.steps import Scheduler
 from splice_fused.layout.views import Buffer, View, dense
 from splice_fused.sizes import Shape, Size, product, same_shape
 
-_MAX_BIASES = 1 << 14
+_MAX_BIAS = 1 << 14  # Elements. A larger constant is not searched for subnormals.
 
 Arrange = Callable[[View], View | None]
 """Turns a view shaped like a primitive's output into the axes that its kernel counts, if that takes no copy."""
@@ -35,6 +35,7 @@ class Stage(Scheduler):
         self._readers_left: Counter[Buffer] = Counter()
 
     def view(self, tensor: p.Tensor) -> View:
+        """Where the tensor lies. A constant is stored when it is first asked for."""
         if tensor not in self._views:
             assert tensor.constant is not None
             order = np.argsort(np.negative(tensor.constant.strides), kind="stable").tolist()  # A folded Transpose.
@@ -43,23 +44,29 @@ class Stage(Scheduler):
         return self._views[tensor]
 
     def bind(self, tensor: p.Tensor, view: View) -> None:
+        """Note that the tensor lies in `view`."""
         self._views[tensor] = view
-        self._readers_left[view.buffer] += len(self._users[tensor]) + (tensor in self._outputs)
+        self._readers_left[view.buffer] += len(self._users[tensor])
+        if tensor in self._outputs:  # The caller reads it too.
+            self._readers_left[view.buffer] += 1
 
     def finish(self, primitive: p.Primitive) -> None:
+        """Note that the primitive has read its tensors."""
         self._readers_left.subtract(self._views[t].buffer for t in primitive.reads() if t in self._views)
 
     def fresh(self, shape: Shape, dtype: str = "float32", order: Sequence[int] | None = None) -> View:
+        """A dense view of a new buffer."""
         return dense(Buffer(product(shape) * np.dtype(dtype).itemsize), shape, dtype, order)
 
     def copy(self, view: View, order: Sequence[int] | None = None) -> View:
+        """A dense copy of the view, in a new buffer."""
         target = self.fresh(view.shape, view.dtype, order)
         if product(view.shape) != 0:
             emit_copy(self, view, target)
         return target
 
     def arranged(self, view: View, arrange: Arrange, order: Sequence[int] | None = None) -> View:
-        """Copying if need be. `arrange` must accept a dense view in `order`."""
+        """The view as `arrange` turns it, after a copy if need be. `arrange` must accept a dense view in `order`."""
         result = arrange(view) or arrange(self.copy(view, order))
         if result is None:
             raise Unsupported(f"the sizes at node {self.node!r} are too intricate to lay out")
@@ -70,13 +77,11 @@ class Stage(Scheduler):
         return users[0] if len(users) == 1 and tensor not in self._outputs else None
 
     def order_wanted(self, tensor: p.Tensor) -> list[int]:
-        """So that the heads of an attention are written side by side, as their reader wants them."""
+        """The order of axes that suits the tensor's reader, so that an attention's heads are written side by side."""
         user, order = self.sole_user(tensor), list(range(len(tensor.shape)))
-        return (
-            list(user.order)
-            if isinstance(user, p.Transpose) and len(order) <= 4 and user.order[-1] == order[-1]
-            else order
-        )
+        if isinstance(user, p.Transpose) and len(order) <= 4 and user.order[-1] == order[-1]:
+            return list(user.order)
+        return order
 
     def home(self, tensor: p.Tensor, order: Sequence[int], depth: int = 0) -> View | None:
         """Where the tensor must end up anyway: in an output, or in its part of a Concat."""
@@ -104,8 +109,10 @@ class Stage(Scheduler):
 
     def _spent_operand(self, primitive: p.Primitive, order: Sequence[int]) -> View | None:
         """An operand of the epilogue that nothing reads later. Overwriting it saves fetching the output's lines."""
+        if not isinstance(primitive, p.Computation):
+            return None
         output = primitive.output
-        for tensor in primitive.epilogue.loads() if isinstance(primitive, p.Computation) else ():
+        for tensor in primitive.epilogue.loads():
             view = self.view(tensor)
             if view.buffer.external or self._readers_left[view.buffer] != 1 or tensor.dtype != output.dtype:
                 continue
@@ -114,17 +121,20 @@ class Stage(Scheduler):
         return None
 
     def operands(self, primitive: p.Computation) -> list[View]:
+        """The tensors that the epilogue reads, broadcast to the output."""
         biased = isinstance(primitive, p.Conv | p.Product)
         views = [self._bias(tensor) if biased else self.view(tensor) for tensor in primitive.epilogue.loads()]
         return [view.expand(primitive.output.shape) for view in views]
 
     def _bias(self, tensor: p.Tensor) -> View:
-        """A pruned channel's subnormal bias would slow the next layer down like subnormal weights."""
-        if tensor.constant is None or tensor.dtype != "float32" or not 1 < tensor.constant.size <= _MAX_BIASES:
+        """The view of an operand that may be a bias, with its subnormals flushed.
+
+        A pruned channel's subnormal bias would slow the next layer down like subnormal weights.
+        """
+        if tensor.constant is None or tensor.dtype != "float32" or not 1 < tensor.constant.size <= _MAX_BIAS:
             return self.view(tensor)
-        return dense(
-            self.machine.weights.plain(tensor.constant, tensor.dtype, flushed=True), tensor.shape, tensor.dtype
-        )
+        buffer = self.machine.weights.plain(tensor.constant, tensor.dtype, flushed=True)
+        return dense(buffer, tensor.shape, tensor.dtype)
 
     def epilogue(
         self, primitive: p.Computation, order: Sequence[int], arrange: Arrange
@@ -140,10 +150,12 @@ def _external(tensor: p.Tensor) -> Buffer:
 
 
 def with_dense_rows(view: View | None) -> View | None:
+    """The view if its last axis is dense, and else None."""
     return view if view and view.has_dense_rows() else None
 
 
 def concat_parts(concat: p.Concat, whole: View) -> list[View]:
+    """Each input's part of the Concat's output, which lies in `whole`."""
     parts: list[View] = []
     start: Size = 0
     for tensor in concat.inputs:

@@ -14,8 +14,10 @@ from splice_fused.sizes import Shape, Size, hint, same, same_shape
 
 @dataclass(eq=False)
 class Buffer:
+    """A block of memory, whose address is chosen later."""
+
     size: Size
-    """In bytes."""
+    """Its length in bytes."""
     array: NDArray[Any] | None = None
     """The memory of a constant, in C order."""
     external: bool = False
@@ -24,7 +26,7 @@ class Buffer:
 
 @dataclass(eq=False, slots=True)
 class View:
-    """Never changed."""
+    """A tensor's place in a buffer. It is never changed."""
 
     buffer: Buffer
     dtype: str
@@ -37,6 +39,7 @@ class View:
         return np.dtype(self.dtype).itemsize
 
     def is_same(self, other: View) -> bool:
+        """Whether the two are known to put every element at the same address."""
         return (
             self.buffer is other.buffer
             and same(self.offset, other.offset)
@@ -48,7 +51,7 @@ class View:
         return same(self.strides[-1], 1) or same(self.shape[-1], 1)
 
     def span(self) -> tuple[int, bool]:
-        """The greater, the better a model for the layout of what is made of it."""
+        """A sort key: the greater, the better this view's layout suits a tensor that is computed from it."""
         return sum(not same(stride, 0) for stride in self.strides), not self.buffer.external
 
     def order(self) -> list[int]:
@@ -85,7 +88,7 @@ class View:
         )
 
     def reshape(self, shape: Sequence[Size]) -> View | None:
-        """None if it would take a copy. The number of elements must be the same."""
+        """The same elements in another shape of equal size, or None if that would take a copy."""
         sizes, (strides,) = merge_axes(self.shape, [self.strides])
         runs = list(zip(sizes, strides, strict=True))
         result: list[Size] = []
@@ -96,11 +99,13 @@ class View:
                 filled = 1
             result.append(filled * (runs[-1][1] if runs else 1))
             filled *= size
-        return View(self.buffer, self.dtype, tuple(shape), tuple(result[::-1]), self.offset) if len(runs) <= 1 else None
+        if len(runs) > 1:
+            return None
+        return View(self.buffer, self.dtype, tuple(shape), tuple(result[::-1]), self.offset)
 
 
 def dense(buffer: Buffer, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> View:
-    """`order` lists the axes from outermost to innermost."""
+    """A view without gaps. `order` lists its axes from outermost to innermost."""
     strides: list[Size] = [1] * len(shape)
     stride: Size = 1
     for axis in reversed(order or range(len(shape))):
@@ -112,18 +117,18 @@ def dense(buffer: Buffer, shape: Shape, dtype: str, order: Sequence[int] | None 
 def merge_axes(shape: Sequence[Size], strides: Sequence[Sequence[Size]]) -> tuple[list[Size], list[list[Size]]]:
     """Drop axes of size 1, and join neighbours that all the stride lists walk through evenly."""
     sizes: list[Size] = []
-    merged: list[list[Size]] = [[] for _ in strides]
+    kept: list[list[Size]] = [[] for _ in strides]
     for axis, size in enumerate(shape):
         if same(size, 1):
             continue
-        if sizes and all(same(new[-1], old[axis] * size) for new, old in zip(merged, strides, strict=True)):
+        if sizes and all(same(new[-1], old[axis] * size) for new, old in zip(kept, strides, strict=True)):
             size *= sizes.pop()
-            for new in merged:
+            for new in kept:
                 new.pop()
         sizes.append(size)
-        for new, old in zip(merged, strides, strict=True):
+        for new, old in zip(kept, strides, strict=True):
             new.append(old[axis])
-    return sizes, merged
+    return sizes, kept
 
 
 def merged(views: Sequence[View], keep: int = 0) -> list[View]:

@@ -22,7 +22,10 @@ _MIN_NORMAL = float(np.finfo(np.float32).tiny)
 
 
 class Weights:
-    """Packed weights lie one after another in order of use, so prefetching past one layer's end warms the next."""
+    """A session's store of packed constants.
+
+    They lie one after another in order of use, so prefetching past one layer's end warms the next.
+    """
 
     def __init__(self, guarded: bool) -> None:
         self._guarded = guarded
@@ -33,13 +36,17 @@ class Weights:
         self._total = 0
 
     def plain(self, array: NDArray[Any], dtype: str, flushed: bool = False) -> Buffer:
-        """In C order: in place if it already is, and no file backs it."""
+        """The array in C order and as `dtype`, without its subnormals if `flushed`.
+
+        It is used in place if that takes no change and no file backs it.
+        """
         usable = array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype and not _is_mapped(array)
         if usable and not self._guarded and not flushed:
             return Buffer(array.nbytes, array, external=True)
 
         def fill(target: NDArray[Any]) -> None:
-            for piece in pieces(len(source := np.atleast_1d(array)), array.nbytes):
+            source = np.atleast_1d(array)
+            for piece in pieces(len(source), array.nbytes):
                 with reading(source[piece]):
                     np.atleast_1d(target)[piece] = source[piece]
             if flushed:
@@ -67,9 +74,11 @@ class Weights:
             return buffer
 
     def known(self, sources: Sequence[NDArray[Any]], form: Hashable, shape: tuple[int, ...], dtype: str) -> bool:
+        """Whether `packed` would find these sources already packed."""
         return (*map(identity, sources), form, shape, dtype) in self._made
 
     def filled(self, count: int, value: float = 0) -> Buffer:
+        """A vector of `count` floats that are all `value`."""
         return self.packed([], value, (count,), lambda target: target.fill(value))
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
@@ -83,11 +92,9 @@ class Weights:
 
 
 def identity(array: NDArray[Any]) -> Hashable:
-    return (
-        array.tobytes() if array.nbytes <= _SMALL else (pages.address(array), array.strides),
-        array.dtype,
-        array.shape,
-    )
+    """A key for the array: by its contents if it is small, and else by where it lies."""
+    contents = array.tobytes() if array.nbytes <= _SMALL else (pages.address(array), array.strides)
+    return contents, array.dtype, array.shape
 
 
 def _is_mapped(array: Any) -> bool:
@@ -97,12 +104,13 @@ def _is_mapped(array: Any) -> bool:
 
 
 def pieces(count: int, size: int) -> Iterator[slice]:
-    """Of `count` items that take `size` bytes together."""
+    """Slices that cut `count` items, which take `size` bytes together, into pieces of a few megabytes."""
     step = max(count * _PIECE // max(size, 1), 1)
     return (slice(start, start + step) for start in range(0, count, step))
 
 
 def sample(array: NDArray[Any]) -> NDArray[np.float32]:
+    """A few thousand of the array's elements. The step is odd, so that it does not keep to one column."""
     return array.flat[:: array.size // _SAMPLE | 1].astype(np.float32)
 
 

@@ -30,7 +30,9 @@ def as_pixels(view: View) -> View | None:
 
 
 def emit_strips(stage: Stage, op: p.Conv | p.Pool, kind: str, weights: Argument = 0) -> None:
-    (down, across), channels = op.axes, fixed(op.output.shape[1])
+    """Add a step of the depthwise kernel, for a convolution or a max pooling with a narrow window."""
+    down, across = op.axes
+    channels = fixed(op.output.shape[1])
     image = channels_last(stage, op.inputs[0])
     strips = image.shape[0] * down.output * ceil_div(across.output, depthwise.STRIP)
     blocks = smaller(strips, stage.parts(strips * channels * down.kernel * across.kernel * 2))
@@ -96,6 +98,7 @@ def emit_window(
     epilogue: tuple[Epilogue, list[Argument]],
     weights: Argument = 0,
 ) -> None:
+    """Add a step of the pooling kernel, which takes any window over [n, y, x, channel]."""
     down, across = axes
     pixels, channels = image.shape[0] * down.output * across.output, image.shape[3]
     parts = stage.parts(pixels * channels * down.kernel * across.kernel // 2)
@@ -123,5 +126,6 @@ def emit_window(
             after=axis.after,
         )
     long = not same(across.kernel, hint(across.kernel)) or across.kernel > TERMS_PER_BLOCK
-    routine = pool.Pool(kind, (down.dilation, across.dilation), long, epilogue[0])
-    stage.step(routine, pixel_blocks * channel_blocks, arguments + epilogue[1])
+    description, operands = epilogue
+    routine = pool.Pool(kind, (down.dilation, across.dilation), long, description)
+    stage.step(routine, pixel_blocks * channel_blocks, arguments + operands)

@@ -36,7 +36,9 @@ def winograd_size(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> int:
     lanes = stage.target.lanes
 
     def cycles(size: int) -> float:
-        points, tiles = ((size + 2) ** 2, -(-height // size) * -(-width // size)) if size else (9, height * width)
+        points, tiles = (
+            ((size + 2) ** 2, ceil_div(height, size) * ceil_div(width, size)) if size else (9, height * width)
+        )
         multiply, fetch = tiles * channels * filters / (2 * lanes), channels * filters * _CYCLES_PER_WEIGHT
         transform = tiles * (channels + filters) / lanes * _CYCLES_PER_POINT if size else 0
         return points * (max(multiply, fetch) + 0.25 * min(multiply, fetch) + transform)  # They overlap, but not fully.
@@ -45,16 +47,19 @@ def winograd_size(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> int:
 
 
 def emit_winograd(stage: Stage, op: p.Conv, weights: NDArray[Any], size: int) -> None:
+    """Add the step of a convolution by F(`size`, 3), with its weights transformed and packed."""
     filters, channels = weights.shape[:2]
-    (down, across), lanes, threads = op.axes, stage.target.lanes, stage.machine.threads
+    down, across = op.axes
+    lanes, threads = stage.target.lanes, stage.machine.threads
     vectors = panel_vectors(stage.target, filters)
     width, points, tile_rows = vectors * lanes, (size + 2) ** 2, stage.target.tile_rows(vectors)
-    panels = -(-filters // width)
+    panels = ceil_div(filters, width)
 
     def fill(target: NDArray[Any]) -> None:
         transform = np.kron(*[winograd.weight_transform(size)] * 2)
         for i, panel in enumerate(target):
-            with reading(part := weights[i * width : (i + 1) * width]):
+            part = weights[i * width : (i + 1) * width]
+            with reading(part):
                 taps = part.transpose(2, 3, 1, 0).astype(np.float64, order="C").reshape(9, -1)
             panel[..., : len(part)] = (transform @ taps).reshape(points, channels, -1)
         flush(target)
@@ -63,14 +68,14 @@ def emit_winograd(stage: Stage, op: p.Conv, weights: NDArray[Any], size: int) ->
     packed = dense(stage.machine.weights.packed([weights], "winograd", shape, fill), shape, "float32")
 
     # A block's transformed tiles share the L2 cache with the weights if those fit, or else with their stream.
-    input_row, weight_bytes = hint(round_up(channels, lanes)), hint(packed.buffer.size)
+    input_row, weight_bytes = round_up(channels, lanes), hint(packed.buffer.size)
     resident = weight_bytes < l2_bytes() * 5 // 8
     room = l2_bytes() * 7 // 8 - weight_bytes if resident else l2_bytes() * 7 // 8
     fitting = room // (points * (input_row + width) * 4) // tile_rows * tile_rows
-    most = min(max(fitting, tile_rows * (3 if resident else 4)), 8 * tile_rows)
+    max_tiles = min(max(fitting, tile_rows * (3 if resident else 4)), 8 * tile_rows)
     tiles = op.output.shape[0] * ceil_div(down.output, size) * ceil_div(across.output, size)
     helpers = smaller(stage.parts(tiles * points * channels * filters, MULTIPLIES_PER_TASK), threads)
-    tile_blocks = ceil_div(tiles, most)
+    tile_blocks = ceil_div(tiles, max_tiles)
     # With few tiles, threads split the weights and each transforms all the input; with many, they split the tiles.
     column_blocks = smaller(ceil_div(helpers, tile_blocks), panels)
     sharing = ceil_div(helpers, column_blocks)

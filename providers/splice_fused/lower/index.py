@@ -8,7 +8,7 @@ from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, axis_of, require
 from splice_fused.lower.rules import ANY, NUMBERS, rule, unless_set
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Size, fixed, product
+from splice_fused.sizes import Shape, Size, fixed, product
 
 
 @rule("Gather", ANY, symbolic=True)
@@ -23,7 +23,7 @@ def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 def position(b: Builder, indices: Tensor, size: Size) -> Expr:
-    """Checked as the kernel runs, and counted from the start."""
+    """The indices as int64, counted from the start of an axis of `size`. The kernel checks them as it runs."""
     require(indices.dtype in ("int64", "int32"), f"its indices must be int64 or int32, but are {indices.dtype}")
     return indices.load().cast("int64").apply("position", b.size(size))
 
@@ -34,8 +34,10 @@ def _rows(b: Builder, x: Tensor, indices: Tensor, batches: int = 0) -> tuple[Ten
     *lead, depth = indices.shape
     count = batches + fixed(depth)
     require(count <= len(x.shape) and x.shape[:batches] == tuple(lead[:batches]), "its indices do not match the data")
-    flat = b.count(product(lead[:batches])) if batches else None
-    flat = flat and b.reshape(flat.payload, (*lead[:batches], *[1] * (len(lead) - batches))).load()
+    flat = None
+    if batches:
+        numbers = b.count(product(lead[:batches])).payload
+        flat = b.reshape(numbers, (*lead[:batches], *[1] * (len(lead) - batches))).load()
     for i, size in enumerate(x.shape[batches:count]):
         own = position(b, b.reshape(b.slice(indices, len(lead), i, 1), lead), size)
         flat = own if flat is None else flat * b.size(size) + own
@@ -49,6 +51,7 @@ def gather_nd(b: Builder, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
 
 
 def scatter_rows(b: Builder, rows: Tensor, numbers: Tensor, updates: Tensor) -> Tensor:
+    """The matrix `rows`, with those that `numbers` lists replaced by the updates. The numbers are already checked."""
     count = product(numbers.shape)
     require(product(updates.shape) == count * rows.shape[1], "its updates do not match its indices")
     inputs = [rows, b.reshape(numbers, (count,)), b.reshape(updates, (count, rows.shape[1]))]
@@ -61,7 +64,7 @@ def scatter_nd(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
 
 
 def _elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """The number of each element that is meant."""
+    """For each index along `axis`, the position in the flattened x of the element that it means."""
     rank, axis, flat = len(x.shape), axis_of(axis, len(x.shape)), None
     require(len(indices.shape) == rank, "its indices must have as many axes as the data")
     for i, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
@@ -88,6 +91,7 @@ def scatter_elements(
 
 
 def _border(b: Builder, x: Tensor, axis: int, mode: str, count: Size, first: bool) -> Tensor:
+    """`count` elements of padding for the `first` or the last end of an axis, in a mode other than constant."""
     length = x.shape[axis]
     if mode == "edge" and length > 0:
         return b.expand(b.slice(x, axis, 0 if first else length - 1, 1), (*x.shape[:axis], count, *x.shape[axis + 1 :]))
@@ -103,30 +107,35 @@ def pad(
     b: Builder, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str
 ) -> Tensor:
     chosen = [axis_of(axis, len(x.shape)) for axis in (b.ints(axes) if axes else range(len(x.shape)))]
-    widths, value = b.sizes(pads), value if value and product(value.shape) != 0 else None
+    widths = b.sizes(pads)
+    if value and product(value.shape) == 0:
+        value = None
     require(len(widths) == 2 * len(chosen) == 2 * len(set(chosen)), "it needs two pads for each axis")
     require(value is None or product(value.shape) == 1, "its value must be a single number")
     for axis, before, after in zip(chosen, widths, widths[len(chosen) :], strict=False):
         start, cut = (-before if before < 0 else 0), (-after if after < 0 else 0)
         if x.shape[axis] < start + cut:
             raise Unsupported("no kernel for pads that cut into the other end's padding")
-        x, before, after = b.slice(x, axis, start, x.shape[axis] - start - cut), before + start, after + cut
+        x = b.slice(x, axis, start, x.shape[axis] - start - cut)
+        before, after = before + start, after + cut
         if mode == "constant":
             x = b.padded(x, axis, before, after, value)
         else:
-            first, last = (
-                [_border(b, x, axis, mode, n, i == 0)] if n != 0 else [] for i, n in enumerate((before, after))
-            )
+            first = [_border(b, x, axis, mode, before, first=True)] if before != 0 else []
+            last = [_border(b, x, axis, mode, after, first=False)] if after != 0 else []
             x = b.concat([*first, x, *last], axis)
     return x
 
 
 def repeated(b: Builder, x: Tensor, times: list[Size], inner: bool) -> Tensor:
-    """Each element (`inner`) or each whole axis."""
-    way = 1 if inner else -1
-    spread = b.reshape(x, [n for size in x.shape for n in (size, 1)[::way]])
-    pairs = list(zip(x.shape, times, strict=True))
-    return b.reshape(b.expand(spread, tuple(n for pair in pairs for n in pair[::way])), [n * k for n, k in pairs])
+    """x repeated along each axis: element by element if `inner`, and else as a whole."""
+    spread: list[Size] = []
+    expanded: list[Size] = []
+    for size, count in zip(x.shape, times, strict=True):
+        spread += (size, 1) if inner else (1, size)
+        expanded += (size, count) if inner else (count, size)
+    copies = b.expand(b.reshape(x, spread), tuple(expanded))
+    return b.reshape(copies, [size * count for size, count in zip(x.shape, times, strict=True)])
 
 
 @rule("Tile", ANY, since=6, sizes=[1], light=True)
@@ -150,8 +159,14 @@ def depth_to_space(b: Builder, x: Tensor, *, blocksize: int, mode: str = "DCR") 
         len(x.shape) == 4 and blocksize > 0 and x.shape[1] % blocksize**2 == 0, "its blocks do not divide the channels"
     )
     require(mode in ("DCR", "CRD"), f"its mode must be DCR or CRD, but is {mode!r}")
-    (n, c, h, w), k = x.shape, blocksize
-    dims, order = ((k, k, c // k**2), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((c // k**2, k, k), (0, 1, 4, 2, 5, 3))
+    n, c, h, w = x.shape
+    k = blocksize
+    if mode == "DCR":
+        dims: Shape = (k, k, c // k**2)
+        order = (0, 3, 4, 1, 5, 2)
+    else:
+        dims = (c // k**2, k, k)
+        order = (0, 1, 4, 2, 5, 3)
     return b.reshape(b.transpose(b.reshape(x, (n, *dims, h, w)), order), (n, c // k**2, h * k, w * k))
 
 
@@ -167,7 +182,8 @@ def space_to_depth(b: Builder, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 @rule("CumSum", NUMBERS, sizes=[1])
 def cumulative_sum(b: Builder, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
     require(product(axis.shape) == 1, "its axis must be a single number")
-    length = x.shape[along := axis_of(b.ints(axis)[0], len(x.shape))]
+    along = axis_of(b.ints(axis)[0], len(x.shape))
+    length = x.shape[along]
     if length == 0:
         return x
     x = b.slice(x, along, length - 1, length, -1) if reverse else x

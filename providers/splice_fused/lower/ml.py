@@ -23,7 +23,8 @@ _ORDERINGS = {"BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "LEAF", 0, 1
 
 
 def _per_feature(x: Tensor, values: Sequence[float]) -> Tensor:
-    require_broadcast(tensor := constant(np.array(values, np.float32)), x.shape)
+    tensor = constant(np.array(values, np.float32))
+    require_broadcast(tensor, x.shape)
     return tensor
 
 
@@ -42,7 +43,10 @@ def scaler(b: Builder, x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequ
 
 
 def _tables(forest: Forest) -> list[Tensor]:
-    """Every test becomes x <= threshold. Feature f is read at 2f, or at 2f + 1, where a NaN has become -inf."""
+    """The forest as the kernel reads it: roots, depths, nodes and votes.
+
+    Every test becomes x <= threshold. Feature f is read at 2f, or at 2f + 1, where a NaN has become -inf.
+    """
     leaf, strict, swapped = forest.modes == _LEAF, np.isin(forest.modes, (1, 2)), np.isin(forest.modes, (2, 3))
     if not (forest.splits > float(np.finfo(np.float32).min))[~leaf].all():
         raise Unsupported("no kernel for a threshold that is NaN or the lowest number")
@@ -50,12 +54,11 @@ def _tables(forest: Forest) -> list[Tensor]:
         nearest = forest.splits.astype(np.float32)
     too_high = np.where(strict, nearest >= forest.splits, nearest > forest.splits)
     nodes = np.zeros((len(leaf) + 1, 4), np.int32)  # The last is a leaf without votes, which fills up the last group.
-    nodes[:-1, 0] = 2 * forest.features + (forest.nan_is_true != swapped)
+    nan_is_low = forest.nan_is_true != swapped
+    nodes[:-1, 0] = 2 * forest.features + np.where(nan_is_low, 1, 0)
     nodes[:-1, 1] = np.where(too_high, np.nextafter(nearest, np.float32(-np.inf)), nearest).view(np.int32)
-    nodes[:-1, 2:], nodes[-1, 2:] = (
-        4 * np.where(swapped[:, None], forest.children[:, ::-1], forest.children),
-        4 * len(leaf),
-    )
+    nodes[:-1, 2:] = 4 * np.where(swapped[:, None], forest.children[:, ::-1], forest.children)
+    nodes[-1, 2:] = 4 * len(leaf)
     heights = np.zeros(len(nodes), np.int32)
     for _ in range(forest.depth):
         heights[:-1] = np.where(leaf, 0, heights[forest.children].max(1) + 1)
@@ -82,13 +85,12 @@ def _register(op_type: str) -> None:
             len(x.shape) in (1, 2) and x.shape[-1] > int(forest.features.max()),
             "the trees read more features than there are",
         )
-        rows, width = (1, *x.shape)[-2:]
+        rows, width = x.shape if len(x.shape) == 2 else (1, x.shape[0])
         column = b.reshape(x, (rows, width, 1))
         lowered = b.map(column.load().apply("equal", column.load(), dtype="bool").where(column.load(), -math.inf))
         features = b.reshape(b.concat([column, lowered], 2), (rows, 2 * width))
-        sums = b.add(
-            p.Trees([features, *b.once("tables", lambda: _tables(forest))], Tensor((rows, len(forest.base)), "float32"))
-        )
+        tables = b.once("tables", lambda: _tables(forest))
+        sums = b.add(p.Trees([features, *tables], Tensor((rows, len(forest.base)), "float32")))
         mean = sums.load() / number(len(forest.roots)) if forest.aggregate == "AVERAGE" else sums.load()
         scores = b.map(mean + _per_feature(sums, forest.base.tolist()).load())
         if forest.complement is not None:

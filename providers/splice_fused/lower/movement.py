@@ -70,7 +70,9 @@ def flatten(b: Builder, x: Tensor, *, axis: int) -> Tensor:
 def squeeze(b: Builder, x: Tensor, axes: Tensor | None = None) -> Tensor:
     chosen = {axis_of(axis, len(x.shape)) for axis in b.ints(axes)} if axes else set()
     require(all(x.shape[axis] == 1 for axis in chosen), f"axes {sorted(chosen)} of {list(x.shape)} are not all 1")
-    return b.reshape(x, [dim for i, dim in enumerate(x.shape) if (i not in chosen if chosen else dim != 1)])
+    if chosen:
+        return b.reshape(x, [dim for i, dim in enumerate(x.shape) if i not in chosen])
+    return b.reshape(x, [dim for dim in x.shape if dim != 1])
 
 
 @rule("Unsqueeze", ANY, sizes=[1], symbolic=True, light=True)
@@ -91,6 +93,7 @@ def transpose(b: Builder, x: Tensor, *, perm: list[int] | None = None) -> Tensor
 
 
 def _shape_in(b: Builder, tensor: Tensor) -> list[Size]:
+    """The shape that a tensor holds."""
     dims = b.sizes(tensor)
     require(all(dim >= 0 for dim in dims), f"the shape {dims} has a negative size")
     return dims
@@ -110,11 +113,10 @@ def constant_of_shape(b: Builder, shape: Tensor, *, value: NDArray[Any] | None =
 
 def _whole_numbers(node: ir.Node, ctx: splice.Context) -> str | None:
     for value in filter(None, node.inputs):
-        array, maker = ctx.constant(value), value.producer()
-        source = maker.inputs[0] if array is None and maker and maker.op_type == "Cast" else value
-        integral = bool(source and source.dtype and source.dtype.is_integer()) or (
-            array is not None and not (array % 1).any()
-        )
+        array, producer = ctx.constant(value), value.producer()
+        source = producer.inputs[0] if array is None and producer and producer.op_type == "Cast" else value
+        from_integers = source and source.dtype and source.dtype.is_integer()
+        integral = from_integers or (array is not None and not (array % 1).any())
         if not integral or value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
             return "Range has a kernel only for whole numbers"
     return None
@@ -136,7 +138,7 @@ def concat(b: Builder, *inputs: Tensor, axis: int = 1) -> Tensor:
 
 
 def _slice(b: Builder, x: Tensor, ranges: dict[int, tuple[Size, int, Size]]) -> Tensor:
-    """`ranges` has a start, a step and a count for some of the axes."""
+    """A Slice of x. `ranges` has a start, a step and a count for some of the axes, and the others stay whole."""
     every = [ranges.get(axis, (0, 1, dim)) for axis, dim in enumerate(x.shape)]
     output = Tensor(tuple(count for _, _, count in every), x.dtype)
     return b.add(p.Slice([x], output, [start for start, _, _ in every], [step for _, step, _ in every]))
@@ -153,17 +155,26 @@ def slice_(
     require(all(strides), "a step is 0")
     ranges: dict[int, tuple[Size, int, Size]] = {}
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
-        dim, back = x.shape[axis], int(step < 0)
-        start, end = _clamped(start, dim, 0, dim - back), _clamped(end, dim, -back, dim - back)
-        span = start - end if back else end - start
+        dim = x.shape[axis]
+        if step < 0:
+            start, end = _clamped(start, dim, 0, dim - 1), _clamped(end, dim, -1, dim - 1)
+            span = start - end
+        else:
+            start, end = _clamped(start, dim, 0, dim), _clamped(end, dim, 0, dim)
+            span = end - start
         count = ceil_div(span, abs(step)) if span > 0 else 0
-        ranges[axis] = start, 1 if abs(step) >= _FAR and count <= 1 else step, count
+        if abs(step) >= _FAR and count <= 1:  # It is never taken, and would overflow a stride.
+            step = 1
+        ranges[axis] = start, step, count
     return _slice(b, x, ranges)
 
 
 def _clamped(index: Size, dim: Size, low: Size, high: Size) -> Size:
-    """Comparisons keep the result a plain polynomial. Only a constant against an open size is left to run time,
-    since that answer changes within the ordinary range of sizes."""
+    """The index counted from the start of an axis of size `dim`, and kept from `low` to `high`.
+
+    Comparisons keep the result a plain polynomial. Only a constant against an open size is left to run time, since that
+    answer changes within the ordinary range of sizes.
+    """
     if isinstance(index, int) and not isinstance(dim, int) and 1 < abs(index) < _FAR:
         return smaller(larger(index + dim if index < 0 else index, low), high)
     index = index + dim if index < 0 else index
@@ -180,7 +191,8 @@ def split(b: Builder, x: Tensor, split: Tensor | None = None, *, axis: int, num_
         chunk = ceil_div(length, num_outputs)
         even = same(chunk * num_outputs, length)
         counts = [chunk if even else larger(smaller(chunk, length - i * chunk), 0) for i in range(num_outputs)]
-    parts, start = [], 0 * length
+    parts = []
+    start: Size = 0
     for count in counts:
         parts.append(_slice(b, x, {axis: (start, 1, count)}))
         start += count

@@ -27,10 +27,9 @@ def _random_bits(b: Builder, shape: tuple[Size, ...], seed: float | None) -> tup
     def draw() -> NDArray[Any]:
         return np.array(generator.integers(2**63))
 
-    z = (
-        b.reshape(b.count(product(shape)).payload, shape).load() * _MIX[0]
-        + b.table(draw, [], Tensor((), "int64"), True).load()
-    )
+    positions = b.reshape(b.count(product(shape)).payload, shape)
+    key = b.table(draw, [], Tensor((), "int64"), volatile=True)
+    z = positions.load() * _MIX[0] + key.load()
 
     def high_bits(x: Expr, count: int) -> Expr:
         return x.apply("shift", 64 - count).apply("and", 2**count - 1)

@@ -38,7 +38,7 @@ def _register(op_type: str) -> None:
         linear_before_reset: int = 0,
         activations: Sequence[str] = (),
     ) -> list[Tensor]:
-        x, w, r, bias, lengths, *initial = with_absent(inputs, 6 + (op_type == "LSTM"))
+        x, w, r, bias, lengths, *initial = with_absent(inputs, 7 if op_type == "LSTM" else 6)
         require(direction in _DIRECTIONS, f"its direction must be one of {list(_DIRECTIONS)}")
         require(len(x.shape) == len(r.shape) == 3, "its input and weights must have three axes")
         if product(x.shape) * product(r.shape) == 0:
@@ -48,20 +48,24 @@ def _register(op_type: str) -> None:
             require(len(tensor.shape) == 3, "its states must have three axes")
             return b.transpose(tensor, (1, 0, 2)) if layout else tensor
 
-        (ways, first_backward), hidden, x = _DIRECTIONS[direction], r.shape[2], swapped(x)
-        (steps, batch, size), width = x.shape, _GATES[op_type] * hidden
+        ways, first_backward = _DIRECTIONS[direction]
+        x = swapped(x)
+        steps, batch, size = x.shape
+        hidden = r.shape[2]
+        width = _GATES[op_type] * hidden
         states = [swapped(each) if each else b.full(0, (ways, batch, hidden)) for each in initial]
-        bias, lengths = bias or b.full(0, (ways, 2 * width)), lengths or b.full(2**31 - 1, (batch,), "int32")
+        bias = bias or b.full(0, (ways, 2 * width))
+        lengths = lengths or b.full(2**31 - 1, (batch,), "int32")
         shapes = [(ways, width, size), (ways, width, hidden), (ways, 2 * width), (batch,), *[(ways, batch, hidden)] * 2]
         for tensor, shape in zip((w, r, bias, lengths, *states), shapes, strict=False):
             require_shape(tensor, *shape)
         require(lengths.dtype == "int32", "its lengths must be int32")
-        own, other = (b.slice(bias, 1, start, width) for start in (0, width))
+        input_bias, state_bias = (b.slice(bias, 1, start, width) for start in (0, width))
         shares = matmul(b, x, b.transpose(b.reshape(w, (ways * width, size)), (1, 0)))
-        shares = b.map(shares.load() + b.reshape(own, (ways * width,)).load())
+        shares = b.map(shares.load() + b.reshape(input_bias, (ways * width,)).load())
         cell: Any = "linear_gru" if linear_before_reset else op_type.lower()
         output = Tensor((steps + len(states), ways, batch, hidden), "float32")
-        whole = b.add(p.Recurrence([shares, r, other, lengths, *states], output, cell, first_backward))
+        whole = b.add(p.Recurrence([shares, r, state_bias, lengths, *states], output, cell, first_backward))
         y = b.slice(whole, 0, 0, steps)
         last = [swapped(b.reshape(b.slice(whole, 0, steps + i, 1), states[0].shape)) for i in range(len(states))]
         return [b.transpose(y, (2, 0, 1, 3)) if layout else y, *last]

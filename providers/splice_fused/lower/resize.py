@@ -26,25 +26,39 @@ _PROBED_SIZES = (1, 2, 7)
 
 @dataclass(frozen=True, eq=False)
 class _Axis:
+    """How one axis is resized: by `scale`, or without one to a given size."""
+
     attributes: Mapping[str, Any]
     scale: float | None
 
     def taps(self, size: int, output: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Always as many as the mode has. One that is not needed repeats the first, with no weight."""
-        found = resize_axes([size], self.attributes, **{"scales": [self.scale]} if self.scale else {"sizes": [output]})
+        """The places that each output reads and their weights, both as [tap][output].
+
+        There are always as many taps as the mode has. One that is not needed repeats the first, with no weight.
+        """
+        if self.scale:
+            found = resize_axes([size], self.attributes, scales=[self.scale])
+        else:
+            found = resize_axes([size], self.attributes, sizes=[output])
         places = found[0].places if found else np.arange(size)[None]
         weights = found[0].weights if found and found[0].weights is not None else np.ones((1, output))
         more = _TAPS[self.attributes["mode"]] - len(places)
         return np.concatenate([places, places[[0] * more]]), np.pad(weights, [(0, more), (0, 0)]).astype(np.float32)
 
     def part(self, which: int, size: int, output: int) -> NDArray[Any]:
+        """The places (0) or the weights (1) of `taps`."""
         return np.ascontiguousarray(self.taps(size, output)[which])
 
     def output(self, size: int) -> tuple[int]:
+        """The size that the scale gives, as `computed` wants it."""
         return (int(np.float32(self.scale or 0) * np.float32(size)),)
 
     def repeats(self, times: int) -> bool:
-        """Only align_corners maps the pixels of a larger image otherwise than those of a small one."""
+        """Whether enlarging the axis `times` times only repeats each element.
+
+        A few small sizes tell: only align_corners maps the pixels of a larger image otherwise than those of a small
+        one.
+        """
         if (
             self.attributes["mode"] != "nearest"
             or self.attributes.get("coordinate_transformation_mode") == "align_corners"
@@ -64,15 +78,15 @@ def _resized(b: Builder, x: Tensor, scales: Any, sizes: Sequence[Size] | None, a
     times: list[Size] = [1] * rank
     gathered = []
     for axis, target in zip(chosen, wanted, strict=True):
-        size, scale = x.shape[axis], target if isinstance(target, float) else None
+        size = x.shape[axis]
+        scale = target if isinstance(target, float) else None
         way = b.once(f"axis {axis}", partial(_Axis, attributes, scale))
-        output = (
-            target
-            if not isinstance(target, float)
-            else size * int(target)
-            if target.is_integer()
-            else computed(way.output, size)[0]
-        )
+        if not isinstance(target, float):
+            output = target
+        elif target.is_integer():
+            output = size * int(target)
+        else:
+            (output,) = computed(way.output, size)
         require(output > 0, "an axis is resized to nothing")
         whole = next((n for n in (1, 2, 3, 4, 8, 16) if same(size * n, output) and scale in (None, n)), 0)
         if whole == 1 or (whole and b.once(f"repeats {axis} {whole}", partial(way.repeats, whole))):
@@ -89,6 +103,7 @@ def _resized(b: Builder, x: Tensor, scales: Any, sizes: Sequence[Size] | None, a
 
 
 def _gathered(b: Builder, x: Tensor, axis: int, way: _Axis, output: Size) -> Tensor:
+    """x resized along one axis, as a weighted sum of a gather for each tap."""
     count = _TAPS[way.attributes["mode"]]
     places, weights = (
         b.table(partial(way.part, i), [x.shape[axis], output], Tensor((count, output), dtype))
@@ -112,11 +127,13 @@ def _plain(node: ir.Node, ctx: splice.Context) -> str | None:
 
 @rule("Resize", since=10, sizes=[3], check=_plain)
 def resize(b: Builder, x: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tensor:
-    scales, sizes = (*inputs, None, None, None)[b.version >= 11 :][:2]
+    if b.version >= 11:
+        inputs = inputs[1:]  # The region of interest, which matters only for cropping.
+    scales, sizes = (*inputs, None, None)[:2]
     return _resized(b, x, contents(scales) if scales else [], b.sizes(sizes) if sizes else None, attributes)
 
 
 @rule("Upsample", since=7, check=_plain)
 def upsample(b: Builder, x: Tensor, scales: Any, *, mode: str) -> Tensor:
-    """Opset 7 has the scales as an attribute."""
+    """Resize by scales, which opset 7 has as an attribute."""
     return _resized(b, x, contents(scales) if isinstance(scales, Tensor) else scales, None, {"mode": mode})

@@ -22,6 +22,7 @@ _LIMITS["float32"] = (-(2**24), 2**24)
 
 
 def _divide(a: Size, b: Size) -> Size:
+    """The quotient, rounded towards zero."""
     if b == 0:
         raise InvalidArgument("an integer is divided by zero")
     return a // b if (a < 0) == (b < 0) else -(-a // b)
@@ -35,6 +36,8 @@ _OPERATIONS: Mapping[str, Callable[..., Any]] = {
 
 
 class Values:
+    """The contents of a flow's small integer tensors, worked out when they are first asked for."""
+
     def __init__(self, trace: Trace, feeds: Mapping[p.Tensor, tuple[int, NDArray[Any] | None]]) -> None:
         """`feeds` gives each input's position, and its array unless the shapes are only assumed."""
         self.producers: dict[p.Tensor, p.Primitive] = {}
@@ -42,7 +45,7 @@ class Values:
         self._known: dict[p.Tensor, NDArray[Any]] = {}
 
     def of(self, tensor: p.Tensor) -> NDArray[Any]:
-        """An array of Size objects."""
+        """The tensor's contents, as an array of Size objects."""
         if tensor in self._known:
             return self._known[tensor]
         stack = [tensor]
@@ -59,6 +62,7 @@ class Values:
         return self._known[tensor]
 
     def _evaluate(self, tensor: p.Tensor, shape: tuple[int, ...]) -> Any:
+        """The contents of a tensor whose producer's operands are all known."""
         if tensor.constant is not None:
             if tensor.dtype == "float32" and (tensor.constant % 1 != 0).any():
                 raise Unsupported("a shape is computed from fractions")
@@ -95,8 +99,10 @@ class Values:
         raise Unsupported(f"a shape is computed by node {primitive.node!r}")
 
     def _interpret(self, expr: Expr) -> NDArray[Any]:
-        if expr.op in ("load", "number"):
-            return self._known[expr.payload] if expr.op == "load" else np.array(int(expr.payload), object)
+        if expr.op == "load":
+            return self._known[expr.payload]
+        if expr.op == "number":
+            return np.array(int(expr.payload), object)
         if expr.op not in _OPERATIONS or (expr.dtype == "float32" and expr.op != "cast"):
             raise Unsupported(f"a shape is computed by {expr.op} in {expr.dtype}")
 
@@ -104,8 +110,8 @@ class Values:
             value = _OPERATIONS[expr.op](*args)
             if expr.dtype == "bool":
                 return int(bool(value))
-            least, most = _LIMITS[expr.dtype]
-            if not least <= value <= most:
+            lowest, highest = _LIMITS[expr.dtype]
+            if not lowest <= value <= highest:
                 raise Unsupported(f"a shape overflows {expr.dtype}")
             return value
 

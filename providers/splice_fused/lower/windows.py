@@ -14,22 +14,17 @@ import splice
 from splice import Unsupported, WindowAxis, transposed_window_axes, window_axes
 from splice_fused import primitives as p
 from splice_fused.expr import RESULT, Expr
-from splice_fused.lower.builder import (
-    Builder,
-    constant,
-    contents,
-    require,
-)
+from splice_fused.lower.builder import Builder, constant, contents, require
 from splice_fused.lower.rules import Check, rule
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Shape, product
+from splice_fused.sizes import Shape, ceil_div, product
 
 _NO_AXIS = WindowAxis(kernel=1, stride=1, dilation=1, before=0, after=0, output=1)
 _MAX_PHASES = 1024
 
 
 def one_or_two_axes(position: int | None) -> Check:
-    """`position` is that of the weights."""
+    """A check that the window has one or two axes. `position` is that of the weights, if there are any."""
 
     def check(node: ir.Node, ctx: splice.Context) -> str | None:
         value = None if position is None else node.inputs[position]
@@ -56,30 +51,39 @@ def _window(
 
 
 def _unwindow(b: Builder, y: Tensor, rank: int) -> Tensor:
+    """An NCHW result in the rank of the node's input."""
     return y if rank == 4 else b.reshape(y, (*y.shape[:2], y.shape[3]))
 
 
 def per_channel(b: Builder, values: Tensor, shape: Shape) -> Expr:
+    """A vector with one value per channel, as an operand that broadcasts to `shape`."""
     require(len(shape) > 1 and values.shape == shape[1:2], f"{list(values.shape)} is not one value per channel")
     return b.reshape(values, values.shape + (1,) * (len(shape) - 2)).load()
 
 
 def _taking_over_padding(b: Builder, x: Tensor, window: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-    """Models that come from TensorFlow pad with a node of its own, which would copy the image."""
+    """The input before any zero padding, and the window with that padding added to its own.
+
+    Models that come from TensorFlow pad with a node of its own, which would copy the image.
+    """
     rank, mode = len(x.shape) - 2, window.get("auto_pad") or "NOTSET"
-    pads = list((mode == "NOTSET" and window.get("pads")) or [0] * 2 * rank)
+    given = window.get("pads") if mode == "NOTSET" else None
+    pads = list(given or [0] * 2 * rank)
     while x in b.zero_padded and mode in ("NOTSET", "VALID") and len(pads) == 2 * rank and min(pads, default=-1) >= 0:
         source, axis, before, after = b.zero_padded[x]
         if axis < 2 or source.shape[axis] == 0:
             break
-        pads[axis - 2], pads[axis - 2 + rank] = pads[axis - 2] + before, pads[axis - 2 + rank] + after
+        pads[axis - 2] += before
+        pads[axis - 2 + rank] += after
         x, window = source, {**window, "auto_pad": "NOTSET", "pads": pads}
     return x, window
 
 
 def convolve(b: Builder, x: Tensor, w: Tensor, window: dict[str, Any], exact: bool = False) -> Tensor:
+    """x convolved with the constant w. If `exact`, both hold whole numbers and the result is int32."""
     assert w.constant is not None
-    (filters, depth, *kernel), group = w.constant.shape, window.get("group", 1)
+    filters, depth, *kernel = w.constant.shape
+    group = window.get("group", 1)
     require((window.get("kernel_shape") or kernel) == kernel, "kernel_shape contradicts the weights")
     x, window = _taking_over_padding(b, x, window)
     image, axes = _window(b, x, kernel, window)
@@ -88,8 +92,9 @@ def convolve(b: Builder, x: Tensor, w: Tensor, window: dict[str, Any], exact: bo
         f"its input has {x.shape[1]} channels, and weights {list(w.shape)} in {group} group(s) take {depth * group}",
     )
     conv = p.Conv([image, w], Tensor((x.shape[0], filters, axes[0].output, axes[1].output), "float32"), axes, group)
-    if exact:  # A short depthwise sum is exact as a float.
-        conv.exact, conv.output.dtype = not conv.is_depthwise or math.prod(kernel) > 256, "int32"
+    if exact:
+        conv.exact = not conv.is_depthwise or math.prod(kernel) > 256  # A short depthwise sum is exact as a float.
+        conv.output.dtype = "int32"
         conv.epilogue = RESULT.apply("bits" if conv.exact else "cast", dtype="int32")
     return _unwindow(b, b.add(conv), len(x.shape))
 
@@ -103,17 +108,16 @@ def conv(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **window:
 def _by_phase(w: NDArray[Any], groups: int, axes: Sequence[WindowAxis]) -> Tensor:
     """A transposed convolution's weights as those of a plain one, whose filters are [group, phases, filter]."""
     depth, filters, rank = len(w) // groups, w.shape[1], len(axes)
-    taps = [-(-((a.kernel - 1) * a.dilation + 1) // a.stride) for a in axes]
-    spread = np.zeros((groups, depth, filters, *(n * a.stride for n, a in zip(taps, axes, strict=True))), np.float32)
-    spread[(*[slice(None)] * 3, *(slice(0, a.kernel * a.dilation, a.dilation) for a in axes))] = w.reshape(
-        *spread.shape[:3], *w.shape[2:]
-    )
-    split = spread.reshape(
-        *spread.shape[:3], *(n for count, a in zip(taps, axes, strict=True) for n in (count, a.stride))
-    )
-    turned = np.flip(split, tuple(range(3, 3 + 2 * rank, 2))).transpose(
-        0, *range(4, 4 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)
-    )
+    taps = [ceil_div((a.kernel - 1) * a.dilation + 1, a.stride) for a in axes]
+    lead = (groups, depth, filters)
+    # Write out the dilation, and fill each axis up with zeros to a whole number of strides.
+    spread = np.zeros((*lead, *(count * a.stride for count, a in zip(taps, axes, strict=True))), np.float32)
+    places = [slice(None)] * len(lead) + [slice(0, a.kernel * a.dilation, a.dilation) for a in axes]
+    spread[tuple(places)] = w.reshape(*lead, *w.shape[2:])
+    # Split each axis into a tap and a phase.
+    split = spread.reshape(*lead, *(n for count, a in zip(taps, axes, strict=True) for n in (count, a.stride)))
+    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    turned = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, 1, *tap_axes)
     return constant(turned.reshape(-1, depth, *taps))
 
 
@@ -121,7 +125,7 @@ def _by_phase(w: NDArray[Any], groups: int, axes: Sequence[WindowAxis]) -> Tenso
 def conv_transpose(
     b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int, **window: Any
 ) -> Tensor:
-    """The outputs at each offset within the stride are a convolution's, and all of those run as one."""
+    """One plain convolution, with filters for each offset within the stride, whose outputs are then interleaved."""
     assert w.constant is not None
     channels, each, *kernel = w.constant.shape
     require(len(x.shape) == len(w.shape) and x.shape[1] == channels, "its input does not match the weights")
@@ -130,15 +134,11 @@ def conv_transpose(
     axes, outputs = transposed_window_axes(sizes, kernel, window)
     if product(x.shape) == 0 or math.prod(a.stride * a.dilation for a in axes) > _MAX_PHASES:
         raise Unsupported("no kernel for an empty input, or for so long a stride")
-    weights, rank, strides = (
-        b.once("phases", lambda: _by_phase(contents(w), group, axes)),
-        len(axes),
-        [a.stride for a in axes],
-    )
+    weights = b.once("phases", lambda: _by_phase(contents(w), group, axes))
+    rank, strides = len(axes), [a.stride for a in axes]
     y = convolve(b, x, weights, {"group": group, "pads": [size - 1 for size in weights.shape[2:]] * 2})
-    if any(
-        a.dilation > 1 or a.kernel % a.stride for a in axes
-    ):  # The zeros that fill up the weights would spread a NaN.
+    # The zeros that fill up the weights would spread a NaN.
+    if any(a.dilation > 1 or a.kernel % a.stride for a in axes):
         y = b.map(y.load().apply("finite"))
     spans = y.shape[2:]
     y = b.reshape(y, (x.shape[0], group, *strides, each, *spans))

@@ -26,6 +26,8 @@ _ASSUMED_SIZE = 64  # For an open dimension, until a run shows a real one.
 
 
 class FusedKernel:
+    """Runs one partition. It keeps its programs, with and without Winograd, and a setup for each recent shape."""
+
     def __init__(self, recipe: Recipe, machine: Machine, runtime: Runtime, fusing: bool) -> None:
         self._recipe, self._machine, self._runtime, self._fusing = recipe, machine, runtime, fusing
         self._inputs = [(port.position, np.dtype(port.dtype)) for port in recipe.inputs]
@@ -39,14 +41,16 @@ class FusedKernel:
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         feeds = [_readable(inputs[position], dtype) for position, dtype in self._inputs]
-        if (setup := self._setups.get(shapes := tuple([feed.shape for feed in feeds]))) is None:
+        shapes = tuple([feed.shape for feed in feeds])
+        setup = self._setups.get(shapes)
+        if setup is None:
             setup = self._setup(feeds, self._machine.winograd)
             if not setup.program.reads_values:
                 if len(self._setups) >= MAX_SETUPS:
                     self._setups = {}
                 self._setups[shapes] = setup
         outputs = self._runtime.run(setup, feeds)
-        if outputs is None:
+        if outputs is None:  # Winograd met a value that is not finite.
             outputs = self._runtime.run(self._setup(feeds, winograd=False), feeds)
         assert outputs is not None
         for i, dtype in self._narrow:
@@ -55,13 +59,15 @@ class FusedKernel:
         return outputs
 
     def profile(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[Timing]]:
-        """It lowers the partition anew for these very shapes, whose primitives then tell each step's work."""
-        outputs, feeds = self(inputs), [_readable(inputs[position], dtype) for position, dtype in self._inputs]
-        if not self._profiled or self._profiled[0] != [feed.shape for feed in feeds]:
-            self._profiled = (
-                (shapes := [feed.shape for feed in feeds]),
-                *self._compile(shapes, feeds, self._machine.winograd),
-            )
+        """The outputs, and each step's time.
+
+        It lowers the partition anew for these very shapes, whose primitives then tell each step's work.
+        """
+        outputs = self(inputs)
+        feeds = [_readable(inputs[position], dtype) for position, dtype in self._inputs]
+        shapes = [feed.shape for feed in feeds]
+        if not self._profiled or self._profiled[0] != shapes:
+            self._profiled = (shapes, *self._compile(shapes, feeds, self._machine.winograd))
         _, program, steps = self._profiled
         timings: list[Timing] = []
         if setup := program.setup(feeds):
@@ -69,22 +75,26 @@ class FusedKernel:
         return outputs, timings
 
     def _setup(self, feeds: Sequence[NDArray[Any]], winograd: bool) -> Setup:
+        """A setup from the newest program whose guards the feeds pass, or else from a new program."""
         for program in self._programs[winograd]:
             if setup := program.setup(feeds):
                 return setup
-        setup = self._compile([feed.shape for feed in feeds], feeds, winograd)[0].setup(feeds)
+        program, _ = self._compile([feed.shape for feed in feeds], feeds, winograd)
+        setup = program.setup(feeds)
         assert setup
         return setup
 
     def _compile(
         self, shapes: Sequence[tuple[int, ...]], feeds: Sequence[NDArray[Any] | None], winograd: bool
     ) -> tuple[Program, Sequence[Step]]:
+        """Make and keep a program for these shapes. A feed is None where its shape is only assumed."""
         trace, machine = Trace(), replace(self._machine, winograd=winograd)
         flow = lower(self._recipe, trace, shapes, feeds, machine.target.byte_products)
         if self._fusing:
             fuse(flow)
         try:
-            program = link(flow, schedule := lay_out(flow, machine), trace, machine, self._runtime.guarded)
+            schedule = lay_out(flow, machine)
+            program = link(flow, schedule, trace, machine, self._runtime.guarded)
         except OverflowError:
             raise Unsupported("a size does not fit in 64 bits") from None
         self._programs[winograd] = [program, *self._programs[winograd]][:MAX_PROGRAMS]
@@ -100,7 +110,10 @@ class FusedKernel:
 
 
 def _readable(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Another provider may hand over any view."""
+    """The tensor as native code reads it: dense, aligned, and float32 in place of a 16-bit float.
+
+    Another provider may hand over any view.
+    """
     if type(tensor) is np.ndarray and tensor.dtype == dtype and dtype.itemsize != 2:
         flags = tensor.flags
         if flags.c_contiguous and flags.aligned:

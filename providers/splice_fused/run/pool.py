@@ -24,10 +24,12 @@ _next_core = itertools.count()  # Shared, so that two sessions do not pin their 
 
 
 def _function(routine: walk.Lead | walk.Serve, target: Target) -> Callable[..., int]:
+    """The routine as a Python function. A call releases the GIL."""
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * routine.parameters)(address_of(routine, target))
 
 
 def _yield_address() -> int:
+    """The address of the system's function that lets another thread have this core."""
     function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
@@ -37,17 +39,22 @@ class State:
 
     def __init__(self, threads: int) -> None:
         self.words = pages.allocate(8 * (walk.CURSORS + threads * walk.LINE)).view(np.int64)
-        self.words[walk.THREADS], self.words[walk.YIELD] = threads, _yield_address() if threads > 1 else 0
+        self.words[walk.THREADS] = threads
+        self.words[walk.YIELD] = _yield_address() if threads > 1 else 0
         self.address = pages.address(self.words)
 
 
 @dataclass
 class _Worker:
+    """What it takes to wake one worker thread."""
+
     alarm: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
     asleep: bool = False
 
 
 class _Crew:
+    """The worker threads of one process, and the state that they share with the caller who holds `busy`."""
+
     def __init__(self, threads: int, bind: bool, target: Target) -> None:
         self.pid, self.state = os.getpid(), State(threads)
         self.busy = threading.Lock()
@@ -82,6 +89,7 @@ class _Crew:
                 worker.alarm.put(None)
 
     def stop(self) -> None:
+        """End the workers once the current run is over. In a forked child there are none to end."""
         if self.pid == os.getpid():
             with self.busy:
                 self.state.words[walk.OPEN] = -1
@@ -93,7 +101,10 @@ class _Crew:
 
 
 class Pool:
-    """One run at a time has the workers. Another that comes meanwhile runs on its own thread, to the same result."""
+    """A session's threads.
+
+    One run at a time has the workers. Another that comes meanwhile runs on its own thread, to the same result.
+    """
 
     def __init__(self, threads: int, bind: bool, target: Target) -> None:
         self._threads, self._bind, self._target = threads, bind, target
@@ -102,7 +113,10 @@ class Pool:
         self._restarting = Lock()
 
     def run(self, alone: State, parallel: bool, *job: int) -> int:
-        """`job` is the arguments of `walk.Lead` after the state."""
+        """Make one native call, and return its result.
+
+        `job` is the arguments of `walk.Lead` after the state. The state is `alone` if no worker takes part.
+        """
         crew = self._crew if parallel else None
         if crew and crew.pid != os.getpid():  # Unlike a fork handler, this also notices a fork made by C code.
             crew = self._restart()

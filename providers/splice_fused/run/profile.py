@@ -13,22 +13,24 @@ import numpy as np
 from splice import Timing
 from splice_fused import primitives as p
 from splice_fused.layout.schedule import Step
+from splice_fused.layout.views import View
 from splice_fused.run.program import Setup
 from splice_fused.sizes import Shape, hint
 
 
 def time_steps(steps: Sequence[Step], setup: Setup, call: Callable[[Setup], int]) -> list[Timing]:
-    """`call` runs a range of the table on one run's arrays. The cost of the call itself is taken off."""
-    start, end, *rest = setup.job
+    """A timing for each step. `call` runs a range of the table on one run's arrays; its own cost is taken off."""
+    start, end, values, scratch_stride = setup.job
 
     def timed(first: int, last: int) -> float:
-        part = replace(setup, job=(first, last, rest[0], rest[1]))
+        part = replace(setup, job=(first, last, values, scratch_stride))
         before = time.perf_counter()
         call(part)
         return time.perf_counter() - before
 
     idle = min(timed(start, start) for _ in range(5))
-    seconds = [timed(*bounds) for bounds in pairwise([*(start + offset for offset in setup.program.nodes), end])]
+    starts = [start + offset for offset in setup.program.nodes]
+    seconds = [timed(first, last) for first, last in pairwise([*starts, end])]
     last = {step.primitive: step for step in steps}  # Those before it prepare its operands.
     return [
         _timing(step, last[step.primitive] is step, max(each - idle, 0))
@@ -37,25 +39,29 @@ def time_steps(steps: Sequence[Step], setup: Setup, call: Callable[[Setup], int]
 
 
 def _timing(step: Step, main: bool, seconds: float) -> Timing:
-    op, name = step.primitive, f"{type(step.routine).__name__} {getattr(step.routine, 'kind', '')}".strip()
+    """A step's name, time and work. Only the `main` step of a primitive is credited with its work."""
+    op = step.primitive
+    name = f"{type(step.routine).__name__} {getattr(step.routine, 'kind', '')}".strip()
     if op is None:
         return Timing("Copy", [], seconds)
     nodes = list(dict.fromkeys([op.node, *op.merged]))
     if not main:
         return Timing(f"{name} for {type(op).__name__}", nodes, seconds)
     shapes = ", ".join(_text(tensor.shape) for tensor in op.inputs[:2]) or _text(op.output.shape)
-    size = sum(_count(x.shape) * _itemsize(x.dtype) for x in {op.output, *op.reads()} if x.constant is None)
-    weights = {each.buffer for each in step.arguments if hasattr(each, "buffer") and each.buffer.array is not None}
-    size = (
-        2 * _count(op.output.shape) * _itemsize(op.output.dtype)
-        if isinstance(op, p.Gather)
-        else size + sum(hint(each.size) for each in weights)
-    )
-    return Timing(f"{name} {shapes}", nodes, seconds, 2 * _multiplications(op), size)
+    return Timing(f"{name} {shapes}", nodes, seconds, 2 * _multiplications(op), _bytes_moved(op, step))
+
+
+def _bytes_moved(op: p.Primitive, step: Step) -> int:
+    """The bytes that the step reads and writes, with weights as they are packed."""
+    if isinstance(op, p.Gather):  # It reads only as much of its table as it writes.
+        return 2 * _count(op.output.shape) * _itemsize(op.output.dtype)
+    tensors = {tensor for tensor in (op.output, *op.reads()) if tensor.constant is None}
+    weights = {each.buffer for each in step.arguments if isinstance(each, View) and each.buffer.array is not None}
+    return sum(_count(x.shape) * _itemsize(x.dtype) for x in tensors) + sum(hint(each.size) for each in weights)
 
 
 def _multiplications(op: p.Primitive) -> int:
-    """As the plain algorithm would need them."""
+    """How many multiplications the plain algorithm would need."""
     outputs = _count(op.output.shape)
     if isinstance(op, p.Product | p.BlockProduct):
         return outputs * hint(op.inputs[0].shape[-1])
@@ -63,7 +69,9 @@ def _multiplications(op: p.Primitive) -> int:
         return outputs * _count(op.inputs[1].shape[1:])
     if isinstance(op, p.Attention):
         return (outputs + _count(op.inputs[0].shape)) * hint(op.inputs[1].shape[2])
-    return _count(op.inputs[0].shape) * hint(op.output.shape[-1]) if isinstance(op, p.Recurrence) else 0
+    if isinstance(op, p.Recurrence):
+        return _count(op.inputs[0].shape) * hint(op.output.shape[-1])
+    return 0
 
 
 def _count(shape: Shape) -> int:

@@ -35,38 +35,44 @@ class Setup:
     values: array[int]
     outputs: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
     blocks: Sequence[int]
-    """In bytes. The last starts with the scratch."""
+    """The size of each block of working memory, in bytes. The last starts with the scratch."""
     tables: Sequence[Callable[[], NDArray[Any]]]
     bytes: int
-    """Of the outputs and the blocks."""
+    """The size of the outputs and the blocks together."""
 
 
 @dataclass(frozen=True)
 class Program:
-    """A run's arrays are the feeds, the tables, the outputs and the blocks."""
+    """A partition as a table of steps, for all the shapes that pass its guards.
+
+    A run's arrays are the feeds, the tables, the outputs and the blocks, in that order.
+    """
 
     ranks: list[int]
     measure: Callable[[Sequence[NDArray[Any]]], tuple[int, ...] | None]
-    """From the feeds: None if a guard fails, and else the sizes that `setup` reads."""
+    """Gives the sizes that `setup` reads for some feeds, or None if a guard fails."""
     reads_values: bool
     blocks: int
     outputs: Sequence[tuple[int, np.dtype[Any]]]
-    """Rank and type."""
+    """Each output's rank and type."""
     tables: Sequence[tuple[Callable[..., NDArray[Any]], int, bool]]
+    """For each Table primitive: its function, how many sizes that takes, and whether it is volatile."""
     table: NDArray[np.int64]
+    """The steps, in the form that `generate.walk` describes."""
     nodes: dict[int, str]
-    """By each step's offset in the table."""
+    """The node of each step, by the step's offset in the table."""
     parallel: bool
     constants: Sequence[Buffer]
     """Keeps alive what the table points to."""
 
     def setup(self, feeds: Sequence[NDArray[Any]]) -> Setup | None:
+        """The setup for these feeds, or None if the program does not serve them."""
         if self.ranks != [feed.ndim for feed in feeds] or (measured := self.measure(feeds)) is None:
             return None
         sizes = iter(measured)
         scratch, blocks = next(sizes), list(islice(sizes, self.blocks))
         outputs = [(tuple(islice(sizes, rank)), dtype) for rank, dtype in self.outputs]
-        makers = [(partial(make, *islice(sizes, count)), volatile) for make, count, volatile in self.tables]
+        factories = [(partial(make, *islice(sizes, count)), volatile) for make, count, volatile in self.tables]
         try:
             values = array("q", sizes)
         except OverflowError:
@@ -74,19 +80,23 @@ class Program:
         start = pages.address(self.table)
         job = start, start + self.table.nbytes, values.buffer_info()[0], scratch
         size = sum(blocks) + sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
-        tables = [make if volatile else cache(make) for make, volatile in makers]
+        tables = [make if volatile else cache(make) for make, volatile in factories]
         return Setup(self, job, values, outputs, blocks, tables, size)
 
 
 def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded: bool) -> Program:
-    """If `guarded`, every buffer is a block of its own. Otherwise there is one block, the arena."""
+    """Turn a schedule into a program: give each buffer its place, and each routine its machine code.
+
+    If `guarded`, every buffer is a block of its own. Otherwise there is one block, the arena.
+    """
     tables: Sequence[Table] = list(schedule.tables)
     outside = (*schedule.inputs, *schedule.tables.values(), *schedule.outputs)
     bases: dict[Buffer, tuple[int, Size]] = {buffer: (i, 0) for i, buffer in enumerate(outside, 1)}
     scratch = round_up(largest(step.scratch for step in schedule.steps), pages.ALIGNMENT)
     arena, blocks = scratch * machine.threads, list[Size]()
     for slot in plan_slots(schedule, share=not guarded):
-        bases.update(dict.fromkeys(slot.buffers, (len(outside) + len(blocks) + 1, 0 if guarded else arena)))
+        block = len(outside) + len(blocks) + 1
+        bases.update(dict.fromkeys(slot.buffers, (block, 0 if guarded else arena)))
         if guarded:
             blocks.append(slot.size)
         else:
@@ -103,7 +113,8 @@ def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded
             return 0, address_of(argument, machine.target)
         buffer, offset = argument.buffer, argument.offset * argument.itemsize
         if buffer.array is None:
-            return bases[buffer][0], bases[buffer][1] + offset
+            number, base = bases[buffer]
+            return number, base + offset
         if buffer not in constants:
             constants[buffer] = pages.address(buffer.array)
         return 0, constants[buffer] + offset
@@ -121,7 +132,8 @@ def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded
             else:
                 number, rest = value(argument)
                 key, varying, addend = split_constant(rest)
-                words += (slots.setdefault(key, (len(slots), varying))[0] | number << 32, addend)
+                index, _ = slots.setdefault(key, (len(slots), varying))
+                words += (index | number << 32, addend)
 
     sizes = [scratch, *blocks, *(size for tensor in flow.outputs for size in tensor.shape)]
     sizes += [*(size for table in tables for size in table.sizes), *(size for _, size in slots.values())]

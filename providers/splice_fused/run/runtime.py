@@ -38,7 +38,10 @@ class Runtime:
     def run(
         self, setup: Setup, feeds: Sequence[NDArray[Any]], drive: Callable[[Callable[[Setup], int]], None] | None = None
     ) -> list[NDArray[Any]] | None:
-        """Returns None if Winograd met a value that is not finite. `drive` may make the native calls in its own way."""
+        """The outputs of one run, or None if Winograd met a value that is not finite.
+
+        `drive`, if given, gets the function that makes the native call, and calls it in its own way.
+        """
         try:
             workspace = self._idle.pop()
         except IndexError:
