@@ -19,15 +19,17 @@ _BUFFER = 1 << 20
 
 @dataclass(frozen=True)
 class File:
+    """One Parquet file of the input."""
+
     path: Path
     name: str
-    """Within the input folder."""
+    """Its path within the input folder."""
     first: int
     """The number of its first row among all."""
     rows: int
     schema: pa.Schema
     folder_columns: Mapping[str, str]
-    """From folders named KEY=VALUE."""
+    """The constant columns that it gets from folders named KEY=VALUE."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,15 @@ class Part:
 
     path: Path
     position: int
-    """Of its first row, in the file."""
+    """The number of its first row in the file."""
     first: int
+    """The number of its first row among all."""
     table: pa.Table
 
 
 @dataclass(frozen=True)
 class Cut:
-    """Rows are read `step` at a time, and a part ends once it has this many rows or bytes."""
+    """How a file is cut into parts: rows are read `step` at a time, until a part has this many `rows` or `bytes`."""
 
     step: int
     rows: int
@@ -51,6 +54,7 @@ class Cut:
 
 
 def find_files(root: Path) -> list[File]:
+    """The input's files, in the order in which their rows are numbered."""
     if not root.exists():
         raise NoSuchFile(f"The input {root} does not exist. Name a Parquet file, or a folder of them.")
     files, first = [], 0
@@ -69,7 +73,7 @@ def find_files(root: Path) -> list[File]:
 
 
 def _paths_under(root: Path) -> list[Path]:
-    """As in other Parquet readers, names that start with _ or . are not data."""
+    """The Parquet files in a folder, at any depth. As in other readers, names that start with _ or . are not data."""
     found = []
     for path in sorted(each for each in root.iterdir() if not each.name.startswith(("_", "."))):
         if path.is_dir():
@@ -86,6 +90,7 @@ def _starts_as_parquet(path: Path) -> bool:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read the file into an error that names it."""
     try:
         yield
     except (OSError, pa.ArrowException) as error:
@@ -96,7 +101,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    """Without a buffer size, a row group's columns would be read whole."""
+    """The file, opened with a buffer: without one, a row group's columns would be read whole."""
     with _reading(path), pq.ParquetFile(path, buffer_size=_BUFFER, pre_buffer=False) as file:
         yield file
 
@@ -109,8 +114,9 @@ def read_parts(file: File, start: int, end: int, columns: Sequence[str], cut: Cu
         rows, size = rows + len(batch), size + batch.nbytes
         if rows >= cut.rows or size >= cut.bytes or start + rows == end:
             table = pa.Table.from_batches(held)
-            for name in (name for name in columns if name in file.folder_columns):
-                table = table.append_column(name, pa.repeat(file.folder_columns[name], rows))
+            for name in columns:
+                if name in file.folder_columns:
+                    table = table.append_column(name, pa.repeat(file.folder_columns[name], rows))
             held = []
             yield Part(file.path, start, file.first + start, table)
             start, rows, size = start + rows, 0, 0
@@ -119,6 +125,7 @@ def read_parts(file: File, start: int, end: int, columns: Sequence[str], cut: Cu
 
 
 def _batches(file: File, start: int, end: int, columns: list[str], step: int) -> Iterator[pa.RecordBatch]:
+    """The file's rows from `start` to before `end`, at most `step` at a time."""
     with _opened(file.path) as opened:
         sizes = [opened.metadata.row_group(i).num_rows for i in range(opened.num_row_groups)]
         for group, at in enumerate(accumulate(sizes[:-1], initial=0)):
@@ -126,6 +133,8 @@ def _batches(file: File, start: int, end: int, columns: list[str], step: int) ->
                 # One group at a time: a reader over many keeps what it has read of each.
                 for batch in opened.iter_batches(step, [group], columns, use_threads=False):
                     if at + len(batch) > start:
-                        yield batch.slice(skipped := max(start - at, 0), end - at - skipped)
-                    if (at := at + len(batch)) >= end:
+                        skipped = max(start - at, 0)
+                        yield batch.slice(skipped, end - at - skipped)
+                    at += len(batch)
+                    if at >= end:
                         return

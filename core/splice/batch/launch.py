@@ -37,7 +37,10 @@ def loopback_only() -> Iterator[None]:
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """A connection that the program already has is used, and left open."""
+    """Be connected to the Ray at `address`, or to a new one for `local`.
+
+    A connection that the program already has is used instead, and left open.
+    """
     if ray.is_initialized():
         yield
         return
@@ -60,7 +63,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _knock(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Raise at once if nothing listens at the address. Ray itself would try for minutes."""
     if address != "auto":
         host, _, port = address.rpartition(":")
         if not port.isdecimal() or int(port) > 65535:

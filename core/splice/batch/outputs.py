@@ -64,21 +64,23 @@ def _checksum(path: Path) -> int:
 
 
 def _type_name(kind: pa.DataType) -> str:
-    """Without the names of inner fields, which vary with pyarrow's release."""
+    """The type as the manifest spells it: without the names of inner fields, which vary with pyarrow's release."""
     kind = getattr(kind, "storage_type", kind)
-    return (
-        f"[{', '.join(_type_name(kind.field(i).type) for i in range(kind.num_fields))}]"
-        if kind.num_fields
-        else str(kind)
-    )
+    if not kind.num_fields:
+        return str(kind)
+    inner = ", ".join(_type_name(kind.field(i).type) for i in range(kind.num_fields))
+    return f"[{inner}]"
 
 
 class Folder:
+    """The output of one job: its manifest, its parts, and at the end a mark of success."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
     @contextlib.contextmanager
     def claimed(self, manifest: Mapping[str, Any]) -> Iterator[None]:
+        """Hold the folder for the job that the manifest describes. It must be new, empty, or that same job's."""
         try:
             self._path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -106,14 +108,19 @@ class Folder:
             if start < at or end > rows:
                 raise InvalidArgument(f"{path} overlaps another part, or lies beyond the input. Delete it.")
             if _rows_in(path) == end - start:
-                gaps, at = [*gaps, (at, start)] if at < start else gaps, end
+                if at < start:
+                    gaps.append((at, start))
+                at = end
             else:
                 path.unlink()
-        if gaps := gaps + [(at, rows)] * (at < rows):
+        if at < rows:
+            gaps.append((at, rows))
+        if gaps:
             (self._path / DONE).unlink(missing_ok=True)
         return gaps
 
     def new_part(self, first: int, rows: int) -> contextlib.AbstractContextManager[BinaryIO]:
+        """The file to write the results of these rows to. It appears only once it is whole."""
         return atomic_write(self._path / f"part-{first:012}-{first + rows:012}.parquet")
 
     def finish(self) -> None:
@@ -121,6 +128,7 @@ class Folder:
             pass
 
     def _check(self, manifest: Mapping[str, Any]) -> None:
+        """Refuse a folder that another job has written."""
         try:
             saved = json.loads((self._path / MANIFEST).read_bytes())
             if (saved["format"], saved["version"]) != (FORMAT, VERSION):
@@ -133,7 +141,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        """Two commands would cut their parts differently, and write some rows twice."""
+        """Lock the folder against other commands, which would cut their parts differently and write some rows twice."""
         if sys.platform == "win32":
             yield
             return
@@ -153,6 +161,7 @@ class Folder:
 
 
 def _rows_in(path: Path) -> int | None:
+    """The number of rows in a part, or None if it is damaged."""
     try:
         return pq.read_metadata(path).num_rows
     except pa.ArrowInvalid:

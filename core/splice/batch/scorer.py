@@ -23,26 +23,33 @@ _ROW_GROUP = 2 << 20  # Bytes of results.
 
 @dataclass(frozen=True)
 class Recipe:
+    """How a job feeds the model and stores its results."""
+
     columns: Mapping[str, str]
-    """By input."""
+    """The column for each input."""
     keep: Sequence[str]
     batch_size: int
     fixed: bool
-    """The model takes only batches of that size."""
+    """Whether the model takes only batches of that size."""
     axes: Sequence[int | None] = ()
     """For each output, the axis that counts rows. With None, a batch is one row and the output is all its own."""
     ranks: Sequence[int | None] = ()
-    """None for a list of maps."""
+    """For each output, its number of axes, or None for a list of maps."""
     schema: pa.Schema = None
 
 
 class Scorer:
+    """Runs a session on the rows of parts."""
+
     def __init__(self, session: InferenceSession, recipe: Recipe) -> None:
         self._session, self._recipe = session, recipe
         self._ports = session._open().inputs
 
     def score(self, part: Part, advance: Callable[[int], object] = int) -> Iterator[pa.Table]:
-        """All rows are run at once, and then put in order a row group at a time, which needs little new memory."""
+        """The part's results, as one table for each row group. `advance` is told the rows of each batch that is done.
+
+        All rows are run at once, and then put in order a row group at a time, which needs little new memory.
+        """
         results, size = [list[tuple[Rows, Any]]() for _ in self._recipe.axes], 0
         with naming_rows(part):
             tensors = self.read(part)
@@ -55,7 +62,9 @@ class Scorer:
         return (self._table(part.table, at, step, results) for at in range(0, len(part.table), step))
 
     def _table(self, given: pa.Table, start: int, step: int, results: list[list[tuple[Rows, Any]]]) -> pa.Table:
-        recipe, count = self._recipe, min(step, (total := len(given)) - start)
+        """One row group: up to `step` rows from `start`, with the kept columns and then the outputs."""
+        recipe, total = self._recipe, len(given)
+        count = min(step, total - start)
         columns = [given[name].slice(start, count) for name in recipe.keep]
         for batches, kind in zip(results, recipe.schema.types[len(columns) :], strict=True):
             if count < total:
@@ -65,11 +74,15 @@ class Scorer:
         return pa.Table.from_arrays(columns, schema=recipe.schema)
 
     def read(self, part: Part) -> dict[str, Tensors]:
+        """The part's tensors, by input."""
         table, columns = part.table, self._recipe.columns
         return {name: Reader(table.field(c), self._ports[name]).read(table[c]) for name, c in columns.items()}
 
     def feeds(self, tensors: Mapping[str, Tensors], rows: Rows) -> dict[str, NDArray[Any]]:
-        """A batch of fixed size is filled up with copies of its last row, whose results are dropped."""
+        """The feeds for some rows.
+
+        A batch of fixed size is filled up with copies of its last row, whose results are dropped.
+        """
         size, feeds = self._recipe.batch_size if self._recipe.fixed else len(rows), {}
         for name, column in tensors.items():
             stack = column.stack(rows)
@@ -81,6 +94,7 @@ class Scorer:
         return feeds
 
     def run(self, tensors: Mapping[str, Tensors], rows: Rows) -> list[Any]:
+        """The outputs for some rows. If the model refuses them, each is run alone, to find the one to blame."""
         try:
             return self._session.run(None, self.feeds(tensors, rows))
         except InvalidArgument as error:
@@ -91,7 +105,7 @@ class Scorer:
             raise type(error)(f"{error} Each row runs alone, so lower --batch-size.") from None
 
     def _batches(self, tensors: Mapping[str, Tensors]) -> Iterator[Rows]:
-        """Rows go together if their shapes are equal, and their values for any input without axes."""
+        """The rows in batches. Those of a batch have equal shapes, and equal values for any input without axes."""
         keys = np.column_stack(
             [
                 np.unique(each.values, return_inverse=True)[1] if self._ports[name].shape == () else each.shapes
@@ -104,11 +118,17 @@ class Scorer:
                 yield group[start : start + size]
 
     def _stacks(self, tensors: Mapping[str, Tensors], rows: Rows) -> Iterator[Any]:
+        """Run the rows, and give each output with one entry per row along its first axis."""
         size = self._recipe.batch_size if self._recipe.fixed else len(rows)
         for i, (output, axis) in enumerate(zip(self.run(tensors, rows), self._recipe.axes, strict=True)):
             if getattr(output, "ndim", None) != self._recipe.ranks[i]:
                 raise BadRow(rows[0], "an output has another number of axes than for the first row")
-            stack = output[None] if axis is None else np.moveaxis(output, axis, 0) if axis else output
+            if axis is None:
+                stack = output[None]
+            elif axis == 0:
+                stack = output
+            else:
+                stack = np.moveaxis(output, axis, 0)
             if len(stack) != size:
                 name = self._session.get_outputs()[i].name
                 raise BadRow(rows[0], f"the output {name!r} has {len(stack)} rows for the {size} of its batch")
@@ -116,6 +136,7 @@ class Scorer:
 
 
 def _column(batches: list[tuple[Rows, Any]], count: int, kind: pa.DataType) -> pa.Array:
+    """One output's results, from its batches, as a column in the rows' order."""
     if pa.types.is_map(kind):
         maps = [each for _, found in batches for each in found]
         keys = pa.array(list(chain.from_iterable(maps)), kind.key_type)
@@ -127,6 +148,7 @@ def _column(batches: list[tuple[Rows, Any]], count: int, kind: pa.DataType) -> p
 
 @contextmanager
 def naming_rows(part: Part) -> Iterator[None]:
+    """Turn a BadRow into an error that names the file and the row's number in it."""
     try:
         yield
     except BadRow as bad:
@@ -134,7 +156,10 @@ def naming_rows(part: Part) -> Iterator[None]:
 
 
 def write_tables(tables: Iterable[pa.Table], recipe: Recipe, sink: Any) -> None:
-    """Results are mostly floats that neither repeat nor compress, so only kept columns get dictionaries."""
+    """Write the tables as one Parquet file.
+
+    Results are mostly floats that neither repeat nor compress, so only kept columns get dictionaries.
+    """
     kept = list(recipe.keep)
     with pq.ParquetWriter(sink, recipe.schema, use_dictionary=kept, write_statistics=kept) as writer:
         for table in tables:

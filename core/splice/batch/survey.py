@@ -27,13 +27,16 @@ _MAP_KEYS = {"seq(map(int64,tensor(float)))": pa.int64(), "seq(map(string,tensor
 def survey(
     session: InferenceSession, files: Sequence[File], named: Mapping[str, str], keep: Sequence[str], batch_size: int
 ) -> tuple[Recipe, Cut]:
+    """Check the files against the model, and try a few rows, to learn how to score and how to cut them."""
     inputs, outputs = session._open().inputs, session._open().outputs
     if not inputs:
         raise InvalidArgument("The model has no inputs, so it cannot score rows.")
-    for name in named.keys() - inputs.keys():
-        raise no_such_input(name, inputs)
-    for name in {port.name for port in outputs}.intersection(keep):
-        raise InvalidArgument(f"The kept column {name!r} has the name of an output. Rename it, or do not keep it.")
+    if unknown := [name for name in named if name not in inputs]:
+        raise no_such_input(unknown[0], inputs)
+    if clashes := [port.name for port in outputs if port.name in keep]:
+        raise InvalidArgument(
+            f"The kept column {clashes[0]!r} has the name of an output. Rename it, or do not keep it."
+        )
     columns = {name: named.get(name, name) for name in inputs}
     kept = _kept_fields(files, keep)
     for file in files:
@@ -46,7 +49,8 @@ def survey(
 
     fixed = _fixed_batch(inputs)
     recipe, cut = Recipe(columns, keep, fixed or batch_size, bool(fixed)), Cut(_SAMPLE, _SAMPLE, 0)
-    if not (first := next((file for file in files if file.rows), None)):
+    first = next((file for file in files if file.rows), None)
+    if first is None:
         kinds = [_type(port, port.dtype, len(port.shape or [1]) - 1) for port in outputs]
         return replace(recipe, schema=_schema(kept, outputs, kinds)), cut
     sample = next(read_parts(first, 0, min(first.rows, _SAMPLE), needed_columns(recipe), cut))
@@ -79,7 +83,7 @@ def _kept_fields(files: Sequence[File], keep: Sequence[str]) -> list[pa.Field]:
 
 
 def _fixed_batch(inputs: Mapping[str, Port]) -> int:
-    """0 if the model takes any number of rows."""
+    """The batch size that the model fixes, or 0 if it takes any number of rows."""
     firsts = {name: port.shape[0] if port.shape else None for name, port in inputs.items() if port.shape != ()}
     sizes = {size for size in firsts.values() if isinstance(size, int)}
     if len(sizes) > 1 or 0 in sizes:
@@ -90,7 +94,10 @@ def _fixed_batch(inputs: Mapping[str, Port]) -> int:
 def _try_out(
     scorer: Scorer, session: InferenceSession, recipe: Recipe, sample: Part
 ) -> tuple[list[int | None], list[int | None], list[pa.DataType]]:
-    """Declared shapes are often wrong, so one row and some copies of it show which axis counts rows."""
+    """For each output: the axis that counts rows, its rank, and its column's type.
+
+    Declared shapes are often wrong, so this runs one row, and then some copies of it.
+    """
     tensors, row = scorer.read(sample), np.zeros(1, np.int64)
     one, many = scorer.run(tensors, row), None
     if not recipe.fixed:
@@ -122,11 +129,12 @@ def _try_out(
                 + ("Export the model with an open batch size." if recipe.fixed else "Use --batch-size 1.")
             )
         axes.append(axis)
-        kinds.append(_type(port, output.dtype, len(shape) - (axis is not None)))
+        kinds.append(_type(port, output.dtype, len(shape) if axis is None else len(shape) - 1))
     return axes, [getattr(output, "ndim", None) for output in one], kinds
 
 
 def _type(port: Port, dtype: np.dtype[Any] | None, rank: int) -> pa.DataType:
+    """The type of an output's column, in which a row has `rank` axes."""
     if port.type in _MAP_KEYS:
         return pa.map_(_MAP_KEYS[port.type], pa.float32())
     if dtype is None or dtype.kind == "c":
@@ -139,7 +147,10 @@ def _schema(kept: Sequence[pa.Field], outputs: Sequence[Port], kinds: Sequence[p
 
 
 def _cut(scorer: Scorer, sample: Part, batch_size: int) -> Cut:
-    """Results and time are taken to grow with the input's bytes, so that longer rows make shorter parts."""
+    """How to cut parts, judged by scoring the sample.
+
+    Results and time are taken to grow with the input's bytes, so that longer rows make shorter parts.
+    """
     start, given = time.perf_counter(), max(sample.table.nbytes, 1)
     made = sum(table.nbytes for table in scorer.score(sample))
     size = given * min(PART_BYTES / (given + made), PART_SECONDS / (time.perf_counter() - start))

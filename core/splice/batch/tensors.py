@@ -23,13 +23,15 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, 
 
 
 class BadRow(Exception):
+    """A row that cannot be scored, by its number within the part."""
+
     def __init__(self, row: int, problem: str) -> None:
         self.row, self.problem = int(row), problem
 
 
 @dataclass(frozen=True)
 class Tensors:
-    """The rows' elements lie one after another."""
+    """One tensor for each row. Their elements lie one after another in `values`, between the rows' `bounds`."""
 
     values: NDArray[Any]
     shapes: NDArray[np.int64]
@@ -38,7 +40,7 @@ class Tensors:
     """The axes of a stack, if a tensor column stores them permuted."""
 
     def stack(self, rows: Rows) -> NDArray[Any]:
-        """`rows` have one shape, and ascend."""
+        """The tensors of some rows, stacked along a new first axis. The rows must have one shape, and ascend."""
         first, last = int(rows[0]), int(rows[-1])
         if last - first + 1 == len(rows):
             flat = self.values[self.bounds[first] : self.bounds[last + 1]]
@@ -67,7 +69,8 @@ class Reader:
         if not _converts(kind.value_type if pa.types.is_dictionary(kind) else kind, port.dtype):
             raise InvalidArgument(f"{wrong}. Convert the column, or name another with --column {port.name}=COLUMN.")
         rank = self._depth if self._shape is None else len(self._shape)
-        if port.shape is not None and not self._shaped and rank != len(wanted := port.shape[1:]):
+        if port.shape is not None and not self._shaped and rank != len(port.shape[1:]):
+            wanted = port.shape[1:]
             sizes = [dim for dim in wanted if isinstance(dim, int)]
             if rank > 1 or len(sizes) < len(wanted) or (not rank and math.prod(sizes) != 1):
                 raise InvalidArgument(
@@ -77,55 +80,61 @@ class Reader:
             self._shape = sizes
 
     def read(self, column: pa.ChunkedArray) -> Tensors:
+        """The column's tensors, in the input's type."""
         array, count = _unwrapped(column.combine_chunks()), len(column)
         declared = None
         if self._shaped:
             self._refuse_nulls(array, np.ones(count, np.int64))
             sizes, ranks = self._flatten(array.field("shape"), 1)
-            self._refuse(ranks[:, 0] != ranks[0, 0], "has another number of axes than the rows before it")
+            if (row := _first(ranks[:, 0] != ranks[0, 0])) is not None:
+                raise BadRow(row, f"{self._name!r} has another number of axes than the rows before it")
             array, declared = array.field("data"), sizes.to_numpy().astype(np.int64).reshape(count, ranks[0, 0])
         elif self._shape is not None:
             declared = np.tile(np.array(self._shape, np.int64), (count, 1))
         leaves, shapes = self._flatten(array, self._depth)
-        bounds = np.concatenate([[0], np.cumsum(lengths := shapes.prod(1))])
+        lengths = shapes.prod(1)
+        bounds = np.concatenate([[0], np.cumsum(lengths)])
         if declared is not None:
-            for row in np.flatnonzero(declared.prod(1) != lengths)[:1]:
+            if (row := _first(declared.prod(1) != lengths)) is not None:
                 raise BadRow(row, f"{self._name!r} has {lengths[row]} values, not {shape_text(declared[row])}")
             shapes = declared
         return Tensors(self._converted(leaves.to_numpy(zero_copy_only=False), bounds), shapes, bounds, self._order)
 
     def _flatten(self, array: pa.Array, depth: int) -> tuple[pa.Array, NDArray[np.int64]]:
+        """The elements under `depth` levels of lists, and each row's shape."""
         counts, shapes = np.ones(len(array), np.int64), np.zeros((len(array), depth), np.int64)
         for axis in range(depth):
             self._refuse_nulls(array, counts)
             lengths, owners = pc.list_value_length(array).to_numpy(), np.repeat(np.arange(len(counts)), counts)
             shapes[owners, axis] = lengths
-            for row in owners[lengths != shapes[owners, axis]][:1]:
-                raise BadRow(row, f"{self._name!r} holds lists of different lengths, which make no tensor")
+            if (at := _first(lengths != shapes[owners, axis])) is not None:
+                raise BadRow(int(owners[at]), f"{self._name!r} holds lists of different lengths, which make no tensor")
             array, counts = _unwrapped(array.flatten()), counts * shapes[:, axis]
         self._refuse_nulls(array, counts)
         return array, shapes
 
     def _refuse_nulls(self, array: pa.Array, counts: Rows) -> None:
+        """Raise for the first row that holds a null. `counts` says how many of the array's items each row has."""
         if array.null_count:
             first = pc.index(array.is_null(), True).as_py()
             raise BadRow(np.searchsorted(np.cumsum(counts), first, "right"), f"{self._name!r} holds a null")
 
-    def _refuse(self, bad: NDArray[np.bool_], problem: str) -> None:
-        for row in np.flatnonzero(bad)[:1]:
-            raise BadRow(row, f"{self._name!r} {problem}")
-
     def _converted(self, values: NDArray[Any], bounds: Rows) -> NDArray[Any]:
-        """Floats may be rounded. No other value may change."""
+        """The values in the input's type. Floats may be rounded, and no other value may change."""
         if values.dtype == self._dtype:
             return values
         with np.errstate(all="ignore"):
             made = values.astype(self._dtype)
             lost = np.isfinite(values) & ~np.isfinite(made) if "float" in self._dtype.name else made != values
-        for at in np.flatnonzero(lost)[:1]:
+        if (at := _first(lost)) is not None:
             row = np.searchsorted(bounds, at, "right") - 1
             raise BadRow(row, f"{self._name!r} holds {values[at]}, which does not fit {self._dtype}")
         return made
+
+
+def _first(mask: NDArray[np.bool_]) -> int | None:
+    """The index of the first true element, if there is one."""
+    return int(mask.argmax()) if mask.any() else None
 
 
 def _storage(kind: pa.DataType) -> pa.DataType:
@@ -140,8 +149,10 @@ def _unwrapped(array: pa.Array) -> pa.Array:
 def _tensor_layout(field: pa.Field) -> tuple[Sequence[int] | None, Sequence[int]]:
     """A tensor column's shape and permutation. Ray's type is plain metadata unless Ray Data was imported."""
     if isinstance(field.type, pa.BaseExtensionType):
-        flat = isinstance(kind := field.type.storage_type, _LISTS) and not isinstance(kind.value_type, _LISTS)
-        return getattr(field.type, "shape", None) if flat else None, getattr(field.type, "permutation", None) or ()
+        kind = field.type.storage_type
+        flat = isinstance(kind, _LISTS) and not isinstance(kind.value_type, _LISTS)
+        shape = getattr(field.type, "shape", None) if flat else None
+        return shape, getattr(field.type, "permutation", None) or ()
     with contextlib.suppress(LookupError, TypeError, ValueError):
         if field.metadata[b"ARROW:extension:name"].startswith(b"ray.data.arrow_tensor"):
             return list(map(int, json.loads(field.metadata[b"ARROW:extension:metadata"]))), ()
@@ -149,6 +160,7 @@ def _tensor_layout(field: pa.Field) -> tuple[Sequence[int] | None, Sequence[int]
 
 
 def _converts(kind: pa.DataType, dtype: np.dtype[Any]) -> bool:
+    """Whether a column with elements of this kind may feed an input of that type."""
     if dtype.kind == "O":
         return kind in (pa.string(), pa.large_string(), pa.string_view())
     whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)
@@ -156,13 +168,17 @@ def _converts(kind: pa.DataType, dtype: np.dtype[Any]) -> bool:
 
 
 def storable(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Parquet has no bfloat16, float8 or int4, and few readers know its float16. A wider type holds each exactly."""
+    """The type in which Parquet stores an output: a wider one, which holds it exactly, where need be.
+
+    Parquet has no bfloat16, float8 or int4, and few readers know its float16.
+    """
     if "float" in dtype.name:
         return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
     return np.dtype(np.int8) if dtype.kind == "V" else dtype
 
 
 def column_type(dtype: np.dtype[Any], rank: int) -> pa.DataType:
+    """The type of a column whose rows are tensors: `rank` levels of lists."""
     kind = pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(storable(dtype))
     for _ in range(rank):
         kind = pa.list_(kind)

@@ -19,10 +19,12 @@ _PROVIDER = "a name, or NAME:KEY=VALUE,... with options"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that the arguments name, and return the exit status."""
     arguments = _parser().parse_args(argv)
     status = 0
     try:
-        status = int(arguments.command(arguments) is False)
+        if arguments.command(arguments) is False:
+            status = 1
         sys.stdout.flush()
     except SpliceError as error:
         print(f"splice: error: {error}", file=sys.stderr)
@@ -92,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the arguments of a command that opens a model."""
     parser.add_argument("model", metavar="MODEL", help="an .onnx file")
     parser.add_argument(
         "--provider",
@@ -147,12 +150,14 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _timing(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the arguments of a command that times a model."""
     _inputs(_model(parser), made_up=True)
     parser.add_argument("--threads", type=_positive, default=usable_cores(), metavar="N", help="default: %(default)s")
     return parser
 
 
 def _inputs(parser: argparse.ArgumentParser, made_up: bool = False) -> None:
+    """Add the arguments that give feeds. With `made_up`, the command can also do without files."""
     parser.add_argument(
         "--input",
         action="extend",
@@ -180,9 +185,9 @@ def _fraction(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number from 0 to under 1, but is {text!r}")
 
 
-def _whole(text: str, least: int = 0) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, but is {text!r}")
+def _whole(text: str, minimum: int = 0) -> int:
+    if not text.isdecimal() or int(text) < minimum:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least {minimum}, but is {text!r}")
     return int(text)
 
 

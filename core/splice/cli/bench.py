@@ -15,13 +15,16 @@ from splice.testing.judge import Tolerance, difference
 
 Run = Callable[[Mapping[str, Any]], list[Any]]
 
-TURN = 0.1  # Seconds.
+TURN_SECONDS = 0.1
 MIN_TURNS = 5
 _PAUSE = 0.005  # Between turns, for the other's threads to stop spinning.
 
 
 def open_peer(name: str, model: str, threads: int) -> Run:
-    """The peer is only timed and compared with. No result of Splice's comes from it."""
+    """A function that runs the model on another runtime.
+
+    The peer is only timed and compared with. No result of Splice's comes from it.
+    """
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         peer = importlib.import_module(name)
@@ -47,6 +50,7 @@ def open_peer(name: str, model: str, threads: int) -> Run:
 
 
 def race(engines: Mapping[str, Run], feeds: Mapping[str, Any], seconds: float) -> Iterator[str]:
+    """Time the engines by turns, and yield the lines of the report. The first engine is Splice."""
     answers = {}
     for name, run in engines.items():
         try:
@@ -71,14 +75,19 @@ def race(engines: Mapping[str, Run], feeds: Mapping[str, Any], seconds: float) -
 
 
 def _turn(run: Run, feeds: Mapping[str, Any]) -> float:
-    """The first call, which finds the caches filled by the other, counts only if it is the only one."""
+    """The median seconds per call in one turn.
+
+    The first call, which finds the caches filled by the other, counts only if it is the only one.
+    """
     marks = [time.perf_counter()]
-    while marks[-1] < marks[0] + TURN:
+    while marks[-1] < marks[0] + TURN_SECONDS:
         run(feeds)
         marks.append(time.perf_counter())
-    return float(np.median(np.diff(marks[len(marks) > 2 :])))
+    seconds = np.diff(marks)
+    return float(np.median(seconds[1:] if len(seconds) > 1 else seconds))
 
 
 def _spread(values: Any, form: str, unit: str) -> str:
+    """The median, with the 10th and 90th percentiles in brackets."""
     low, middle, high = np.percentile(values, [10, 50, 90])
     return f"{middle:{form}}{unit} ({low:{form}} to {high:{form}})"

@@ -60,7 +60,8 @@ def bench(arguments: Namespace) -> None:
         engines: dict[str, Run] = {"splice": partial(session.run, None)}
         engines |= {name: open_peer(name, arguments.model, arguments.threads) for name in arguments.against}
         shapes = ", ".join(f"{name} {shape_text(feed.shape)}" for name, feed in islice(feeds.items(), 4))
-        print(f"{arguments.threads} thread(s); {shapes}{' and more' * (len(feeds) > 4)}")
+        more = " and more" if len(feeds) > 4 else ""
+        print(f"{arguments.threads} thread(s); {shapes}{more}")
         print(*race(engines, feeds, arguments.seconds), sep="\n")
 
 
@@ -81,7 +82,8 @@ def train(arguments: Namespace) -> None:
 def batch(arguments: Namespace) -> None:
     from splice.batch import score
 
-    if len(columns := dict(arguments.column)) < len(arguments.column):
+    columns = dict(arguments.column)
+    if len(columns) < len(arguments.column):
         raise InvalidArgument("--column names an input twice. Give each input one column.")
     settings = {name: getattr(arguments, name) for name in ("batch_size", "keep", "ray", "workers")}
     paths = arguments.model, arguments.input, arguments.output

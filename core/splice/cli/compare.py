@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,27 +16,36 @@ from splice.testing.judge import PRECISION, Tolerance, difference
 MAX_BYTES = 1 << 30  # Of inner tensors fetched in one run.
 
 
+class Fault(NamedTuple):
+    """A wrong tensor, and what is wrong with it. The name is empty if the run raised an error."""
+
+    tensor: str
+    problem: str
+
+
 @dataclass(frozen=True)
 class Comparison:
+    """One model in two sessions, and the feeds to compare them on."""
+
     subject: InferenceSession
     reference: InferenceSession
     feeds: Mapping[str, Any]
     tolerance: float | None
 
-    def first_fault(self) -> tuple[str, str] | None:
-        """The tensor, and what is wrong with it."""
+    def first_fault(self) -> Fault | None:
+        """The fault in the earliest tensor that is wrong, or None if all agree."""
         tensors = list(self.subject._open().inner_tensors())
         outputs = [output.name for output in self.subject.get_outputs()]
         whole = self._fault(outputs)
         for batch in self._batches(tensors):
             if found := self._fault(batch):
-                if found[0]:
+                if found.tensor:
                     return found
                 break
         if whole is None:
             return None
         # It raises, or is wrong only while fused: fetching inner tensors undoes a fusion. So fetch one at a time.
-        suspects = self.subject._open().inner_tensors([whole[0]] if whole[0] else outputs)
+        suspects = self.subject._open().inner_tensors([whole.tensor] if whole.tensor else outputs)
         names = list(suspects)
         at = bisect_left(names, True, key=lambda name: bool(self._fault([name])))
         name = names[min(at, len(names) - 1)]
@@ -45,20 +54,21 @@ class Comparison:
         ):
             name = earlier
         alone = self._fault([name])
-        return (name, alone[1]) if alone else (whole[0] or name, whole[1])
+        return Fault(name, alone.problem) if alone else Fault(whole.tensor or name, whole.problem)
 
     def _batches(self, tensors: Sequence[str]) -> list[Sequence[str]]:
+        """The tensors in groups that are small enough to fetch in one run."""
         count = max(MAX_BYTES // max(self._largest(), 1), 16)
         return [tensors[start : start + count] for start in range(0, len(tensors), count)]
 
     def _largest(self) -> int:
-        """A guess: inner tensors are seldom more than a few dozen times the size of the feeds."""
+        """A guess at the bytes of the largest inner tensor. Few are over some dozen times the size of the feeds."""
         return 32 * max(
             (np.asarray(feed).nbytes for feed in self.feeds.values() if isinstance(feed, np.ndarray)), default=0
         )
 
-    def _fault(self, names: Sequence[str]) -> tuple[str, str] | None:
-        """After an exception the tensor is not known."""
+    def _fault(self, names: Sequence[str]) -> Fault | None:
+        """Fetch these tensors from both sessions, and return the first that differs, if any does."""
         try:
             wanted = self.reference.run(names, self.feeds)
         except SpliceError as error:
@@ -68,12 +78,12 @@ class Comparison:
         try:
             results = self.subject.run(names, self.feeds)
         except SpliceError as error:
-            return "", f"error: {error}"
+            return Fault("", f"error: {error}")
         for name, got, want in zip(names, results, wanted, strict=True):
             precision = PRECISION.get(getattr(want, "dtype", np.dtype(np.float32)).name, 1)
             slack = (self.tolerance or max(1e-3, 10 * precision)) / precision
             if found := difference(got, want, Tolerance(slack)):
-                return name, f"{found.kind}: {found.detail}{_largest_error(got, want, found.kind)}"
+                return Fault(name, f"{found.kind}: {found.detail}{_largest_error(got, want, found.kind)}")
         return None
 
 
@@ -81,13 +91,14 @@ def _largest_error(got: Any, want: Any, kind: str) -> str:
     if kind != "wrong value" or not isinstance(want, np.ndarray) or "float" not in want.dtype.name:
         return ""
     with np.errstate(all="ignore"):
-        finite = np.isfinite(expected := want.astype(np.float64))
+        expected = want.astype(np.float64)
+        finite = np.isfinite(expected)
         error = np.abs(got.astype(np.float64) - expected)[finite].max(initial=0)
     return f". The largest error is {error:.3g}, among values of up to {np.abs(expected[finite]).max(initial=0):.3g}"
 
 
 def report(comparison: Comparison, provider: str) -> bool:
-    """Whether they agree."""
+    """Print where the provider first goes wrong, and return whether it agrees with the reference."""
     partitions = comparison.subject.explain().to_dict()["partitions"]
     homes = {node["name"]: each["provider"] for each in partitions for node in each["nodes"]}
     share = sum(home == provider for home in homes.values())
@@ -95,12 +106,14 @@ def report(comparison: Comparison, provider: str) -> bool:
     if not share and "bodies" not in str(partitions):
         print("There is nothing to compare. `splice explain` gives its reasons.")
         return False
-    if (found := comparison.first_fault()) is None:
+    fault = comparison.first_fault()
+    if fault is None:
         print("Every output and inner tensor agrees with the reference.")
         return True
-    maker = comparison.subject._open().inner_tensors()[found[0]]
-    place = f", on {homes[maker.node]}" if maker.node in homes else ""
-    print(f"The first node that goes wrong is {maker.node!r} ({maker.op_type}{place}), in {found[0]!r}:\n  {found[1]}.")
-    if maker.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout")):
+    producer = comparison.subject._open().inner_tensors()[fault.tensor]
+    place = f", on {homes[producer.node]}" if producer.node in homes else ""
+    print(f"The first node that goes wrong is {producer.node!r} ({producer.op_type}{place}), in {fault.tensor!r}:")
+    print(f"  {fault.problem}.")
+    if producer.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout")):
         print("  It draws random numbers, so it need not agree.")
     return False

@@ -1,4 +1,4 @@
-"""`splice demo`."""
+"""`splice demo`: read a few digits with a bundled model, show its placement, and time two providers."""
 
 from __future__ import annotations
 

@@ -21,7 +21,10 @@ Content = NDArray[Any] | Table
 
 
 def read_feeds(arguments: Sequence[str], ports: Mapping[str, Port]) -> dict[str, NDArray[Any]]:
-    """A tensor goes to the input named on the command line, else to the one that its file names, else to the next."""
+    """The feeds that the arguments of --input give.
+
+    A tensor goes to the input named on the command line, else to the one that its file names, else to the next.
+    """
     named: dict[str, Content] = {}
     unnamed: list[tuple[Path, Content]] = []
     for argument in arguments:
@@ -50,7 +53,7 @@ def read_feeds(arguments: Sequence[str], ports: Mapping[str, Port]) -> dict[str,
 
 
 def _split(argument: str, ports: Mapping[str, Port]) -> tuple[str, Path]:
-    """Both a name and a path may hold an equals sign."""
+    """An argument's input name, or the empty string, and its path. Both may hold an equals sign."""
     for name in sorted(ports, key=len, reverse=True):
         if argument.startswith(f"{name}="):
             return name, Path(argument[len(name) + 1 :])
@@ -61,7 +64,7 @@ def _split(argument: str, ports: Mapping[str, Port]) -> tuple[str, Path]:
 
 
 def _read(path: Path) -> Mapping[str, Content]:
-    """By the names that the file gives."""
+    """A file's tensors, by the names that it gives them."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:

@@ -17,6 +17,7 @@ MAX_ROWS = 64
 
 
 def describe(name: str, value: Any, top: int | None) -> Iterator[str]:
+    """The lines that show one output: its values, or with `top` the highest of each row."""
     if not isinstance(value, np.ndarray):
         yield f"{name}: {value}"
         return
@@ -37,7 +38,7 @@ def describe(name: str, value: Any, top: int | None) -> Iterator[str]:
 
 
 def save(results: Mapping[str, Any], path: Path) -> None:
-    """As np.savez would, but atomically and with any names."""
+    """Write an .npz file as np.savez would, but atomically and with any names."""
     for name, value in results.items():
         if not isinstance(value, np.ndarray) or value.dtype.kind == "V":
             raise InvalidArgument(f"Output {name!r} is of a type that .npz cannot hold. Run the model from Python.")

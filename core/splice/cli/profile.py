@@ -18,21 +18,24 @@ from splice.system.wording import listed
 
 
 def measure(session: InferenceSession, feeds: Mapping[str, Any], runs: int) -> list[Record]:
-    """Each kernel's median, in running order."""
+    """Each kernel's median time over several runs, in running order."""
     session.run(None, feeds)
     rounds = []
     for _ in range(runs):
-        with supervised(None, stopwatch := Stopwatch()):
+        stopwatch = Stopwatch()
+        with supervised(None, stopwatch):
             session.run(None, feeds)
         rounds.append(stopwatch.records)
     alike = [each for each in rounds if len(each) == len(rounds[0])]
-    return [
-        (same[0][0], replace(same[0][1], seconds=statistics.median(timing.seconds for _, timing in same)))
-        for same in zip(*alike, strict=True)
-    ]
+    medians = []
+    for calls in zip(*alike, strict=True):
+        provider, first = calls[0]
+        medians.append((provider, replace(first, seconds=statistics.median(timing.seconds for _, timing in calls))))
+    return medians
 
 
 def table(records: Sequence[Record], top: int) -> Iterator[str]:
+    """The lines of a table of the `top` slowest kernels. Calls of one name are added up."""
     groups: dict[tuple[str, str], list[Timing]] = defaultdict(list)
     for provider, timing in records:
         groups[provider, timing.name].append(timing)
@@ -42,8 +45,8 @@ def table(records: Sequence[Record], top: int) -> Iterator[str]:
     yield f"      MS  SHARE  CALLS  GFLOP/S   GB/S  {'KERNEL':{width}}  NODES"
     for key in ranked[:top]:
         group, seconds = groups[key], max(times[key], 1e-9)
-        flops, size = (sum(getattr(each, field) for each in group) / seconds / 1e9 for field in ("flops", "bytes"))
-        rates = f"{f'{flops:.1f}' if flops else '':>7}  {f'{size:.1f}' if size else '':>5}"
+        flops, size = sum(each.flops for each in group), sum(each.bytes for each in group)
+        rates = f"{_rate(flops, seconds):>7}  {_rate(size, seconds):>5}"
         nodes = listed(dict.fromkeys(node for each in group for node in each.nodes), 2)
         share = f"{seconds * 1e3:8.3f}  {seconds / (total or 1):5.1%}  {len(group):5}"
         yield f"{share}  {rates}  {' '.join(key):{width}}  {nodes}"
@@ -52,8 +55,13 @@ def table(records: Sequence[Record], top: int) -> Iterator[str]:
     yield f"{total * 1e3:8.3f}  in all, for {len(records)} calls"
 
 
+def _rate(count: float, seconds: float) -> str:
+    """Billions per second, or the empty string if nothing was counted."""
+    return f"{count / seconds / 1e9:.1f}" if count else ""
+
+
 def save_trace(records: Sequence[Record], path: Path) -> None:
-    """In the Trace Event format, which Perfetto opens."""
+    """Write the records in the Trace Event format, which Perfetto opens."""
     events, clock = [], 0.0
     for provider, timing in records:
         details = {"nodes": list(timing.nodes), "flops": timing.flops, "bytes": timing.bytes}

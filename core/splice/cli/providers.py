@@ -13,7 +13,7 @@ from splice.plugins.registry import Listing, Registry
 
 
 def provider_argument(text: str) -> tuple[str, dict[str, Any]]:
-    """NAME, or NAME:KEY=VALUE,KEY=VALUE. A value is read as TOML, or else is a string."""
+    """A provider's name and options, from NAME or NAME:KEY=VALUE,KEY=VALUE. A value is TOML, or else a string."""
     name, _, rest = text.partition(":")
     options: dict[str, Any] = {}
     for setting in filter(None, rest.split(",")):
@@ -28,6 +28,7 @@ def provider_argument(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def show(_: argparse.Namespace) -> None:
+    """Print a table of the installed providers."""
     registry = Registry()
     rows = [("NAME", "DEVICE", "ORIGIN", "VERSION", "STATUS")]
     for listing in registry.listings():
@@ -39,6 +40,7 @@ def show(_: argparse.Namespace) -> None:
 
 
 def _state(registry: Registry, listing: Listing) -> tuple[str, str]:
+    """A provider's device and status, which it is started to find out."""
     if listing.spec is None:
         return "-", f"unavailable: {listing.problem}" if listing.problem else "a partitioner"
     try:

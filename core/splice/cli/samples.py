@@ -15,7 +15,7 @@ OPEN_SIZE = 32
 
 
 def sample_feeds(ports: Mapping[str, Port], settings: Sequence[str]) -> dict[str, Any]:
-    """Floats are normal noise. Integers are 1, which is a valid mask, length and token alike.
+    """A made-up feed for each input. Floats are normal noise; integers are 1, a valid mask, length and token alike.
 
     `settings` are NAME=SIZE. Otherwise an open first axis gets 1, and a later one OPEN_SIZE.
     """
@@ -24,9 +24,9 @@ def sample_feeds(ports: Mapping[str, Port], settings: Sequence[str]) -> dict[str
     for setting in settings:
         name, _, size = setting.rpartition("=")
         if not size.isdecimal() or name not in names:
+            hint = "" if name in names else suggestion(name, names)
             raise InvalidArgument(
-                f"--dim takes NAME=SIZE, but got {setting!r}.{suggestion(name, names) * (name not in names)} "
-                f"The open dimensions are {listed(names)}."
+                f"--dim takes NAME=SIZE, but got {setting!r}.{hint} The open dimensions are {listed(names)}."
             )
         sizes[name] = int(size)
     rng, feeds = np.random.default_rng(0), {}
@@ -38,7 +38,10 @@ def sample_feeds(ports: Mapping[str, Port], settings: Sequence[str]) -> dict[str
         shape = []
         for axis, dim in enumerate(port.shape):
             guess = OPEN_SIZE if axis else 1
-            shape.append(dim if isinstance(dim, int) else sizes.setdefault(dim, guess) if dim else guess)
+            if isinstance(dim, int):
+                shape.append(dim)
+            else:
+                shape.append(sizes.setdefault(dim, guess) if dim else guess)
         numbers = rng.standard_normal(shape) if "float" in port.dtype.name else np.ones(shape)
         feeds[name] = np.asarray(numbers).astype(port.dtype)
     return feeds

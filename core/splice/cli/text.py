@@ -33,6 +33,8 @@ _OPENING, _CLOSING = "[({", "])}"
 
 @dataclass(frozen=True)
 class Table:
+    """The numbers of a text file, as they are written and in the shape that its rows or brackets spell."""
+
     path: Path
     title: str
     numbers: list[str]
@@ -41,6 +43,7 @@ class Table:
     """The first row, if each is two whole numbers around a bare comma, as a column with decimal commas is too."""
 
     def for_input(self, port: Port) -> NDArray[Any]:
+        """The numbers as an array of the input's type and shape."""
         if port.dtype is None or port.dtype.kind in "Oc":
             raise InvalidArgument(
                 f"Input {port.name!r} is a {port.type}, which text cannot hold. Use a .npy or .pb file."
@@ -54,6 +57,7 @@ class Table:
         return self._values(port.name, port.dtype).reshape(shape)
 
     def _fits_as_decimals(self, port: Port) -> bool:
+        """Whether the input would also take the table if each pair were one number with a decimal comma."""
         with contextlib.suppress(InvalidArgument):
             Table(self.path, "", self.numbers[::2], self.shape[:-1] or (1,))._shape_for(port)
             return True
@@ -78,7 +82,10 @@ class Table:
         return values
 
     def _shape_for(self, port: Port) -> tuple[int, ...]:
-        """Axes may be split or joined, but never so that a row of the text is cut apart."""
+        """The shape in which the input takes the numbers.
+
+        Axes may be split or joined, but never so that a row of the text is cut apart.
+        """
         if port.shape is None:
             return self.shape
         wanted, count = port.shape, len(self.numbers)
@@ -89,10 +96,8 @@ class Table:
         fixed = math.prod(dim for dim in wanted if isinstance(dim, int))
         if len(open_axes) < 2 and fixed:
             shape = tuple(dim if isinstance(dim, int) else count // fixed for dim in wanted)
-            if math.prod(shape) == count and set(accumulate(self.shape[::-1], mul)) <= {
-                1,
-                *accumulate(shape[::-1], mul),
-            }:
+            keeps_rows = set(accumulate(self.shape[::-1], mul)) <= {1, *accumulate(shape[::-1], mul)}
+            if math.prod(shape) == count and keeps_rows:
                 return shape
         raise InvalidArgument(
             f"{self.path} holds {count} numbers as {shape_text(self.shape)}, and input {port.name!r} takes "
@@ -101,6 +106,7 @@ class Table:
 
 
 def read_table(path: Path, data: bytes) -> Table:
+    """Parse a file's bytes. `path` is only for messages."""
     titles: list[str] = []
     pairs: list[str] = []
     rows: list[tuple[str, list[str]]] = []
@@ -137,7 +143,10 @@ def read_table(path: Path, data: bytes) -> Table:
 
 
 def _is_title(line: str, tokens: list[str], words: list[str]) -> bool:
-    """A title may hold a year or a count among its words. A row of numbers with one spoilt cell is no title."""
+    """Whether a line before the numbers is a title.
+
+    A title may hold a year or a count among its words. A row of numbers with one spoilt cell is no title.
+    """
     if not words or words[0] != tokens[0] or _SPOILT_NUMBER.match(words[0]):
         return False
     numbers = sum(_NUMBER.fullmatch(token) is not None for token in tokens)
@@ -154,13 +163,16 @@ def _decode(path: Path, data: bytes) -> str:
 
 def _nesting(rows: list[tuple[str, list[str]]]) -> tuple[int, ...]:
     """The shape that the brackets spell. Several outermost lists count as one more axis."""
-    counts, sizes, depth = [0], dict[int, int](), None
+    counts = [0]  # The items so far in each open list.
+    sizes: dict[int, int] = {}  # The length of the lists at each level.
+    depth = None  # The level at which the numbers stand.
     for where, tokens in rows:
         for token in tokens:
             if token in _CLOSING:
                 if len(counts) == 1:
                     raise InvalidArgument(f"{where} closes a bracket that was not opened.")
-                if (count := counts.pop()) != sizes.setdefault(len(counts), count):
+                count = counts.pop()
+                if count != sizes.setdefault(len(counts), count):
                     raise InvalidArgument(
                         f"{where} ends a row of {count}, and those before it have {sizes[len(counts)]}. "
                         f"Make all rows equally long."
@@ -169,8 +181,11 @@ def _nesting(rows: list[tuple[str, list[str]]]) -> tuple[int, ...]:
             counts[-1] += 1
             if token in _OPENING:
                 counts.append(0)
-            elif (depth := depth or len(counts)) != len(counts):
+            elif depth is None:
+                depth = len(counts)
+            elif depth != len(counts):
                 raise InvalidArgument(f"{where}: {token} is nested differently from the numbers before it.")
     if len(counts) > 1 or len(sizes) + 1 != depth:
         raise InvalidArgument(f"{rows[-1][0]}: the brackets do not match. The file may be cut short.")
-    return (*counts[: counts[0] > 1], *(sizes[level] for level in sorted(sizes)))
+    shape = tuple(sizes[level] for level in sorted(sizes))
+    return (counts[0], *shape) if counts[0] > 1 else shape

@@ -26,11 +26,14 @@ from splice.training import TrainingSession
 from splice.training.losses import LOSSES
 
 SECONDS_PER_CHECKPOINT = 120
-_FIXED = "loss optimizer learning_rate momentum trainable batch_size validation labels seed"
+# The arguments that must be the same when a run is resumed.
+_FIXED = ("loss", "optimizer", "learning_rate", "momentum", "trainable", "batch_size", "validation", "labels", "seed")
 
 
 @dataclass(frozen=True)
 class Data:
+    """The examples: an array for each input, and perhaps the labels, with one row per example."""
+
     feeds: Mapping[str, NDArray[Any]]
     labels: NDArray[Any] | None
 
@@ -38,7 +41,9 @@ class Data:
         return len(next(iter(self.feeds.values())))
 
     def rows(self, chosen: NDArray[np.int64]) -> tuple[dict[str, NDArray[Any]], NDArray[Any] | None]:
-        return {n: x[chosen] for n, x in self.feeds.items()}, None if self.labels is None else self.labels[chosen]
+        """The feeds and the labels of the chosen examples."""
+        feeds = {name: array[chosen] for name, array in self.feeds.items()}
+        return feeds, None if self.labels is None else self.labels[chosen]
 
 
 def train(arguments: Namespace) -> None:
@@ -54,11 +59,14 @@ def train(arguments: Namespace) -> None:
     # A model that fixes its batch size gets a virtual batch, and never sees the rows that do not fill one.
     fixed = next((port.shape[0] for port in ports.values() if port.shape and isinstance(port.shape[0], int)), 0)
     size, every = (fixed, max(arguments.batch_size // fixed, 1)) if fixed else (arguments.batch_size, 1)
-    least = fixed or 1 + bool(settings.normalising)  # One row has no variance.
+    min_rows = fixed or (2 if settings.normalising else 1)  # One row has no variance.
     order = np.random.default_rng(arguments.seed).permutation(len(data))
     held_out, training = np.split(order, [round(len(data) * arguments.validation)])
-    if not (count := len(_batches(training, size, least))):
-        raise InvalidArgument(f"{len(training)} rows are left for training, and a step takes {least}. Give more rows.")
+    count = len(_batches(training, size, min_rows))
+    if not count:
+        raise InvalidArgument(
+            f"{len(training)} rows are left for training, and a step takes {min_rows}. Give more rows."
+        )
     if every != settings.virtual_batch:
         session.setup_virtual_batch(every)
 
@@ -76,8 +84,10 @@ def train(arguments: Namespace) -> None:
         for epoch in range(settings.steps // count, arguments.epochs):
             shuffled = np.random.default_rng([arguments.seed, epoch]).permutation(training)
             title, losses, saved = f"Epoch {epoch + 1}/{arguments.epochs}", [], time.monotonic()
-            left = _batches(shuffled, size, least)[(done := settings.steps % count) :]
-            for rows in (bar := tqdm(left, title, count, False, initial=done, unit="step", disable=None)):
+            done = settings.steps % count
+            left = _batches(shuffled, size, min_rows)[done:]
+            bar = tqdm(left, desc=title, total=count, leave=False, initial=done, unit="step", disable=None)
+            for rows in bar:
                 losses.append(session.step(*data.rows(rows)))
                 bar.set_postfix(loss=f"{np.mean(losses[-20:]):.4f}", refresh=False)
                 if stop.is_set() or time.monotonic() > saved + SECONDS_PER_CHECKPOINT:
@@ -96,12 +106,17 @@ def train(arguments: Namespace) -> None:
 
 
 def _open(arguments: Namespace, checkpoint: Path) -> TrainingSession:
+    """A new session, or the checkpoint's if the command resumes with the same model, data and settings."""
     options = SessionOptions(intra_op_num_threads=arguments.threads or 0)
-    command = {name: getattr(arguments, name) for name in _FIXED.split()}
+    command = {name: getattr(arguments, name) for name in _FIXED}
     if not checkpoint.exists():
         session = TrainingSession(
             arguments.model,
-            *(arguments.loss, arguments.optimizer, arguments.learning_rate, arguments.trainable, arguments.device),
+            arguments.loss,
+            arguments.optimizer,
+            arguments.learning_rate,
+            arguments.trainable,
+            arguments.device,
             momentum=arguments.momentum,
             seed=arguments.seed,
             sess_options=options,
@@ -145,6 +160,7 @@ def _read(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _match(arrays: dict[str, NDArray[Any]], ports: Mapping[str, Port], arguments: Namespace) -> Data:
+    """Tell the inputs and the labels among a file's arrays. A lone spare array stands in for a lone missing input."""
     path, key = arguments.data, arguments.labels
     spare = [name for name in arrays if name not in ports]
     if arguments.loss in LOSSES and not key:
@@ -159,14 +175,18 @@ def _match(arrays: dict[str, NDArray[Any]], ports: Mapping[str, Port], arguments
         arrays[missing.pop()] = arrays[spare[0]]
     if missing or not ports:
         raise InvalidArgument(f"{path} holds {listed(arrays)}, and lacks the model's input {listed(missing)}. Add it.")
-    lengths = {name: len(arrays[name]) if arrays[name].ndim else 0 for name in (*ports, *[key] * bool(key))}
+    used = [*ports, key] if key else list(ports)
+    lengths = {name: len(arrays[name]) if arrays[name].ndim else 0 for name in used}
     if len(set(lengths.values())) > 1 or 0 in lengths.values():
         raise InvalidArgument(f"The arrays of {path} must have one row per example, but have {lengths}.")
     return Data({name: _typed(arrays[name], port) for name, port in ports.items()}, arrays[key] if key else None)
 
 
 def _typed(array: NDArray[Any], port: Port) -> NDArray[Any]:
-    """numpy's default types are wider than most models'. The session refuses what would lose a whole number."""
+    """The array in the input's type, since numpy's default types are wider than most models'.
+
+    If that would change a whole number, it stays as it is, for the session to refuse.
+    """
     if port.dtype is None or array.dtype.kind not in "biuf":
         return array
     with np.errstate(all="ignore"):
@@ -174,11 +194,14 @@ def _typed(array: NDArray[Any], port: Port) -> NDArray[Any]:
     return converted if "float" in port.dtype.name or (converted == array).all() else array
 
 
-def _batches(rows: NDArray[np.int64], size: int, least: int) -> list[NDArray[np.int64]]:
-    return [part for start in range(0, len(rows), size) if len(part := rows[start : start + size]) >= least]
+def _batches(rows: NDArray[np.int64], size: int, min_rows: int) -> list[NDArray[np.int64]]:
+    """The rows in batches of `size`. The last is left out if it has fewer than `min_rows`."""
+    batches = (rows[start : start + size] for start in range(0, len(rows), size))
+    return [batch for batch in batches if len(batch) >= min_rows]
 
 
 def _figures(session: TrainingSession, data: Data, batches: list[NDArray[np.int64]]) -> str:
+    """The loss over the batches as text, and for a classifier the accuracy."""
     if not batches:
         return ""
     losses, terms, hits = zip(*(session._assess(*data.rows(rows)) for rows in batches), strict=True)
@@ -189,7 +212,10 @@ def _figures(session: TrainingSession, data: Data, batches: list[NDArray[np.int6
 
 @contextmanager
 def _stoppable() -> Iterator[threading.Event]:
-    """Ctrl-C or SIGTERM lets the step finish, so that the state that is saved is whole. A second one does not wait."""
+    """An event that Ctrl-C or SIGTERM sets, so that the step can finish and the saved state is whole.
+
+    A second signal does not wait.
+    """
     stop = threading.Event()
 
     def ask(*_: object) -> None:
@@ -197,7 +223,8 @@ def _stoppable() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    numbers = [signal.SIGINT, signal.SIGTERM] * (threading.current_thread() is threading.main_thread())
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
     before = {number: signal.signal(number, ask) for number in numbers}
     try:
         yield stop

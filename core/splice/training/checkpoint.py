@@ -25,13 +25,15 @@ _HOW = "One is written by export(path, model_type='train'); a model is opened by
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a training session needs to go on."""
+
     settings: Settings
     source: Source
-    """With the frozen weights."""
+    """The model, with only the frozen weights."""
     state: Mapping[str, Mapping[str, NDArray[Any]]]
     """For each weight or statistic that changes: its `value`, and the optimiser's tensors."""
     types: Mapping[str, str]
-    """Those that these have in the model."""
+    """The type that each of those has in the model."""
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
@@ -75,6 +77,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def damaged(path: Path, error: Exception) -> InvalidCheckpoint:
+    """The error for a file that fails to load as a checkpoint."""
     return InvalidCheckpoint(f"{path} is not a checkpoint, or is damaged ({error}). {_HOW}")
 
 

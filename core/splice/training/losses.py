@@ -22,9 +22,11 @@ Loss = Callable[[Tensor, Tensor, int | None], tuple[Tensor, int]]
 
 
 def as_tensors(labels: Any, device: torch.device) -> Any:
-    """Arrays and lists of numbers become tensors, also within a dict or a tuple of arrays."""
-    if labels is None or isinstance(labels, Tensor):
-        return labels if labels is None else labels.detach().to(device)
+    """The labels on the device. Arrays and lists of numbers become tensors, also within a dict or a tuple of arrays."""
+    if labels is None:
+        return None
+    if isinstance(labels, Tensor):
+        return labels.detach().to(device)
     if isinstance(labels, Mapping):
         return {key: as_tensors(value, device) for key, value in labels.items()}
     if isinstance(labels, tuple) and any(isinstance(each, np.ndarray | Tensor) for each in labels):
@@ -50,7 +52,8 @@ def cross_entropy(output: Tensor, labels: Tensor, class_axis: int | None) -> tup
             )
         return functional.cross_entropy(scores, labels.to(scores.dtype)), len(scores)
     counted = labels[labels != IGNORED]
-    if len(wrong := counted[(counted < 0) | (counted >= classes) | (counted != counted.long())]):
+    wrong = counted[(counted < 0) | (counted >= classes) | (counted != counted.long())]
+    if len(wrong):
         raise InvalidArgument(
             f"A label must be a class from 0 to {classes - 1}, or {IGNORED} to ignore it, but one is {wrong[0].item()}."
         )
@@ -62,18 +65,18 @@ def by_class(output: Tensor, labels: Tensor, class_axis: int | None) -> tuple[Te
     rank = output.ndim
     usual = [rank - 1, 1] if rank < 4 else [1, rank - 1]  # Sequences have their classes last, and images second.
     axes = [class_axis % rank] if class_axis is not None and rank else [axis for axis in usual if 0 <= axis < rank]
-    for axis in (axis for axis in axes if output.shape[axis] > 1):
+    axes = [axis for axis in axes if output.shape[axis] > 1]
+    for axis in axes:
         scores = output.movedim(axis, -1)
         rows = scores.reshape(-1, scores.shape[-1])
         if _squeezed(labels.shape) == _squeezed(scores.shape[:-1]):
             return rows, labels.reshape(-1).to(labels.dtype if labels.is_floating_point() else torch.int64)
-    for axis in (
-        axis for axis in axes if output.shape[axis] > 1 and _squeezed(labels.shape) == _squeezed(output.shape)
-    ):
-        both = (
+    if axes and _squeezed(labels.shape) == _squeezed(output.shape):  # The labels are probabilities.
+        axis = axes[0]
+        rows, probabilities = (
             each.reshape(output.shape).movedim(axis, -1).reshape(-1, output.shape[axis]) for each in (output, labels)
         )
-        return next(both), next(both).to(output.dtype)
+        return rows, probabilities.to(output.dtype)
     raise InvalidArgument(
         f"Labels of shape {shape_text(labels.shape)} do not fit scores of shape {shape_text(output.shape)}. "
         f"cross_entropy takes one class for each row of two or more scores. For one score, use 'bce_with_logits'."
@@ -85,10 +88,13 @@ def hits(loss: str | None, output: Tensor, labels: Tensor, class_axis: int | Non
     if loss == "cross_entropy":
         scores, labels = by_class(output, labels, class_axis)
         return int((scores.argmax(1) == (labels.argmax(1) if labels.ndim == 2 else labels)).sum())
-    return int(((output > 0) == (labels.reshape(output.shape) > 0.5)).sum()) if loss == "bce_with_logits" else None
+    if loss == "bce_with_logits":
+        return int(((output > 0) == (labels.reshape(output.shape) > 0.5)).sum())
+    return None
 
 
 def _pairwise(function: Callable[..., Tensor], output: Tensor, labels: Tensor, _: int | None) -> tuple[Tensor, int]:
+    """A loss that compares each element of the output with its own label."""
     if _squeezed(labels.shape) != _squeezed(output.shape):  # Broadcasting would compare every row with every label.
         raise InvalidArgument(
             f"The labels must have the output's shape {shape_text(output.shape)}, but have {shape_text(labels.shape)}."
@@ -106,7 +112,7 @@ def _squeezed(shape: torch.Size) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-# With the operator that each would otherwise apply a second time, if the model ends in it.
+# Each loss, and the operator that it would apply a second time if the model ended in it.
 LOSSES: dict[str, tuple[Loss, str | None]] = {
     "cross_entropy": (cross_entropy, "Softmax"),
     "bce_with_logits": (partial(_pairwise, _binary), "Sigmoid"),
@@ -126,7 +132,8 @@ def loss_inputs(source: Source, loss: Any, named: list[str] | None) -> list[str]
                 f"{suggestion(loss, [*LOSSES, *outputs])}"
             )
         return [loss]
-    for name in set(named or ()) - tensors:
+    if unknown := [name for name in named or () if name not in tensors]:
+        name = unknown[0]
         raise InvalidArgument(f"The model computes no {name!r}.{suggestion(name, tensors)} It gives {listed(outputs)}.")
     if named and len(named) > 1 and not callable(loss):
         raise InvalidArgument(f"The loss {loss!r} reads one output. For several, pass a function as loss.")

@@ -16,6 +16,7 @@ MIN_SIZE = 128  # Under this, the scales and the extra node outweigh the saving.
 
 
 def with_int8_weights(source: Source) -> Source:
+    """A copy of the model in which each larger matrix of weights is int8, with the nodes that restore it."""
     model, weights = onnx.ModelProto(), dict(source.weights)
     model.CopyFrom(source.skeleton)
     graph, wiring, added = model.graph, Wiring(source.skeleton.graph), list[onnx.NodeProto]()
@@ -38,7 +39,8 @@ def with_int8_weights(source: Source) -> Source:
             weights[step] = scale if opset >= 7 else scale.reshape(-1)
             added.append(helper.make_node("Cast", [levels], [floats], to=helper.np_dtype_to_tensor_dtype(dtype)))
             added.append(helper.make_node("Mul", [floats, step], [name]))
-            added[-1].attribute.extend(map(helper.make_attribute, ["broadcast", "axis"] * (opset < 7), [1, axis]))
+            if opset < 7:
+                added[-1].attribute.extend([helper.make_attribute("broadcast", 1), helper.make_attribute("axis", axis)])
     keep_only(graph.input, inputs - (source.weights.keys() - weights.keys()))
     del graph.node[:]
     graph.node.extend([*added, *source.skeleton.graph.node])
@@ -46,7 +48,7 @@ def with_int8_weights(source: Source) -> Source:
 
 
 def _channel_axis(wiring: Wiring, name: str, shape: tuple[int, ...]) -> int:
-    """Any axis gives right results. That of the outputs gives the closest."""
+    """The axis along which a weight gets its scales. Any gives right results, and that of the outputs the closest."""
     node, position = wiring.uses[name][0]
     flipped = any(each.name == "transB" and each.i for each in node.attribute)
     if position == 1 and node.op_type in ("MatMul", "Gemm", "Attention") and not flipped:

@@ -15,8 +15,8 @@ from splice.system.wording import listed, node_text, suggestion
 from splice.training.roles import find_weights
 from splice.training.wiring import Wiring
 
-_MEASURES = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
-# Their results are floats, or may be of a type that inference did not find, and stay put when an input moves a little.
+_MEASURES = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}  # They read only a shape.
+# Step functions: their results stay put when an input moves a little, yet are floats or may be of an unknown type.
 _STEPS = _MEASURES | {
     *("ArgMax", "ArgMin", "Bernoulli", "Ceil", "ConstantOfShape", "Equal", "Floor", "Greater", "GreaterOrEqual"),
     *("Hardmax", "IsInf", "IsNaN", "Less", "LessOrEqual", "NonMaxSuppression", "NonZero", "QuantizeLinear", "Round"),
@@ -28,18 +28,22 @@ _FIRST_INPUT_ONLY = {"CastLike", "Dropout", "Resize", "Upsample"}
 def choose(
     source: Source, patterns: Sequence[str] | None, outputs: Sequence[str], warn: Callable[[str], None]
 ) -> list[str]:
-    """A weight that the loss does not depend on at all is left out, unless nothing else matches its pattern."""
+    """The weights to train: those that match a pattern.
+
+    A weight that the loss does not depend on at all is left out, unless nothing else matches its pattern.
+    """
     weights, relevant = find_weights(source), Wiring(source.skeleton.graph).before(outputs)
     if not weights:
         raise InvalidArgument("The model has no float weights to train. If it is quantised, train the float original.")
     matched: set[str] = set()
     for pattern in ["*"] if patterns is None else patterns:
         names = [name for name in weights if name == pattern or fnmatchcase(name, pattern)]
-        if others := [name for name in source.weights if not names and fnmatchcase(name, pattern)]:
-            raise InvalidArgument(
-                f"{pattern!r} matches only {listed(others, 4)}. Constants that are not float weights are never trained."
-            )
         if not names:
+            if others := [name for name in source.weights if fnmatchcase(name, pattern)]:
+                raise InvalidArgument(
+                    f"{pattern!r} matches only {listed(others, 4)}. "
+                    f"Constants that are not float weights are never trained."
+                )
             raise InvalidArgument(
                 f"{pattern!r} matches no weight.{suggestion(pattern, weights)} The last are {listed(weights[-6:])}."
             )
@@ -68,10 +72,13 @@ def normalising_nodes(source: Source, trained: Sequence[str], outputs: Sequence[
 
 
 def check_reach(graph: Subgraph, trained: Sequence[str], not_on_torch: Mapping[ir.Node, str]) -> None:
-    """A step function on one path is right, since its gradient is 0. A node that torch cannot run never is."""
+    """Raise if no gradient can reach one of the trained weights, and name the node that is in the way.
+
+    A step function on only some paths is right, since its gradient is 0. A node that torch cannot run never is.
+    """
     live = {value for value in graph.outputs if _is_float(value)}  # A gradient arrives at these.
     blockers: dict[ir.Value, ir.Node | None] = {value: value.producer() for value in graph.outputs}
-    foreign: dict[ir.Value, ir.Node] = {}
+    foreign: dict[ir.Value, ir.Node] = {}  # For a value whose gradient would pass a node not on torch, that node.
     for node in reversed(graph.nodes):
         arrives = not live.isdisjoint(node.outputs) and node.op_type not in _STEPS
         outer = next((blockers[value] for value in node.outputs if value in blockers and value not in live), None)
@@ -86,7 +93,8 @@ def check_reach(graph: Subgraph, trained: Sequence[str], not_on_torch: Mapping[i
                 blockers[value] = node if stops_here or outer is None else outer
     inputs = {value.name: value for value in graph.inputs}
     for name in trained:
-        if (weight := inputs.get(name)) in foreign:
+        weight = inputs.get(name)
+        if weight in foreign:
             node = foreign[weight]
             raise UnsupportedOperator(
                 f"No gradient can reach {name!r} through {node_text(node)}, which torch does not run: "
@@ -101,5 +109,5 @@ def check_reach(graph: Subgraph, trained: Sequence[str], not_on_torch: Mapping[i
 
 
 def _is_float(value: ir.Value) -> bool:
-    """Or may be."""
+    """Whether the value holds floats, or may because its type is not known."""
     return not value.dtype or value.dtype.is_floating_point()

@@ -36,10 +36,12 @@ _MASKING = 1e4  # Masks add this much or more, and no trained weight comes near 
 
 
 def is_statistic(node: onnx.NodeProto, position: int) -> bool:
+    """Whether that input of the node is a running mean or variance."""
     return node.op_type == "BatchNormalization" and position > 2
 
 
 def find_weights(source: Source) -> list[str]:
+    """The names of the constants that training may change."""
     wiring = Wiring(source.skeleton.graph)
     floats = {name: array for name, array in source.weights.items() if array.dtype.name in FLOATS and array.size}
     uses = {name: wiring.real_uses(name) for name in floats}
@@ -51,6 +53,7 @@ def find_weights(source: Source) -> list[str]:
     learned = wiring.after([*in_layers, *layers], lambda node, _: node.op_type not in ("Shape", "Size"))
 
     def is_parameter(name: str, array: NDArray[Any], node: onnx.NodeProto, position: int) -> bool:
+        """Whether this use of the constant is one that a learned parameter would have."""
         if position < 0:
             return array.size > 1  # It is offered, so that training refuses it and does not skip it silently.
         if position in _PARAMETERS.get(node.op_type, ()):
@@ -83,12 +86,12 @@ def find_weights(source: Source) -> list[str]:
 
 
 def _fills_a_gap(array: NDArray[Any], uses: list[Use]) -> bool:
-    """Ones or zeros that an exporter made up, because a normalisation's operator needs a scale and a bias."""
+    """Whether it is ones or zeros that an exporter made up, since a normalisation needs a scale and a bias."""
     return all(node.op_type.endswith("Normalization") for node, _ in uses) and set(np.unique(array)) in ({0}, {1})
 
 
 def _is_pattern(array: NDArray[Any]) -> bool:
-    """A mask, or a table of sines and cosines. A sample of a large table tells as much as the whole."""
+    """Whether it is a mask, or a table of sines and cosines. A sample of a large table tells as much as the whole."""
     with reading(array):
         rows = np.atleast_2d(array.squeeze())
         sample = rows[:: max(len(rows) // 64, 1)].astype(np.float64)
@@ -102,11 +105,11 @@ def _is_pattern(array: NDArray[Any]) -> bool:
 
 
 def _starts_at_angle_zero(table: NDArray[Any]) -> bool:
-    """Rotary tables: the first row is all cos 0 or sin 0, and the next starts with cos 1 or sin 1."""
+    """Whether it is a rotary table: the first row is all cos 0 or sin 0, and the next starts with cos 1 or sin 1."""
     return any((table[0] == f(0)).all() and abs(table[1, 0] - f(1)) < 1e-3 for f in (np.cos, np.sin))
 
 
 def _makes_angles(wiring: Wiring, name: str) -> bool:
-    """Frequencies: a vector that multiplies positions on the way to both a sine and a cosine."""
+    """Whether it holds frequencies: a vector that multiplies positions on the way to both a sine and a cosine."""
     angles = wiring.after([name], lambda node, _: node.op_type in ("Concat", "Einsum", "MatMul", "Mul", *MOVES))
     return {"Sin", "Cos"} <= {node.op_type for each in angles for node, _ in wiring.uses.get(each, ())}

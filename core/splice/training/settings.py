@@ -12,6 +12,8 @@ from splice.errors import InvalidArgument
 
 @dataclass
 class Settings:
+    """A training session's options and counters."""
+
     loss: str | None
     """A built-in loss or a tensor's name. None for a callable."""
     outputs: list[str]
@@ -27,7 +29,7 @@ class Settings:
     is_train: bool = True
     steps: int = 0
     draws: int = 0
-    """Passes so far. With the seed, it fixes the next one's random numbers."""
+    """The number of passes so far. With the seed, it fixes the next one's random numbers."""
     virtual_batch: int = 1
     virtual_learning_rate: float | None = None
     virtual_momentum: float | None = None
@@ -38,18 +40,17 @@ class Settings:
     """What `splice train` needs to resume."""
 
 
-def amount(name: str, value: Any, most: float = math.inf) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not (0 <= float(value) <= most and math.isfinite(value))
-    ):
-        bounds = "that is not negative" if most == math.inf else f"from 0 to {most:g}"
+def amount(name: str, value: Any, maximum: float = math.inf) -> float:
+    """An argument as a float, which must be finite and from 0 to `maximum`."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and 0 <= float(value) <= maximum and math.isfinite(value)):
+        bounds = "that is not negative" if maximum == math.inf else f"from 0 to {maximum:g}"
         raise InvalidArgument(f"{name} must be a number {bounds}, but is {value!r}.")
     return float(value)
 
 
 def whole(name: str, value: Any) -> int:
+    """An argument as an int, which it must be."""
     if not isinstance(value, Integral):
         raise InvalidArgument(f"{name} must be a whole number, but is {value!r}.")
     return int(value)

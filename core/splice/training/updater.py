@@ -15,6 +15,8 @@ GATHERED = "gathered"
 
 
 class Updater:
+    """Changes the weights in place. `steps` and `terms` count what the current virtual batch has gathered."""
+
     def __init__(self, weights: Mapping[str, Tensor], kind: str, momentum: float, weight_decay: float) -> None:
         self._weights = weights
         settings = {"weight_decay": weight_decay} | ({"momentum": momentum} if kind == "sgd" else {})
@@ -27,6 +29,7 @@ class Updater:
         self.steps, self.terms = 0, 0
 
     def gradients(self, loss: Tensor) -> list[Tensor]:
+        """The loss's gradient for each weight. Raises NotFinite if one holds an infinity or a NaN."""
         found = torch.autograd.grad(loss, list(self._weights.values()), materialize_grads=True)
         # An infinity or NaN survives a sum. Only if that is not finite is a closer look needed.
         if not torch.stack([each.sum().float() for each in found]).isfinite().all():
@@ -39,7 +42,7 @@ class Updater:
         return [each.contiguous() for each in found]  # The fused optimisers take them to lie like their weights.
 
     def add(self, gradients: Sequence[Tensor], terms: int, every: int, learning_rate: float) -> None:
-        """`gradients` are of a mean over `terms`. The weights change on one call in `every`."""
+        """Take the gradients of a mean over `terms`. The weights change on one call in `every`."""
         if every > 1:
             self._sums = self._sums or [torch.zeros_like(each) for each in gradients]
             for total, gradient in zip(self._sums, gradients, strict=True):
@@ -56,17 +59,19 @@ class Updater:
         self._optimizer.zero_grad()
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        """By weight: the optimiser's tensors, and the gradient gathered so far."""
+        """For each weight, the optimiser's tensors and the gradient gathered so far."""
         found = {name: dict(self._optimizer.state.get(weight, {})) for name, weight in self._weights.items()}
         for name, total in zip(self._weights, self._sums, strict=False):
             found[name][GATHERED] = total
         return found
 
     def restore(self, state: Mapping[str, Mapping[str, Tensor]], steps: int, terms: int) -> None:
+        """Take over what `state` gave. Raises ValueError if a tensor does not fit its weight."""
         for name, weight in self._weights.items():
             tensors = {key: each.to(weight.device) for key, each in state[name].items()}
             for key, each in tensors.items():  # Native code would read past a tensor that is too small.
-                if (each.shape, each.dtype) != (((), torch.float32) if key == "step" else (weight.shape, weight.dtype)):
+                wanted = ((), torch.float32) if key == "step" else (weight.shape, weight.dtype)
+                if (each.shape, each.dtype) != wanted:
                     raise ValueError(f"its {key} does not fit {name!r}")
             if steps:
                 self._sums.append(tensors.pop(GATHERED))

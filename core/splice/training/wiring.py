@@ -1,4 +1,4 @@
-"""Who makes and who reads each tensor of a model's main graph."""
+"""Who produces and who reads each tensor of a model's main graph."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ MOVES = {
 
 
 class Wiring:
+    """The edges of a graph, by tensor name: the node that produces each tensor, and its uses."""
+
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.nodes = list(graph.node)
         self.makers = {name: node for node in self.nodes for name in node.output if name}
@@ -53,15 +55,17 @@ class Wiring:
         return _closure(names, sources)
 
     def real_uses(self, name: str) -> list[Use]:
-        """Those of the tensor or of a rearrangement of it."""
+        """The uses of the tensor or of a rearrangement of it, apart from the rearranging itself."""
         return [use for each in self.after([name], is_move) for use in self.uses.get(each, ()) if not is_move(*use)]
 
 
 def is_move(node: onnx.NodeProto, position: int) -> bool:
+    """Whether the node only rearranges or converts that input."""
     return position == 0 and node.op_type in MOVES
 
 
 def inputs_of(node: onnx.NodeProto) -> Iterator[tuple[int, str]]:
+    """The position and name of each tensor that the node reads. What its bodies read has the position -1."""
     yield from ((i, name) for i, name in enumerate(node.input) if name)
     for body in (graph for each in node.attribute if each.HasField("g") for graph in graphs_of(each.g)):
         yield from ((-1, name) for inner in body.node for name in inner.input if name)
@@ -69,9 +73,11 @@ def inputs_of(node: onnx.NodeProto) -> Iterator[tuple[int, str]]:
 
 
 def _closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+    """The names that `start` leads to, itself included."""
     found, stack = set[str](), list(start)
     while stack:
-        if (name := stack.pop()) and name not in found:
+        name = stack.pop()
+        if name and name not in found:
             found.add(name)
             stack += neighbours(name)
     return found
