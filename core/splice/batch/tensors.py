@@ -127,7 +127,7 @@ class Reader:
             made = values.astype(self._dtype)
             lost = np.isfinite(values) & ~np.isfinite(made) if "float" in self._dtype.name else made != values
         if (at := _first(lost)) is not None:
-            row = np.searchsorted(bounds, at, "right") - 1
+            row = int(np.searchsorted(bounds, at, "right")) - 1
             raise BadRow(row, f"{self._name!r} holds {values[at]}, which does not fit {self._dtype}")
         return made
 
