@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from splice_fused import primitives as p
 from splice_fused.generate import index
-from splice_fused.layout.maps import emit_copy, named
+from splice_fused.layout.arguments import named
+from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, concat_parts, with_dense_rows
 from splice_fused.layout.views import Buffer, View, dense
@@ -23,8 +24,8 @@ def emit_reshape(stage: Stage, op: p.Reshape) -> None:
 
 def _keeping_innermost(source: View, shape: Shape) -> list[int]:
     """An order for the copy. If the innermost axis survives the reshape, as an image's channels do, it stays so."""
-    order = list(range(len(shape)))
-    last = next(axis for axis in reversed(source.order()) if same(source.strides[axis], 1) or axis == source.order()[0])
+    order, in_memory = list(range(len(shape))), source.order()
+    last = next((axis for axis in reversed(in_memory) if same(source.strides[axis], 1)), in_memory[0])
     for axis, size in enumerate(shape):
         if same(size, source.shape[last]) and same(product(shape[:axis]), product(source.shape[:last])):
             moved = [*order[:axis], *order[axis + 1 :], axis]
@@ -111,8 +112,10 @@ def _flat(view: View) -> View | None:
 
 
 def dense_input(stage: Stage, tensor: p.Tensor) -> View:
+    """The tensor as one dense vector, copied if need be."""
     return stage.arranged(stage.view(tensor), _flat)
 
 
 def dense_output(stage: Stage, op: p.Primitive) -> View:
+    """Place the primitive's output, and return it as one dense vector."""
     return stage.place(op, range(len(op.output.shape)), _flat)
