@@ -47,7 +47,7 @@ class TorchProvider:
             return CpuKernel(program, fed, ctx.threads)
         return DeviceKernel(program, fed, on_host, ctx.threads, self._graphs, self._tf32)
 
-    def _for_training(self, watched: Collection[str], normalising: Collection[str]) -> splice.Provider:
+    def for_training(self, watched: Collection[str], normalising: Collection[str]) -> splice.Provider:
         """For `splice.training`, which reaches providers by name like the rest of the core."""
         from splice_torch.training import TrainingProvider
 

@@ -14,7 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor
 import splice
 from fuzz import contrib, graphs
 from splice.errors import PluginError, ProviderError, SpliceError
-from splice.prepare.fold import RANDOM
+from splice.operators.random import RANDOM
 from splice.testing.case import GRAPHS, Case
 from splice.testing.standard import standard_cases
 

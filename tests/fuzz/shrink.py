@@ -6,7 +6,7 @@ import onnx
 from onnx import helper
 
 from splice.errors import SpliceError
-from splice.model.load import graphs_of
+from splice.model.source import graphs_of
 from splice.testing.reference import reference_session
 
 

@@ -11,7 +11,7 @@ from fuzz.files import mutated_bytes, pick
 from splice.cli.inputs import read_feeds
 from splice.errors import SpliceError
 from splice.plugins.config import load_config
-from splice.runtime.feeds import Port
+from splice.runtime.ports import Port
 
 PLUGINS = (
     b'version = 1\norder = ["fused"]\n[[provider]]\nname = "fused"\nenabled = true\noptions = { target = "avx2" }\n'

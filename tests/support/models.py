@@ -107,7 +107,7 @@ def placement(opened):
 
 def programs(opened):
     """The fused programs of the session's first partition, newest first."""
-    made = opened._engine._plan.steps[0].kernel._programs
+    made = opened._opened.engine.plan.kernels[0]._programs
     return made[True] + made[False]
 
 

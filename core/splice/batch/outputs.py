@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from splice.batch.inputs import File
 from splice.errors import InvalidArgument
-from splice.model.load import Source
+from splice.model.source import Source
 from splice.runtime.mapped import reading
 from splice.system.files import atomic_write
 

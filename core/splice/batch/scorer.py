@@ -43,7 +43,7 @@ class Scorer:
 
     def __init__(self, session: InferenceSession, recipe: Recipe) -> None:
         self._session, self._recipe = session, recipe
-        self._ports = session._open().inputs
+        self._ports = session._open().engine.inputs
 
     def score(self, part: Part, advance: Callable[[int], object] = int) -> Iterator[pa.Table]:
         """The part's results, as one table for each row group. `advance` is told the rows of each batch that is done.

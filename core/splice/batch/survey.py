@@ -14,7 +14,7 @@ from splice.batch.inputs import Cut, File, Part, read_parts
 from splice.batch.scorer import Recipe, Scorer, naming_rows
 from splice.batch.tensors import Reader, column_type
 from splice.errors import InvalidArgument
-from splice.runtime.feeds import Port, no_such_input
+from splice.runtime.ports import Port, no_such_input
 from splice.session import InferenceSession
 from splice.system.wording import listed, shape_text, suggestion
 
@@ -28,7 +28,7 @@ def survey(
     session: InferenceSession, files: Sequence[File], named: Mapping[str, str], keep: Sequence[str], batch_size: int
 ) -> tuple[Recipe, Cut]:
     """Check the files against the model, and try a few rows, to learn how to score and how to cut them."""
-    inputs, outputs = session._open().inputs, session._open().outputs
+    inputs, outputs = session._open().engine.inputs, session._open().engine.outputs
     if not inputs:
         raise InvalidArgument("The model has no inputs, so it cannot score rows.")
     if unknown := [name for name in named if name not in inputs]:
@@ -108,8 +108,8 @@ def _try_out(
             if recipe.batch_size > 1:
                 raise InvalidArgument(f"The model takes one row at a time. Use --batch-size 1. {error}") from None
     axes, kinds = list[int | None](), []
-    firsts = {1, *(port.shape[0] for port in session._open().inputs.values() if port.shape and port.shape[0])}
-    for i, (port, output) in enumerate(zip(session._open().outputs, one, strict=True)):
+    firsts = {1, *(port.shape[0] for port in session._open().engine.inputs.values() if port.shape and port.shape[0])}
+    for i, (port, output) in enumerate(zip(session._open().engine.outputs, one, strict=True)):
         if not isinstance(output, np.ndarray):
             axes.append(0)
             kinds.append(_type(port, None, 0))

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument
-from splice.runtime.feeds import Port
+from splice.runtime.ports import Port
 from splice.system.wording import shape_text
 
 Rows = NDArray[np.int64]

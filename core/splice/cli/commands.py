@@ -19,7 +19,7 @@ from splice.system.wording import shape_text
 
 
 def _feeds(arguments: Namespace, session: InferenceSession) -> dict[str, Any]:
-    ports = session._open().inputs
+    ports = session._open().engine.inputs
     if arguments.input and arguments.dim:
         raise InvalidArgument("--dim shapes made-up feeds, and --input gives real ones. Use one of them.")
     return inputs.read_feeds(arguments.input, ports) if arguments.input else sample_feeds(ports, arguments.dim)
@@ -27,7 +27,7 @@ def _feeds(arguments: Namespace, session: InferenceSession) -> dict[str, Any]:
 
 def run(arguments: Namespace) -> None:
     with InferenceSession(arguments.model, providers=arguments.provider) as session:
-        values = session.run(None, inputs.read_feeds(arguments.input, session._open().inputs))
+        values = session.run(None, inputs.read_feeds(arguments.input, session._open().engine.inputs))
         results = {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
     if arguments.output:
         outputs.save(results, arguments.output)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from splice.cli.text import Table, read_table
 from splice.errors import InvalidArgument, NoSuchFile
-from splice.runtime.feeds import Port, no_such_input
+from splice.runtime.ports import Port, no_such_input
 from splice.system.wording import listed
 
 Content = NDArray[Any] | Table

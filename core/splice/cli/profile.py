@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from splice.contract import Timing
-from splice.runtime.timing import Record, Stopwatch, supervised
+from splice.runtime.supervision import supervised
+from splice.runtime.timing import Record, Stopwatch
 from splice.session import InferenceSession
 from splice.system.files import atomic_write
 from splice.system.wording import listed

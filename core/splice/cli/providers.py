@@ -8,8 +8,8 @@ import tomllib
 from typing import Any
 
 from splice.errors import SpliceError
-from splice.plugins.lineup import resolve, start
 from splice.plugins.registry import Listing, Registry
+from splice.plugins.start import resolve, start
 
 
 def provider_argument(text: str) -> tuple[str, dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from splice.errors import InvalidArgument
-from splice.runtime.feeds import Port
+from splice.runtime.ports import Port
 from splice.system.wording import listed, suggestion
 
 OPEN_SIZE = 32

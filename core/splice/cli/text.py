@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument
-from splice.runtime.feeds import Port
+from splice.runtime.ports import Port
 from splice.system.wording import shape_text
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|nan|inf|infinity)|true|false", re.IGNORECASE | re.ASCII)

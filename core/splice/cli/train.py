@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from splice.errors import InvalidArgument, NoSuchFile
 from splice.options import SessionOptions
-from splice.runtime.feeds import Port
+from splice.runtime.ports import Port
 from splice.system.wording import listed, suggestion
 from splice.training import TrainingSession
 from splice.training.losses import LOSSES

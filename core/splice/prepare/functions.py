@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 
 from splice.errors import InvalidModel
-from splice.model.load import Source, graphs_of
 from splice.model.names import node_names
+from splice.model.source import Source, graphs_of
 from splice.operators.schemas import find_schema
 from splice.system.wording import node_text
 

@@ -8,7 +8,6 @@ from typing import Any
 from splice.model.load import ModelArgument
 from splice.options import GraphOptimizationLevel, SessionOptions
 from splice.plugins.config import built_in
-from splice.plugins.registry import FALLBACK
 from splice.session import InferenceSession
 
 
@@ -18,7 +17,7 @@ def reference_session(model: ModelArgument) -> InferenceSession:
         log_severity_level=4,
         plugins_file=built_in().path,
     )
-    return InferenceSession(model, options, [FALLBACK])
+    return InferenceSession(model, options, [built_in().fallback])
 
 
 def reference(model: bytes, runs: Sequence[Mapping[str, Any]]) -> list[list[Any]]:

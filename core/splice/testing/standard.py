@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import onnx
 
-from splice.prepare.fold import RANDOM
+from splice.operators.random import RANDOM
 from splice.testing.case import Case, operator_of, plain
 from splice.testing.judge import Tolerance
 

@@ -15,7 +15,7 @@ from splice.contract import HOST, ProviderSpec
 from splice.errors import SpliceError, UnsupportedOperator
 from splice.options import SessionOptions
 from splice.plugins.config import built_in
-from splice.plugins.lineup import start
+from splice.plugins.start import start
 from splice.session import InferenceSession
 from splice.testing.case import Case
 from splice.testing.judge import Difference, Tolerance, difference

@@ -13,7 +13,8 @@ from onnx_ir import Node
 
 from splice.contract import HOST, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
 from splice.errors import SpliceError
-from splice.plugins.lineup import Member, start
+from splice.plugins.start import start
+from splice.runtime.members import Member
 from splice.testing.judge import Tolerance, difference
 
 _SAME = Tolerance(slack=0)

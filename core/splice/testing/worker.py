@@ -15,8 +15,8 @@ from typing import Any
 from splice.contract import ProviderSpec
 from splice.errors import PluginError, SpliceError
 from splice.plugins.config import load_config
-from splice.plugins.lineup import resolve, start
 from splice.plugins.registry import Registry
+from splice.plugins.start import resolve, start
 from splice.testing.trial import Verdict
 
 START_SECONDS = 120  # Importing and starting a provider may take this long, however short the timeout.

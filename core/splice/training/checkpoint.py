@@ -14,7 +14,7 @@ import onnx
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidCheckpoint, NoSuchFile
-from splice.model.load import Source
+from splice.model.source import Source
 from splice.runtime.mapped import reading
 from splice.system.files import atomic_write
 from splice.training.settings import Settings

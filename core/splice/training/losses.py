@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from splice.errors import InvalidArgument
-from splice.model.load import Source
-from splice.runtime.feeds import declared_port
+from splice.model.ports import declared_port
+from splice.model.source import Source
 from splice.system.wording import listed, shape_text, suggestion
-from splice.training.graph import wide
+from splice.training.precision import wide
 
 IGNORED = -100
 Loss = Callable[[Tensor, Tensor, int | None], tuple[Tensor, int]]

@@ -90,5 +90,5 @@ def _untie(model: onnx.ModelProto, weights: dict[str, NDArray[Any]]) -> None:
             continue
         if any(is_statistic(*use) for use in uses) or (name in trained and np.all(array == array.flat[0])):
             for node, position in uses[1:]:
-                node.input[position] = own = unused_name(name, weights, wiring.makers, kept)
+                node.input[position] = own = unused_name(name, weights, wiring.producers, kept)
                 weights[own] = array

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from splice.model.load import Source
+from splice.model.source import Source
 from splice.runtime.mapped import private
 from splice.training.normalise import keep_only, unused_name
 from splice.training.roles import find_weights
@@ -30,7 +30,7 @@ def with_int8_weights(source: Source) -> Source:
         largest = np.abs(array).max(tuple(i for i in range(array.ndim) if i != axis), keepdims=True)
         scale = (largest / 127).astype(dtype)
         scale[scale == 0] = 1
-        levels, step, floats = (unused_name(f"{name}_{part}", weights, wiring.makers, inputs) for part in "qsf")
+        levels, step, floats = (unused_name(f"{name}_{part}", weights, wiring.producers, inputs) for part in "qsf")
         weights[levels] = np.rint(array / scale.astype(np.float32)).clip(-127, 127).astype(np.int8)
         if opset >= 13 and dtype == np.float32:
             weights[step] = scale.reshape(-1)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from splice.contract import Subgraph
 from splice.errors import InvalidArgument, UnsupportedOperator
-from splice.model.load import Source
+from splice.model.source import Source
 from splice.system.wording import listed, node_text, suggestion
 from splice.training.roles import find_weights
 from splice.training.wiring import Wiring

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from splice.model.load import Source
+from splice.model.source import Source
 from splice.runtime.mapped import reading
 from splice.training.wiring import MOVES, Use, Wiring
 
@@ -68,7 +68,7 @@ def find_weights(source: Source) -> list[str]:
         return bool(others) and (node.op_type != "Mul" or array.size in array.shape)
 
     def has_one_output(name: str) -> bool:
-        node = wiring.makers.get(name)
+        node = wiring.producers.get(name)
         if node is None or node.op_type not in _PRODUCTS or node.input[1] not in floats:
             return False
         return floats[node.input[1]].shape[-1 if node.op_type == "MatMul" else 0] == 1

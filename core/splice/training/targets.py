@@ -33,14 +33,14 @@ def add_target(source: Source, output: str, undone: str | None) -> Target:
     graph = source.skeleton.graph
     wiring = Wiring(graph)
     moves: list[onnx.NodeProto] = []
-    node = wiring.makers.get(output)
+    node = wiring.producers.get(output)
     while node and is_move(node, 0) and len(node.output) == 1 and node not in moves:
         moves.append(node)
-        node = wiring.makers.get(node.input[0])
+        node = wiring.producers.get(node.input[0])
     replacements = _ON_LOGITS[undone] if undone else {}
     if not node or node.domain or node.op_type not in replacements:
         return Target(output)
-    taken = {*wiring.makers, *source.weights, *(info.name for info in graph.input)}
+    taken = {*wiring.producers, *source.weights, *(info.name for info in graph.input)}
     taken.update(each.name for each in graph.node)
     name = node.input[0]
     for original in (node, *reversed(moves)):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx
 
-from splice.model.load import graphs_of
+from splice.model.source import graphs_of
 
 Use = tuple[onnx.NodeProto, int]
 """A node, and the position of an input; -1 if one of its bodies captures the tensor."""
@@ -33,7 +33,7 @@ class Wiring:
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.nodes = list(graph.node)
-        self.makers = {name: node for node in self.nodes for name in node.output if name}
+        self.producers = {name: node for node in self.nodes for name in node.output if name}
         self.uses: dict[str, list[Use]] = defaultdict(list)
         for node in self.nodes:
             for position, name in inputs_of(node):
@@ -49,7 +49,7 @@ class Wiring:
         """These tensors, and all that they are computed from."""
 
         def sources(name: str) -> Iterable[str]:
-            node = self.makers.get(name)
+            node = self.producers.get(name)
             return [x for i, x in inputs_of(node) if through(node, i)] if node else ()
 
         return _closure(names, sources)

@@ -25,7 +25,7 @@ def test_many_threads_share_a_session(arena):
     want = [alone(MODEL, "fused", intra_op_num_threads=1).run(None, feed)[0] for feed in feeds]
     with ThreadPoolExecutor(6) as threads:
         assert all(threads.map(lambda i: np.array_equal(opened.run(None, feeds[i % 4])[0], want[i % 4]), range(600)))
-    assert bool(opened._engine.parts.members[0].provider._started[1]._idle) == arena
+    assert bool(opened._opened.lineup.members[0].provider._started[1]._idle) == arena
 
 
 def test_the_thread_count_includes_the_caller_and_close_ends_the_workers():
@@ -44,7 +44,7 @@ def test_dropping_a_session_ends_its_workers():
 def test_idle_workers_go_to_sleep():
     opened = alone(MODEL, "fused", intra_op_num_threads=3)
     opened.run(None, {"x": normal(64, 256)})
-    crew = opened._engine.parts.members[0].provider._started[1]._pool._crew
+    crew = opened._opened.lineup.members[0].provider._started[1]._pool._crew
     deadline = time.monotonic() + 30
     while not all(worker.asleep for worker in crew._workers):
         assert time.monotonic() < deadline

@@ -49,7 +49,7 @@ def test_weights_are_packed_once_for_all_programs_even_if_transposed_and_the_dep
         assert_close(opened.run(None, {"x": x}), [x @ w.T])
     first = programs(opened)[-1]
     assert len(first.nodes) == 1
-    opened._engine._plan.steps[0].kernel._compile([(5, 30)], [None], winograd=True)
+    opened._opened.engine.plan.kernels[0]._compile([(5, 30)], [None], winograd=True)
     assert list(programs(opened)[0].constants) == list(first.constants)
 
 

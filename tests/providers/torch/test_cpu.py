@@ -20,7 +20,7 @@ def on_torch(data, **settings):
 
 
 def program(opened):
-    return opened._engine._plan.steps[0].kernel._program
+    return opened._opened.engine.plan.kernels[0]._program
 
 
 def test_torch_is_imported_only_when_asked_for_and_its_absence_is_explained():

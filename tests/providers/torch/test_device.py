@@ -65,7 +65,7 @@ def test_no_standard_case_meets_a_stray_host_tensor_or_waits_for_the_device():
             opened = alone(case.model.SerializeToString(), on("meta"), log_severity_level=4)
         except errors.UnsupportedOperator:
             continue
-        kernels = [step.kernel for step in opened._engine._plan.steps if hasattr(step, "kernel")]
+        kernels = opened._opened.engine.plan.kernels
         if not kernels or not all(each._program.repeatable for each in kernels) or case.name in REFUSED_IN_THE_RUN:
             continue
         inputs, outputs = (map(to_array, side) for side in case.data_sets[0])
@@ -135,7 +135,7 @@ def test_a_weight_is_uploaded_once_for_all_partitions_and_plans():
     )
     opened.run(["a"], feeds)
     assert [name for name, _ in placement(opened)] == ["torch", "numpy", "torch"]
-    assert len(opened._engine.parts.members[0].provider._weights) == 1
+    assert len(opened._opened.lineup.members[0].provider._weights) == 1
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_cheap_nodes_after_an_unsupported_one_return_to_the_device_only_if_they_
 def test_a_result_on_the_device_shares_no_memory_with_a_feed():
     feeds = {"x": normal(2, 3)}
     opened = alone(graph("y = Flatten<axis = 0>(x)", feeds), on("cpu:1"))
-    fed = splice.OrtValue.ortvalue_from_numpy(feeds["x"], opened._engine.parts.members[0].device)
+    fed = splice.OrtValue.ortvalue_from_numpy(feeds["x"], opened._opened.lineup.members[0].device)
     binding = opened.io_binding()
     binding.bind_ortvalue_input("x", fed)
     binding.bind_output("y", "cpu:1")
