@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import splice
 from splice.batch import score
 from splice.batch.outputs import Folder
 from splice.cli import main
@@ -138,8 +139,27 @@ def test_longer_rows_make_shorter_parts(monkeypatch):
     assert max(pq.read_table(each).nbytes for each in parts()) < 20_000
 
 
-def test_an_unfinished_folder_of_version_1_is_completed():
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_unfinished_folder_of_each_version_is_completed(version):
     shutil.copytree(Path(__file__).parent / "version1", "old")
+    shutil.copytree(Path(__file__).parent / f"version{version}", "old", dirs_exist_ok=True)  # The files that differ.
     summary = score("old/m.onnx", "old/in", "old/out", keep=["id"])
     assert (summary.rows, summary.skipped) == (3, 3)
     assert_scored("old/out", 6)
+
+
+def test_a_folder_is_refused_if_only_weights_outside_the_models_file_differ():
+    shutil.copytree(Path(__file__).parent / "version1/in", "rows")
+    model = onnx.load(Path(__file__).parent / "version1/m.onnx")
+    weight = model.graph.initializer[0]
+    options = splice.SessionOptions()
+    options.add_initializer(weight.name, onnx.numpy_helper.to_array(weight) + 1)
+    onnx.save(model, "inside.onnx")
+    onnx.save(model, "outside.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    score("inside.onnx", "rows", "first")
+    with pytest.raises(InvalidArgument, match="another model"):
+        score("inside.onnx", "rows", "first", sess_options=options)
+    score("outside.onnx", "rows", "second")
+    Path("weights").write_bytes(bytes(Path("weights").stat().st_size))
+    with pytest.raises(InvalidArgument, match="another model"):
+        score("outside.onnx", "rows", "second")

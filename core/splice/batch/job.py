@@ -16,7 +16,8 @@ from typing import Any
 from tqdm import tqdm
 
 from splice.batch.inputs import Cut, File, Part, find_files, read_parts
-from splice.batch.outputs import Folder, identity
+from splice.batch.manifest import Job
+from splice.batch.outputs import Folder
 from splice.batch.scorer import Recipe, Scorer, write_tables
 from splice.batch.survey import needed_columns, survey
 from splice.errors import InvalidArgument
@@ -84,7 +85,7 @@ def score(
         start, source, folder = time.perf_counter(), session._open().source, Folder(Path(output))
         recipe, cut = survey(session, files, columns or {}, keep, int(batch_size))
         given = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
-        stack.enter_context(folder.claimed(identity(given, source, files, recipe.columns, recipe.schema)))
+        stack.enter_context(folder.claimed(Job(given, source, files, recipe.columns, recipe.schema)))
         total = sum(file.rows for file in files)
         spans = _spans(files, folder.missing(total))
         left = sum(end - begin for _, begin, end in spans)

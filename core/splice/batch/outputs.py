@@ -7,69 +7,26 @@ import json
 import os
 import re
 import sys
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from splice.batch.inputs import File
+from splice.batch.manifest import FORMAT, READABLE_VERSIONS, Job
 from splice.errors import InvalidArgument
-from splice.model.source import Source
-from splice.runtime.mapped import reading
 from splice.system.files import atomic_write
 
-FORMAT, VERSION = "splice-batch", 1
 MANIFEST, DONE = "_splice.json", "_SUCCESS"
 _PART = re.compile(r"part-(\d{12})-(\d{12})\.parquet")
 _UNFINISHED = re.compile(r"\.(part-.*|_splice\.json|_SUCCESS)\.[0-9a-f]{8}\.part")
-_CHUNK = 4 << 20
 _DIFFERENCES = {
     "model": "for another model",
     "input": "for another input, or the input has changed",
     "columns": "with another --column",
     "schema": "with another --keep, or other output types",
 }
-
-
-def identity(
-    model: Path | bytes, source: Source, files: Sequence[File], columns: Mapping[str, str], schema: pa.Schema
-) -> dict[str, Any]:
-    """By content, so that files may be moved. The checksums guard against mistakes, not forgery."""
-    weights = 0
-    for _, array in sorted(source.weights.items()):
-        flat = np.frombuffer(repr(array.tolist()).encode(), np.uint8) if array.dtype.kind == "O" else array.ravel()
-        for start in range(0, flat.size, _CHUNK):
-            with reading(piece := flat[start : start + _CHUNK]):
-                weights = zlib.crc32(piece.view(np.uint8).data, weights)
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "model": {"file": zlib.crc32(model) if isinstance(model, bytes) else _checksum(model), "weights": weights},
-        "input": [{"name": file.name, "rows": file.rows, "crc32": _checksum(file.path)} for file in files],
-        "columns": dict(columns),
-        "schema": [[field.name, _type_name(field.type)] for field in schema],
-    }
-
-
-def _checksum(path: Path) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            total = zlib.crc32(chunk, total)
-    return total
-
-
-def _type_name(kind: pa.DataType) -> str:
-    """The type as the manifest spells it: without the names of inner fields, which vary with pyarrow's release."""
-    kind = getattr(kind, "storage_type", kind)
-    if not kind.num_fields:
-        return str(kind)
-    inner = ", ".join(_type_name(kind.field(i).type) for i in range(kind.num_fields))
-    return f"[{inner}]"
 
 
 class Folder:
@@ -79,8 +36,8 @@ class Folder:
         self._path = path
 
     @contextlib.contextmanager
-    def claimed(self, manifest: Mapping[str, Any]) -> Iterator[None]:
-        """Hold the folder for the job that the manifest describes. It must be new, empty, or that same job's."""
+    def claimed(self, job: Job) -> Iterator[None]:
+        """Hold the folder for a job. It must be new, empty, or that same job's."""
         try:
             self._path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -90,14 +47,14 @@ class Folder:
         with self._alone():
             names = os.listdir(self._path)
             if MANIFEST in names:
-                self._check(manifest)
+                self._check(job)
             elif not all(map(_UNFINISHED.fullmatch, names)):
                 raise InvalidArgument(f"{self._path} holds files that `splice batch` did not write. Name a new folder.")
             for name in filter(_UNFINISHED.fullmatch, names):
                 (self._path / name).unlink()
             if MANIFEST not in names:
                 with atomic_write(self._path / MANIFEST) as file:
-                    file.write(json.dumps(manifest, indent=1).encode())
+                    file.write(json.dumps(job.manifest(), indent=1).encode())
             yield
 
     def missing(self, rows: int) -> list[tuple[int, int]]:
@@ -127,17 +84,23 @@ class Folder:
         with atomic_write(self._path / DONE):
             pass
 
-    def _check(self, manifest: Mapping[str, Any]) -> None:
-        """Refuse a folder that another job has written."""
+    def _check(self, job: Job) -> None:
+        """Raise unless the folder is this job's. A folder keeps the version of the format with which it was begun."""
+        saved = self._saved_manifest()
+        wanted = job.manifest(saved["version"])
+        for key, difference in _DIFFERENCES.items():
+            if saved[key] != wanted[key]:
+                raise InvalidArgument(f"{self._path} was written {difference}. Name a new folder, or delete this one.")
+
+    def _saved_manifest(self) -> dict[str, Any]:
         try:
             saved = json.loads((self._path / MANIFEST).read_bytes())
-            if (saved["format"], saved["version"]) != (FORMAT, VERSION):
-                raise InvalidArgument(f"{self._path} has version {saved['version']} of the format. Upgrade Splice.")
-            difference = next((text for key, text in _DIFFERENCES.items() if saved[key] != manifest[key]), None)
+            version = saved["version"]
+            if saved["format"] != FORMAT or version not in READABLE_VERSIONS:
+                raise InvalidArgument(f"{self._path} has version {version} of the format. Upgrade Splice.")
+            return {key: saved[key] for key in ("version", *_DIFFERENCES)}
         except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError):
             raise InvalidArgument(f"{self._path / MANIFEST} is damaged. Name a new folder.") from None
-        if difference:
-            raise InvalidArgument(f"{self._path} was written {difference}. Name a new folder, or delete this one.")
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
