@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import splice
-from splice.errors import InvalidArgument
+from splice.errors import InvalidArgument, UnsupportedOperator
 from splice.model.load import load
 from splice.testing.case import Case
 from splice.testing.generated import families
@@ -109,4 +109,11 @@ def test_the_gradient_is_the_slope(operator):
 def test_a_step_function_is_refused(operator):
     case = next(float64_families()[operator].cases())
     with pytest.raises(InvalidArgument, match="No gradient can reach 'x0'"):
+        planned(case, floats_and_others(case)[0])
+
+
+@pytest.mark.parametrize("operator", READ_AS_NUMBERS)
+def test_a_gradient_that_torch_would_lose_is_refused(operator):
+    case = next(float64_families()[operator].cases())
+    with pytest.raises(UnsupportedOperator, match=r"No gradient can reach 'x0' through .*does not differentiate"):
         planned(case, floats_and_others(case)[0])

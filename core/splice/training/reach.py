@@ -23,6 +23,7 @@ _STEPS = _MEASURES | {
     *("Sign", "Binarizer", "DynamicQuantizeLinear", "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
 }
 _FIRST_INPUT_ONLY = {"CastLike", "Dropout", "Resize", "Upsample"}
+_RANGE_LIMIT = 1  # This input only sets a Range's length. Its others have a gradient, which torch does not follow.
 
 
 def choose(
@@ -82,9 +83,13 @@ def check_reach(graph: Subgraph, trained: Sequence[str], not_on_torch: Mapping[i
     for node in reversed(graph.nodes):
         arrives = not live.isdisjoint(node.outputs) and node.op_type not in _STEPS
         outer = next((blockers[value] for value in node.outputs if value in blockers and value not in live), None)
-        cut = node if node in not_on_torch else next((foreign[v] for v in node.outputs if v in foreign), None)
+        cut = (
+            node
+            if node in not_on_torch or node.op_type == "Range"
+            else next((foreign[v] for v in node.outputs if v in foreign), None)
+        )
         for value in graph.reads[node]:
-            if arrives and _is_float(value) and (node.op_type not in _FIRST_INPUT_ONLY or value is node.inputs[0]):
+            if arrives and _is_float(value) and _has_slope(node, value):
                 live.add(value)
                 if cut:
                     foreign[value] = cut
@@ -96,9 +101,10 @@ def check_reach(graph: Subgraph, trained: Sequence[str], not_on_torch: Mapping[i
         weight = inputs.get(name)
         if weight in foreign:
             node = foreign[weight]
+            reason = f"does not run: {not_on_torch[node]}" if node in not_on_torch else "does not differentiate"
             raise UnsupportedOperator(
-                f"No gradient can reach {name!r} through {node_text(node)}, which torch does not run: "
-                f"{not_on_torch[node]}. Pass trainable=[...] with only the weights after that node."
+                f"No gradient can reach {name!r} through {node_text(node)}, which torch {reason}. "
+                f"Pass trainable=[...] with only the weights after that node."
             )
         if weight not in live:
             blocker = blockers.get(weight) if weight else None
@@ -106,6 +112,13 @@ def check_reach(graph: Subgraph, trained: Sequence[str], not_on_torch: Mapping[i
                 f"No gradient can reach {name!r}: {node_text(blocker) if blocker else 'the model'} does not pass one "
                 f"on. Pass trainable=[...] with only the weights after it, or name an earlier tensor as output."
             )
+
+
+def _has_slope(node: ir.Node, value: ir.Value) -> bool:
+    """Whether the node's results move when this input of it does, unless it is a step function."""
+    if node.op_type == "Range":
+        return any(each is value for i, each in enumerate(node.inputs) if i != _RANGE_LIMIT)
+    return node.op_type not in _FIRST_INPUT_ONLY or value is node.inputs[0]
 
 
 def _is_float(value: ir.Value) -> bool:
