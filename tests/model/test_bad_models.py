@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from splice import errors
-from support.models import PROVIDERS, graph, ints, normal, session
+from support.models import PROVIDERS, graph, ints, leaving, normal, session
 
 FEEDS = {"x": normal(1, 4, 6, 6)}
 MODEL = graph("y = Mul(x, w)", FEEDS, w=normal(4, 6, 6))
@@ -148,6 +148,7 @@ def test_a_model_over_2_gb(tmp_path):
 
 
 Q = normal(1, 2, 4, 8)
+DECLINED = {"fused": ["Mod"]}
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
@@ -168,7 +169,8 @@ Q = normal(1, 2, 4, 8)
 )
 def test_feeds_that_a_node_cannot_take_leave_the_session_usable(provider, body, good, bad):
     good, bad = (dict(zip("abc", each, strict=False)) for each in (good, bad))
-    opened = session(graph(f"y = {body}", good, opset=23, dynamic=True), provider)
+    declined = [op for op in DECLINED.get(provider, ()) if body.startswith(f"{op}(")]
+    opened = leaving(declined, graph(f"y = {body}", good, opset=23, dynamic=True), provider)
     before = opened.run(None, good)
     with pytest.raises(errors.InvalidArgument, match="Cannot run node"):
         opened.run(None, bad)

@@ -10,7 +10,7 @@ from splice import errors
 from splice.model import limits
 from splice.prepare import fold
 from splice.system.machine import usable_memory
-from support.models import PROVIDERS, graph, ints, model, normal, placement, session
+from support.models import PROVIDERS, alone, graph, ints, model, normal, placement, session
 
 X, MIB, HUGE = {"x": normal(1, 1, 1, 1)}, 1 << 20, 500_000
 each_provider = pytest.mark.parametrize("provider", PROVIDERS)
@@ -47,7 +47,10 @@ TERABYTES = [
 @pytest.mark.parametrize("number", range(len(TERABYTES)))
 def test_a_small_model_that_asks_for_a_terabyte_is_refused_before_any_allocation(provider, number):
     with pytest.raises(errors.OutOfMemory, match=r"needs [\d.]+ [GT]iB of memory, and this process can have"):
-        session(TERABYTES[number], provider).run(None, X)
+        opened = session(TERABYTES[number], provider)
+        declined = provider == "fused" and b"RandomNormal" in TERABYTES[number]
+        assert (provider in dict(placement(opened))) != declined
+        opened.run(None, X)
 
 
 @linux
@@ -86,9 +89,7 @@ def test_what_doubles_at_each_node_does_not_stall_loading(provider, data):
 
 @each_provider
 def test_the_memory_limit_refuses_one_run_and_not_the_next(provider):
-    opened = session(
-        model("(float[1] x, int64[1] n) => (y) { a = Expand(x, n) y = Exp(a) }"), provider, memory_limit=MIB
-    )
+    opened = alone(model("(float[1] x, int64[1] n) => (y) { a = Expand(x, n) y = Exp(a) }"), provider, memory_limit=MIB)
     with pytest.raises(errors.OutOfMemory, match="memory_limit is 1 MiB"):
         opened.run(None, {"x": [0], "n": [MIB]})
     kept = [opened.run(None, {"x": [0], "n": [MIB // 16]})[0] for _ in range(10)]  # Results are the caller's.
@@ -98,9 +99,9 @@ def test_the_memory_limit_refuses_one_run_and_not_the_next(provider):
 @each_provider
 def test_the_memory_limit_counts_what_lives_at_once(provider):
     body, feeds = "v0 = Softmax(x) " + " ".join(f"v{i + 1} = Softmax(v{i})" for i in range(9)), {"x": normal(256, 256)}
-    assert session(graph(body, feeds, "v9"), provider, memory_limit=MIB).run(None, feeds)[0].shape == (256, 256)
+    assert alone(graph(body, feeds, "v9"), provider, memory_limit=MIB).run(None, feeds)[0].shape == (256, 256)
     with pytest.raises(errors.OutOfMemory, match="memory_limit"):
-        session(graph(body, feeds, "v1 v3 v5 v7 v9"), provider, memory_limit=MIB).run(None, feeds)
+        alone(graph(body, feeds, "v1 v3 v5 v7 v9"), provider, memory_limit=MIB).run(None, feeds)
 
 
 def test_the_memory_limit_stops_a_loop_that_gathers_for_ever():

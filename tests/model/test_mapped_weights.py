@@ -7,7 +7,7 @@ import pytest
 
 from splice import errors
 from splice.runtime import mapped
-from support.models import PROVIDERS, assert_close, graph, ints, normal, oracle, session
+from support.models import PROVIDERS, alone, assert_close, graph, ints, normal, oracle, session
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="nothing is mapped there")
 
@@ -31,7 +31,7 @@ def overwrite(folder):
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_a_loaded_session_no_longer_needs_its_file(path, provider):
-    opened = session(path, provider)
+    opened = alone(path, provider)
     weights = opened._opened.source.weights
     assert {name for name in weights if mapped.file_behind(weights[name]) is not None} == {"table", "w"}
     overwrite(path.parent)

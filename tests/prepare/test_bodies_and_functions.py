@@ -5,7 +5,7 @@ import pytest
 import splice
 from splice import errors
 from support.device import FakeDevice
-from support.models import assert_close, graph, ints, model, normal, oracle, placement, session
+from support.models import assert_close, graph, ints, leaving, model, normal, oracle, placement, session
 
 both = pytest.mark.parametrize("provider", ["fused", "numpy"])
 
@@ -32,7 +32,8 @@ NESTED = model(
 @pytest.mark.parametrize("trips", [0, 1, 3])
 def test_nested_bodies_see_outer_values_and_growing_shapes(provider, trips):
     feeds = {"x": normal(3, 4), "trips": np.array(trips)}
-    assert_close(session(NESTED, provider).run(None, feeds), oracle(NESTED, feeds))
+    opened = leaving(["Loop"] if provider == "fused" else [], NESTED, provider)
+    assert_close(opened.run(None, feeds), oracle(NESTED, feeds))
 
 
 def test_bodies_are_partitioned_and_explained():
@@ -49,7 +50,7 @@ def test_bodies_are_partitioned_and_explained():
 def test_a_captured_value_comes_back_from_its_device():
     feeds = {"x": normal(3, 4), "trips": np.array(2)}
     provider = FakeDevice("card").provider(Tanh=np.tanh, MatMul=np.matmul)
-    assert_close(session(NESTED, provider).run(None, feeds), oracle(NESTED, feeds))
+    assert_close(leaving(["Loop"], NESTED, provider).run(None, feeds), oracle(NESTED, feeds))
 
 
 def test_missing_operators_in_bodies_are_listed_with_the_rest():

@@ -27,7 +27,9 @@ def chain(nodes):
 def drawn(page, folder):
     (folder / "page.html").write_text(page)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update --dump-dom" + " --no-sandbox" * (hasattr(os, "geteuid") and not os.geteuid())
+    flags += " --disable-component-update --dump-dom"
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags += " --no-sandbox"
     command = [CHROMIUM, *flags.split(), f"--user-data-dir={folder / 'profile'}", (folder / "page.html").as_uri()]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout.split("<script")[0]
 

@@ -15,7 +15,7 @@ import pytest
 
 import splice
 from splice import errors
-from support.models import PROVIDERS, graph, model, normal, session
+from support.models import PROVIDERS, graph, leaving, model, normal, session
 
 BLOCK = graph(
     """q = MatMul(x, w) k = Transpose<perm = [0, 2, 1]>(q) s = MatMul(q, k) p = Softmax(s) a = MatMul(p, x)
@@ -30,6 +30,7 @@ ENDLESS = model(
         y = Loop("", go, x)<body = b (int64 i, bool c, float[2] v) => (bool d, w) { d = Identity(c) w = Neg(v) }> }"""
 )
 FEEDS = {"x": normal(2, 9, 32)}
+DECLINED = {"numpy": [], "fused": ["Atan"], "torch": []}  # The operators of BLOCK that each leaves to numpy.
 each_provider = pytest.mark.parametrize("provider", PROVIDERS)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork and /proc")
 
@@ -56,8 +57,8 @@ if __name__ == "__main__":{script}""")
 @each_provider
 def test_eight_threads_of_a_thousand_runs_at_mixed_shapes_equal_one_thread(provider):
     feeds = [{"x": normal(1 + i % 3, 1 + i, 32)} for i in range(41)]
-    alone, shared = (session(BLOCK, provider, intra_op_num_threads=2) for _ in range(2))
-    want = [alone.run(None, each)[0] for each in feeds]
+    single, shared = (leaving(DECLINED[provider], BLOCK, provider, intra_op_num_threads=2) for _ in range(2))
+    want = [single.run(None, each)[0] for each in feeds]
 
     def work(seed):
         order = np.random.default_rng(seed).integers(len(feeds), size=1000)
@@ -89,7 +90,7 @@ def test_closing_while_threads_run_gives_right_answers_or_says_closed():
 @pytest.mark.parametrize("clone", [lambda each: pickle.loads(pickle.dumps(each)), copy.deepcopy, copy.copy])
 def test_a_pickled_session_keeps_its_settings_and_needs_no_file(tmp_path, provider, clone):
     onnx.save(onnx.ModelProto.FromString(BLOCK), path := tmp_path / "m.onnx", save_as_external_data=True)
-    with session(path, provider, intra_op_num_threads=1, memory_limit=1 << 30) as opened:
+    with leaving(DECLINED[provider], path, provider, intra_op_num_threads=1, memory_limit=1 << 30) as opened:
         for file in tmp_path.iterdir():
             file.unlink()
         opened.resize({"x": (2, None, 32)})
@@ -150,7 +151,7 @@ def test_a_fork_in_the_middle_of_other_threads_runs_and_compiles(tmp_path, provi
 
 @each_provider
 def test_terminate_stops_an_endless_loop(provider):
-    opened, options = session(ENDLESS, provider), splice.RunOptions()
+    opened, options = leaving([] if provider == "numpy" else ["Loop"], ENDLESS, provider), splice.RunOptions()
     threading.Timer(0.1, setattr, (options, "terminate", True)).start()
     with pytest.raises(errors.Terminated):
         opened.run(None, {"x": [1, 2], "go": True}, options)
@@ -211,7 +212,8 @@ def test_memory_stays_level_over_new_shapes_and_many_sessions(tmp_path):
     x = feeds(100, 100)["x"].ravel()
     for i, (batch, rows) in enumerate(shapes, 1):
         session.run(None, {"x": x[: batch * rows * 32].reshape(batch, rows, 32)})
-        marks += [resident()] * (i in (1000, 10_000))
+        if i in (1000, 10_000):
+            marks.append(resident())
     session.close()
     before = resident()
     for rows in range(1, 201):
