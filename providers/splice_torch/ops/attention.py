@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from onnx_ir import Node
 from torch import Tensor
 from torch.nn import functional
 
+import splice
+from splice.operators.attention import AttentionForm, check_attention, read_attention
 from splice_torch.faults import OUT_OF_RANGE, positions, refuse
 from splice_torch.ops.matmul import linear
 from splice_torch.ops.shape import padded
@@ -25,12 +29,15 @@ def _joined(x: Tensor) -> Tensor:
 
 
 def _finite(*tensors: Tensor) -> bool:
-    """torch's CPU kernel answers some rows of NaN with 0. On a device, looking would mean waiting."""
+    """Whether the tensors may be taken as finite, which matters because torch's CPU kernel answers some NaN with 0.
+
+    On a device they always may, since looking would mean waiting.
+    """
     return not tensors[0].is_cpu or all(math.isfinite(x.detach().sum(dtype=torch.float32)) for x in tensors)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """A query that may see no key gives zeros."""
+    """Attention over [batch, head, position, size]. A query that may see no key gives zeros."""
     # torch's CPU kernel checks none of this, and would read past the values' end.
     if not (q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]):
         raise ValueError(f"queries, keys and values of shapes {[list(x.shape) for x in (q, k, v)]} do not match")
@@ -83,7 +90,8 @@ def attention(
     scale: float | None = None,
     is_causal: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if flat := q.ndim == 3:
+    flat = q.ndim == 3
+    if flat:
         q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
     new = k.shape[2]
     if past_key is not None and past_value is not None:
@@ -99,8 +107,9 @@ def attention(
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
-    """[batch, head, position, size] by angles of [batch, position, pairs]."""
-    turned, cos, sin = 2 * cos.shape[-1], cos[:, None], sin[:, None]
+    """Turn x, [batch, head, position, size], by angles of [batch, position, pairs]."""
+    turned = 2 * cos.shape[-1]
+    cos, sin = cos[:, None], sin[:, None]
     a, b = (x[..., 0:turned:2], x[..., 1:turned:2]) if interleaved else x[..., :turned].chunk(2, -1)
     pairs = torch.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
     return torch.cat([pairs.flatten(-2), x[..., turned:]], -1) if turned < x.shape[-1] else pairs.flatten(-2)
@@ -119,7 +128,8 @@ def rotary_embedding(
 ) -> Tensor:
     heads = x if x.ndim == 4 else _heads(x, num_heads)
     if ids is not None:
-        cos, sin = cos[ids := positions(ids, len(cos))], sin[ids]
+        ids = positions(ids, len(cos))
+        cos, sin = cos[ids], sin[ids]
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     if 2 * pairs > heads.shape[3] or min(cos.shape[-1], sin.shape[-1]) < pairs:
         raise ValueError(f"heads of {heads.shape[3]} and {cos.shape[-1]} angles do not turn {2 * pairs} values")
@@ -127,135 +137,134 @@ def rotary_embedding(
     return y if x.ndim == 4 else _joined(y)
 
 
-@op("RotaryEmbedding", domain=MICROSOFT, widen=True)
-def microsoft_rotary_embedding(
-    x: Tensor,
-    ids: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1,
-    is_packed_batching: int = 0,
-) -> Tensor:
-    if ids.numel() == 1:  # The first position.
-        ids = ids.reshape(1, 1) + torch.arange(x.shape[-2], device=x.device)
-    turned = rotary_embedding_dim or 2 * cos.shape[1]
-    heads = num_heads or x.shape[2] // (2 * cos.shape[1])
-    return rotary_embedding(x, cos, sin, ids, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=turned)
+def _limits(outputs: int) -> Callable[[Node, splice.Context], str | None]:
+    """The check of one of onnxruntime's operators, of whose outputs this many are implemented."""
+
+    def check(node: Node, ctx: splice.Context) -> str | None:
+        return check_attention(node, ctx, sinks=False) or at_most(len(node.inputs), outputs)(node, ctx)
+
+    return check
 
 
-def _bias(q: Tensor, total: int, mask: Tensor | None, bias: Tensor | None, filler: float, causal: int) -> Tensor | None:
-    """`mask` holds lengths, ends and then starts, or flags."""
+@op("RotaryEmbedding", domain=MICROSOFT, widen=True, check=check_attention)
+def microsoft_rotary_embedding(*inputs: Tensor, **attributes: Any) -> Tensor:
+    form = read_attention("RotaryEmbedding", inputs, attributes)
+    x, rotation = form.query, form.rotation
+    assert rotation
+    ids = rotation.positions
+    if rotation.start is not None:
+        ids = rotation.start.reshape(1, 1) + torch.arange(x.shape[-2], device=x.device)
+    return rotary_embedding(
+        x,
+        rotation.cos,
+        rotation.sin,
+        ids,
+        interleaved=rotation.interleaved,
+        num_heads=form.heads,
+        rotary_embedding_dim=2 * rotation.pairs,
+    )
+
+
+def _unpacked(form: AttentionForm) -> list[Tensor]:
+    """Q, K and V, each as [batch, head, position, size]."""
+    counts = form.heads, form.kv_heads, form.kv_heads
+    match form.packing:
+        case "projected":
+            widths = [stop - start for start, stop in filter(None, form.columns)]
+            projected = linear(form.query, form.weights, form.bias)
+            return [_heads(part, form.heads) for part in projected.split_with_sizes(widths, -1)]
+        case "concatenated":
+            return list(_heads(form.query, sum(counts)).split_with_sizes(counts, 1))
+        case "qkv":
+            parts = list(form.query.transpose(1, 2).unbind(3))
+        case "kv":
+            parts = [form.query, *form.key.transpose(1, 2).unbind(3)]
+        case "separate":
+            parts = [form.query, form.key, form.value]
+    parts = [_heads(x, count) if x.ndim == 3 else x for x, count in zip(parts, counts, strict=True)]
+    for i, columns in enumerate(form.columns):
+        if columns:
+            parts[i] = parts[i] + form.bias[slice(*columns)].reshape(form.heads, 1, -1)
+    return parts
+
+
+def _hidden(form: AttentionForm, batch: int, total: int) -> Tensor:
+    """The keys that the mask hides, for [batch, head, query, key]."""
+    if form.mask_form == "pairs":
+        return form.mask[:, None] <= 0
+    if form.mask_form == "keys":
+        return form.mask[:, None, None] <= 0
+    keys = torch.arange(total, device=form.query.device)
+    hidden = keys >= form.mask[:batch, None]
+    if form.mask_form == "ends_and_starts":
+        hidden = hidden | (keys < form.mask[batch:, None])
+    return hidden[:, None, None]
+
+
+def _attend_masked(form: AttentionForm, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    queries, total = q.shape[2], k.shape[2]
+    lowest = torch.finfo(q.dtype).min
     extra = None
-    if mask is not None:
-        if mask.ndim == 1:
-            keys = torch.arange(total, device=q.device)
-            mask = (keys < mask[: len(q), None]) & (keys >= (mask[len(q) :, None] if len(mask) == 2 * len(q) else 0))
-        hidden = (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) <= 0
-        extra = q.new_zeros(hidden.shape).masked_fill(hidden, filler)
-    if causal and q.shape[2] > 1:
-        visible = _causal(q, total, max(total - q.shape[2], 0))
-        extra = torch.where(visible, q.new_zeros(()) if extra is None else extra, torch.finfo(q.dtype).min)
-    return extra if bias is None else bias if extra is None else extra + bias
+    if form.mask_form:
+        hidden = _hidden(form, len(q), total)
+        extra = q.new_zeros(hidden.shape).masked_fill(hidden, max(form.mask_filler, lowest))
+    if form.causal and queries > 1:
+        visible = _causal(q, total, max(total - queries, 0))
+        extra = torch.where(visible, q.new_zeros(()) if extra is None else extra, lowest)
+    if form.attention_bias is not None:
+        extra = form.attention_bias if extra is None else extra + form.attention_bias
+    return _joined(_attend(q, k, v, extra, form.scale))
 
 
-@op("Attention", Kind.HEAVY, domain=MICROSOFT, check=at_most(6, 2))
-def packed_attention(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    past: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    *,
-    num_heads: int,
-    qkv_hidden_sizes: Sequence[int] = (),
-    unidirectional: int = 0,
-    mask_filter_value: float = -10000,
-    scale: float = 0,
-    num_outputs: int,
-) -> tuple[Tensor, ...]:
-    parts = linear(x, weights, bias).split_with_sizes(qkv_hidden_sizes or [weights.shape[1] // 3] * 3, -1)
-    q, k, v = (_heads(part, num_heads) for part in parts)
-    if past is not None:
-        k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
-    extra = _bias(q, k.shape[2], mask, attention_bias, max(mask_filter_value, torch.finfo(q.dtype).min), unidirectional)
-    y = _joined(_attend(q, k, v, extra, scale or None))
+@op("Attention", Kind.HEAVY, domain=MICROSOFT, check=_limits(outputs=2))
+def packed_attention(*inputs: Tensor | None, num_outputs: int, **attributes: Any) -> tuple[Tensor, ...]:
+    form = read_attention("Attention", inputs, attributes)
+    q, k, v = _unpacked(form)
+    if form.past is not None:
+        k, v = torch.cat([form.past[0], k], 2), torch.cat([form.past[1], v], 2)
+    y = _attend_masked(form, q, k, v)
     return (y,) if num_outputs == 1 else (y, torch.stack([k, v]))
 
 
-@op("MultiHeadAttention", Kind.HEAVY, domain=MICROSOFT, check=at_most(8, 3))
-def multi_head_attention(
-    *inputs: Tensor, num_heads: int, unidirectional: int = 0, mask_filter_value: float = -10000, scale: float = 0
-) -> tuple[Tensor, Tensor, Tensor]:
-    bias, mask, attention_bias, past_key, past_value = (*inputs, *[None] * 8)[3:8]
-    given = [x for x in inputs[:3] if x is not None]
-    # Five axes are [batch, position, head, part, size].
-    parts = [part for x in given for part in (x.transpose(1, 2).unbind(3) if x.ndim == 5 else [x])]
-    q, k, v = (_heads(x, num_heads) if x.ndim == 3 else x for x in parts)
-    if bias is not None:
-        width = num_heads * q.shape[3]
-        shifts = [part.reshape(num_heads, 1, -1) for part in bias.tensor_split([width, 2 * width])]
-        q = q + shifts[0]
-        k, v = (k, v) if given[-1].ndim == 4 else (k + shifts[1], v + shifts[2])
-    if past_key is not None and past_value is not None:
-        k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)
-    extra = _bias(q, k.shape[2], mask, attention_bias, max(mask_filter_value, torch.finfo(q.dtype).min), unidirectional)
-    return _joined(_attend(q, k, v, extra, scale or None)), k, v
+@op("MultiHeadAttention", Kind.HEAVY, domain=MICROSOFT, check=_limits(outputs=3))
+def multi_head_attention(*inputs: Tensor | None, **attributes: Any) -> tuple[Tensor, Tensor, Tensor]:
+    form = read_attention("MultiHeadAttention", inputs, attributes)
+    q, k, v = _unpacked(form)
+    if form.past_key is not None:
+        k, v = torch.cat([form.past_key, k], 2), torch.cat([form.past_value, v], 2)
+    return _attend_masked(form, q, k, v), k, v
 
 
-@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], check=at_most(11, 3))
-def group_query_attention(
-    query: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_positions: Tensor,
-    total_length: Sequence[int],
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0,
-    softcap: float = 0,
-    local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-) -> tuple[Tensor, Tensor, Tensor]:
-    if key is None or value is None:
-        q, k, v = _heads(query, num_heads + 2 * kv_num_heads).tensor_split([num_heads, num_heads + kv_num_heads], 1)
-    else:
-        q, k, v = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
-    count, (total,) = q.shape[2], total_length
-    room = max(total, 0 if past_key is None else past_key.shape[2])
-    lengths, keys = last_positions.reshape(len(q), 1).long() + 1, torch.arange(room, device=q.device)
+@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], check=_limits(outputs=3))
+def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tensor, Tensor]:
+    form = read_attention("GroupQueryAttention", inputs, attributes)
+    q, k, v = _unpacked(form)
+    count = q.shape[2]
+    (total,) = form.total_length
+    room = max(total, 0 if form.past_key is None else form.past_key.shape[2])
+    keys = torch.arange(room, device=q.device)
+    lengths = form.last_positions.reshape(len(q), 1).long() + 1
     before = lengths * 0 if count == total else lengths - count  # A first prompt is padded on the right.
     refuse(before < 0, OUT_OF_RANGE)
     places = positions(before + keys[:count], room)
-    if do_rotary and cos is not None and sin is not None:
-        angles = positions(places if position_ids is None else position_ids, len(cos))
-        q, k = (_rotated(x, cos[angles], sin[angles], rotary_interleaved) for x in (q, k))
+    if rotation := form.rotation:
+        at = positions(places if rotation.positions is None else rotation.positions, len(rotation.cos))
+        q, k = (_rotated(x, rotation.cos[at], rotation.sin[at], rotation.interleaved) for x in (q, k))
 
     def cache(past: Tensor | None, new: Tensor) -> Tensor:
         old = new[:, :, :0] if past is None else past
         old = padded(old, [(0, room - old.shape[2]), (0, 0)]).masked_fill((keys >= before)[:, None, :, None], 0)
         return old.scatter(2, places[:, None, :, None].expand(new.shape), new)
 
-    k, v = cache(past_key, k), cache(past_value, v)
+    k, v = cache(form.past_key, k), cache(form.past_value, v)
     age = places[:, None, :, None] - keys[:total]
-    visible = (
-        (age >= 0) & (keys[:total] < lengths[:, None, None]) & ((age < local_window_size) | (local_window_size < 0))
-    )
-    mask = torch.where(visible, q.new_zeros(()) if bias is None else bias[..., :total], -math.inf)
-    if not softcap:
-        return _joined(_attend(q, k[:, :, :total], v[:, :, :total], mask, scale or None)), k, v
-    each_k, each_v = (x[:, :, :total].repeat_interleave(num_heads // kv_num_heads, 1) for x in (k, v))
-    scores = softcap * (q @ each_k.mT * ((scale or q.shape[3] ** -0.5) / softcap)).tanh()
+    visible = (age >= 0) & (keys[:total] < lengths[:, None, None])
+    if form.window is not None:
+        visible = visible & (age < form.window)
+    bias = q.new_zeros(()) if form.attention_bias is None else form.attention_bias[..., :total]
+    mask = torch.where(visible, bias, -math.inf)
+    if not form.softcap:
+        return _joined(_attend(q, k[:, :, :total], v[:, :, :total], mask, form.scale)), k, v
+    each_k, each_v = (x[:, :, :total].repeat_interleave(form.heads // form.kv_heads, 1) for x in (k, v))
+    scores = form.softcap * (q @ each_k.mT * ((form.scale or q.shape[3] ** -0.5) / form.softcap)).tanh()
     return _joined((scores + mask).softmax(-1).nan_to_num(0) @ each_v), k, v
