@@ -1,39 +1,38 @@
-"""The com.microsoft operators, against onnxruntime."""
+"""The com.microsoft operators against onnxruntime, on each provider and as their function bodies."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from splice.errors import UnsupportedOperator
-from support.models import PROVIDERS, assert_close, graph, ints, normal, oracle, session
+from splice.errors import InvalidArgument, UnsupportedOperator
+from support.contrib import call, inlined, on_standard_operators
+from support.models import PROVIDERS, assert_close, graph, ints, normal, oracle, placement, session
 
-RNG = np.random.default_rng(0)
+OPSETS = [13, 18, 23]  # Bodies change where ReduceMean, LayerNormalization, Gelu and RMSNormalization do.
 
 
-def octets(*shape, dtype=np.uint8, limit=256):
-    return RNG.integers(0, limit, shape).astype(dtype)
+def octets(*shape, dtype=np.uint8, limit=256, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(0, limit, shape).astype(dtype)
 
 
 def int32(*values):
     return np.array(values, np.int32)
 
 
-def agree(node, *inputs, outputs="y", steps=0, domain="com.microsoft."):
-    """The first input is fed, and the others are constants. Integers may differ by `steps`."""
-    names = ["" if x is None else f"i{n}" for n, x in enumerate(inputs)]
-    arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
-    feeds = {"i0": arrays.pop("i0")}
-    call = ", ".join(name or '""' for name in names)
-    data = graph(
-        f"{outputs} = {domain}{node}({call})", feeds, outputs.replace('"",', "").replace(",", ""), opset=21, **arrays
-    )
-    for provider in PROVIDERS:
-        got, want = session(data, provider).run(None, feeds), oracle(data, feeds)
+def agree(node, *inputs, steps=0, tolerance=2e-5, providers=PROVIDERS, opsets=OPSETS, **details):
+    """Each provider alone, and the body in each opset, give onnxruntime's answer. Integers may be `steps` off."""
+    data, feeds = call(node, *inputs, **details)
+    want = oracle(data, feeds)
+    answers = [session(data, provider, allow_fallback=False).run(None, feeds) for provider in providers]
+    for opset in opsets:
+        data, _ = call(node, *inputs, opset=opset, **details)
+        answers += [on_standard_operators(data).run(None, feeds), oracle(inlined(data), feeds)]
+    for got in answers:
         if steps:
             assert got[0].dtype == want[0].dtype
             np.testing.assert_allclose(got[0].astype(int), want[0].astype(int), atol=steps, strict=True)
         else:
-            assert_close(got, want, 2e-5)
+            assert_close(got, want, tolerance)
 
 
 X = normal(2, 5, 16)
@@ -53,8 +52,10 @@ def test_attention(mask, causal):
 
 def test_an_unimplemented_attribute_is_refused_unless_it_is_neutral():
     agree("Attention<num_heads = 2, do_rotary = 0>", X, normal(16, 48) / 4, normal(48))
-    with pytest.raises(UnsupportedOperator, match="do_rotary"):
-        agree("Attention<num_heads = 2, do_rotary = 1>", X, normal(16, 48), normal(48))
+    data, _ = call("Attention<num_heads = 2, do_rotary = 1>", X, normal(16, 48), normal(48))
+    for provider in PROVIDERS:
+        with pytest.raises(UnsupportedOperator, match="'do_rotary' is implemented only as 0"):
+            session(data, provider, allow_fallback=False)
 
 
 def test_attention_with_a_past():
@@ -87,8 +88,87 @@ def test_group_query_attention(more, count, past, last):
     parts = normal(n, count, 64), normal(n, count, 32), normal(n, count, 32, seed=1)
     rest = normal(n, 2, past, 16), normal(n, 2, past, 16, seed=1), int32(*last), np.int32(count + past), *angles
     node = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {more}>"
-    agree(node, *parts, *rest, outputs="y, k, v")
-    agree(node, np.concatenate(parts, -1), None, None, *rest, outputs="y, k, v")
+    details = {"outputs": "y, k, v", "opsets": [], "providers": ["numpy"] if "smooth" in more else PROVIDERS}
+    agree(node, *parts, *rest, **details)
+    agree(node, np.concatenate(parts, -1), None, None, *rest, **details)
+
+
+STEP = [normal(2, 1, 64), normal(2, 1, 32), normal(2, 1, 32, seed=1), normal(2, 2, 4, 16), normal(2, 2, 4, 16, seed=1)]
+STEP += [int32(4, 2), np.int32(5)]
+
+
+@pytest.mark.parametrize(
+    "more", ["smooth_softmax = -1", "causal = 1", "qk_output = 0", 'k_quant_type = "NONE"', "qk_norm_epsilon = 0.1"]
+)
+def test_every_provider_takes_an_attribute_that_changes_nothing(more):
+    agree(f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {more}>", *STEP, outputs="y, k, v", opsets=[])
+
+
+def test_positions_and_a_bias_in_group_query_attention():
+    inputs = *STEP, normal(9, 8), normal(9, 8, seed=1), ints(3, 1).reshape(2, 1), normal(2, 4, 1, 5)
+    agree("GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1>", *inputs, outputs="y, k, v", opsets=[])
+
+
+@pytest.mark.parametrize("provider", ["fused", "torch"])
+@pytest.mark.parametrize(("more", "sinks"), [("smooth_softmax = 1", None), ("scale = 0.3", normal(4))])
+def test_a_softmax_with_sinks_is_left_to_numpy(provider, more, sinks):
+    node = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {more}>"
+    data, feeds = call(node, *STEP, None, None, None, None, sinks, outputs="y, k, v")
+    opened = session(data, provider)
+    assert placement(opened) == [("numpy", ["GroupQueryAttention"])]
+    assert_close(opened.run(None, feeds), oracle(data, feeds))
+
+
+def test_a_mask_of_lengths_may_go_on_with_offsets():
+    mask = int32(3, 5, 0, 5, 10, 0, 5, 10)
+    agree("Attention<num_heads = 2>", X, normal(16, 48) / 4, normal(48), mask)
+    agree("MultiHeadAttention<num_heads = 2>", X, X, -X, None, mask)
+
+
+def test_a_mask_for_each_query():
+    mask = np.tril(np.ones((2, 5, 5), np.int32))
+    agree("Attention<num_heads = 2, mask_filter_value = -3.0>", X, normal(16, 48) / 4, normal(48), mask)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize(
+    ("node", "inputs", "message"),
+    [
+        ("Attention<num_heads = 2>", [normal(16, 48), normal(48), int32(3)], "for each sequence"),
+        ("MultiHeadAttention<num_heads = 2>", [X, X, None, int32(3, 4, 5)], "for each sequence"),
+        ("MultiHeadAttention<num_heads = 2>", [], "three or four axes"),
+        ("Attention<num_heads = 2>", [normal(16, 50), normal(50)], "do not split"),
+        ("Attention<num_heads = 2, qkv_hidden_sizes = [8, 8, 12]>", [normal(16, 48), normal(48)], "do not split"),
+        ("RotaryEmbedding", [ints(1, 2).reshape(2, 1), normal(9, 4), normal(9, 4)], "one for each token"),
+    ],
+)
+def test_every_provider_refuses_the_shapes_that_onnxruntime_refuses(provider, node, inputs, message):
+    data, feeds = call(node, X, *inputs)
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        oracle(data, feeds)
+    with pytest.raises(InvalidArgument, match=message):
+        session(data, provider, allow_fallback=False).run(None, feeds)
+
+
+@pytest.mark.parametrize("provider", ["numpy", "torch"])
+@pytest.mark.parametrize("packed", [2, 3])
+def test_packed_keys_and_values_are_like_separate_ones(provider, packed):
+    """onnxruntime takes the packed forms only on a GPU."""
+    node, parts = "MultiHeadAttention<num_heads = 2>", [normal(2, 5, 16, seed=seed) for seed in range(3)]
+    stacked = np.stack([part.reshape(2, 5, 2, 8) for part in parts[-packed:]], 3)
+    inputs = [stacked, None] if packed == 3 else [parts[0], stacked]
+    data, feeds = call(node, *inputs, None, normal(48))
+    got = session(data, provider, allow_fallback=False).run(None, feeds)
+    assert_close(got, oracle(*call(node, *parts, normal(48))))
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_without_num_heads_the_tables_give_the_size_of_a_head(provider):
+    """onnxruntime wants num_heads beside rotary_embedding_dim, and tables that are no wider than needed."""
+    cos, sin = normal(9, 4), normal(9, 4, seed=1)
+    data, feeds = call("RotaryEmbedding<rotary_embedding_dim = 4>", X, ints(2), cos, sin)
+    want = oracle(*call("RotaryEmbedding<rotary_embedding_dim = 4, num_heads = 2>", X, ints(2), cos[:, :2], sin[:, :2]))
+    assert_close(session(data, provider, allow_fallback=False).run(None, feeds), want)
 
 
 @pytest.mark.parametrize("positions", [ints(2), ints(*range(10)).reshape(2, 5) % 9])
@@ -102,11 +182,27 @@ def test_normalisations():
     a, b, c = (normal(16, seed=seed) for seed in range(3))
     agree("SkipLayerNormalization", X, X[::-1], a, b, c, outputs='y, "", "", total')
     agree("SkipSimplifiedLayerNormalization<epsilon = 0.01>", X, X[:1], a, b, outputs='y, "", "", total')
+    agree("SkipLayerNormalization", X, X[::-1], a)
     agree("SimplifiedLayerNormalization<epsilon = 0.01>", X, a, domain="")
+    agree("SimplifiedLayerNormalization<axis = 1>", X, X[0], domain="")
+    agree("SimplifiedLayerNormalization", X, a, outputs="y, inverse", domain="", providers=["numpy", "torch"])
     ids, flags = octets(2, 5, dtype=np.int32, limit=9), int32(1, 1, 1, 0, 0, 1, 1, 1, 1, 1).reshape(2, 5)
     agree(
         "EmbedLayerNormalization", ids, flags, normal(9, 16), normal(6, 16), normal(2, 16), a, b, flags, outputs="y, n"
     )
+    inputs = ids, None, normal(9, 16), normal(6, 16), None, a, b, None, ids % 6
+    agree("EmbedLayerNormalization", *inputs, outputs="y, n, total")
+
+
+@pytest.mark.parametrize("node", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_the_statistics_of_a_skip_normalisation(node):
+    agree(node, X, X[::-1], normal(16), outputs="y, mean, inverse, total", providers=["numpy", "torch"])
+
+
+@pytest.mark.parametrize("node", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_float16_is_normalised_in_float32(node):
+    large = (X * 300).astype(np.float16)  # Its squares overflow.
+    agree(node, large, large, normal(16).astype(np.float16), tolerance=1e-3)
 
 
 def test_activations_and_fused_layers():
@@ -116,9 +212,12 @@ def test_activations_and_fused_layers():
         agree(node, X, normal(16))
     agree("FusedMatMul<alpha = 0.5, transB = 1>", X, normal(2, 3, 16))
     agree("FusedMatMul<transA = 1, transBatchA = 1>", X, normal(5, 2, 3))
+    agree("FusedMatMul<transBatchB = 1>", X, normal(16, 2, 3))
+    agree('FusedGemm<activation = "HardSigmoid", activation_alpha = 0.1, activation_beta = 0.4>', X[0], normal(16, 3))
     agree('FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3, transB = 1>', X[0], normal(3, 16), normal(3))
     image = normal(1, 3, 6, 6), normal(4, 3, 3, 3), normal(4)
     agree('FusedConv<activation = "Clip", activation_params = [-1.0, 2.0]>', *image, normal(1, 4, 4, 4))
+    agree('FusedConv<activation = "Relu", pads = [1, 0, 1, 0], strides = [2, 1]>', *image[:2])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -128,13 +227,14 @@ def test_block_quantised_weights(bits, zeros):
     node = f"MatMulNBits<K = 40, N = 5, bits = {bits}, block_size = 16>"
     agree(node, normal(2, 3, 40), octets(5, 3, 2 * bits), normal(5, 3), points, None, normal(5))
     node = f"GatherBlockQuantized<block_size = 16, bits = {bits}>"
-    agree(node, octets(5, 6 * bits), ints(4, 0, -2).reshape(1, 3), normal(5, 3), points)
+    agree(node, octets(5, 6 * bits), ints(4, 0, -2).reshape(1, 3), normal(5, 3), points, providers=["numpy"])
 
 
 def test_gathering_int4_blocks():
     data = graph("y = com.microsoft.GatherBlockQuantized<block_size = 16>(w, x, s)", {"x": ints(1, 0)}, opset=21,
                  w=(octets(3, 32, dtype=np.int8, limit=16) - 8).astype(ml_dtypes.int4), s=normal(3, 2))  # fmt: skip
-    assert_close(session(data, "numpy").run(None, {"x": ints(1, 0)}), oracle(data, {"x": ints(1, 0)}))
+    for opened in (session(data, "numpy"), on_standard_operators(data)):
+        assert_close(opened.run(None, {"x": ints(1, 0)}), oracle(data, {"x": ints(1, 0)}))
 
 
 SCALE, ZERO = np.float32(0.05), np.uint8(120)
@@ -145,14 +245,36 @@ def test_integer_products():
     agree("DynamicQuantizeMatMul", X, b, columns, octets(6), normal(6))
     agree("MatMulIntegerToFloat", a, b, SCALE, columns, ZERO, octets(6), normal(6))
     gemm = a, SCALE, ZERO, b.T, columns, octets(6), octets(6, dtype=np.int32)
-    agree("QGemm<transB = 1, alpha = 0.5>", *gemm)
-    agree("QGemm<transB = 1>", *gemm, np.float32(0.2), ZERO, steps=1)
+    agree("QGemm<transB = 1, alpha = 0.5>", *gemm, providers=["numpy"])
+    agree("QGemm<transB = 1>", *gemm, np.float32(0.2), ZERO, steps=1, providers=["numpy"])
+
+
+def test_quantising_and_dequantising():
+    scales, zeros = np.abs(normal(5)) / 10, octets(5)
+    agree("QuantizeLinear", X, SCALE, ZERO, steps=1, opsets=[11, 21])
+    agree("QuantizeLinear<axis = 1>", X, scales, zeros, steps=1)
+    agree("DequantizeLinear", octets(2, 5), SCALE, opsets=[11, 21])
+    agree("DequantizeLinear<axis = 1>", octets(2, 5), scales, zeros)
+
+
+def test_qlinear_conv_with_channels_last():
+    inputs = octets(1, 6, 6, 3), SCALE, ZERO, octets(4, 3, 3, 3), np.float32(0.01), ZERO, np.float32(0.2), ZERO
+    agree("QLinearConv<channels_last = 1, pads = [1, 0, 1, 0]>", *inputs, steps=1, providers=["numpy"])
+
+
+def test_qlinear_reduce_mean():
+    """onnxruntime has its schema, and no kernel."""
+    x = octets(2, 3, 4)
+    data, feeds = call("QLinearReduceMean<axes = [0, 2], keepdims = 0>", x, SCALE, ZERO, SCALE, ZERO)
+    for opened in (session(data, "numpy"), on_standard_operators(data)):
+        np.testing.assert_allclose(opened.run(None, feeds)[0], x.mean((0, 2)), atol=0.5)
 
 
 def test_dynamic_quantize_lstm():
     scales = np.float32([0.002, 0.003]), octets(2)
     inputs = X, octets(2, 16, 12), octets(2, 3, 12), normal(2, 24), None, None, None, None, *scales, *scales
-    agree('DynamicQuantizeLSTM<hidden_size = 3, direction = "bidirectional">', *inputs, outputs="y, h, c")
+    node = 'DynamicQuantizeLSTM<hidden_size = 3, direction = "bidirectional">'
+    agree(node, *inputs, outputs="y, h, c", providers=["numpy"], opsets=[])
 
 
 @pytest.mark.parametrize(
@@ -169,11 +291,11 @@ def test_dynamic_quantize_lstm():
     ],
 )
 def test_qlinear(node, arity, scale):
-    inputs = [each for _ in range(arity) for each in (octets(2, 3, 4, 5), SCALE, ZERO)]
-    agree(node, *inputs, np.float32(scale), np.uint8(0 if "Softmax" in node else 100), steps=1)
+    inputs = [each for seed in range(arity) for each in (octets(2, 3, 4, 5, seed=seed), SCALE, ZERO)]
+    agree(node, *inputs, np.float32(scale), np.uint8(0 if "Softmax" in node else 100), steps=1, providers=["numpy"])
 
 
 def test_qlinear_selection():
-    a, b = (octets(2, 3), SCALE, ZERO), (octets(2, 3), np.float32(0.03), np.uint8(7))
-    agree("QLinearConcat<axis = 1>", np.float32(0.07), ZERO, *a, *b, steps=1)
-    agree("QLinearWhere", octets(2, 3) > 128, *a, *b, np.float32(0.07), ZERO, steps=1)
+    a, b = (octets(2, 3), SCALE, ZERO), (octets(2, 3, seed=1), np.float32(0.03), np.uint8(7))
+    agree("QLinearConcat<axis = 1>", np.float32(0.07), ZERO, *a, *b, steps=1, providers=["numpy"])
+    agree("QLinearWhere", octets(2, 3, seed=2) > 128, *a, *b, np.float32(0.07), ZERO, steps=1, providers=["numpy"])

@@ -1,9 +1,11 @@
 """Writes docs/operators.md from the providers' tables: `python tests/support/operators.py`."""
 
+import textwrap
 from pathlib import Path
 
 import onnx
 
+from splice.operators.contrib import CONTRIB_SCHEMAS
 from splice.testing.standard import DISPUTED
 from splice_fused.lower.rules import RULES
 from splice_numpy.provider import table
@@ -35,11 +37,45 @@ the node is replaced by its schema's function, whose nodes may run on any provid
 ## The standard's cases
 
 Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,201 pass with numpy alone, 2,207 with fused first and 2,202 with torch
-first. The tests run them all, and onnx's simple-model and converted-model cases. These fail:
+first. The tests run them all on numpy, with onnx's simple-model and converted-model cases. On fused and torch they run
+a sample, and `splice conform NAME` runs them all. These fail:
 
 | Cases | Reason |
 |---|---|
 """
+
+
+OUTSIDE_THE_STANDARD = """
+## Operators outside the standard
+
+The `com.microsoft` operators, onnxruntime's SimplifiedLayerNormalization and the `ai.splice` operators have schemas of
+Splice's own, which give their attributes' defaults and their outputs' types. They are not in onnx's registry. A node
+with an attribute that its schema does not know is valid, and providers decline it unless they know that attribute. The
+same holds for further inputs of the operators that gain them, such as attention.
+
+A node that no provider of the session takes whole is replaced by standard operators, in the model's own opset. That
+needs opset 11 or later (or no default opset), known input types, and for some operators known ranks or widths. 16-bit
+floats are normalised, activated and attended in float32. Never replaced:
+
+- {without_body}.
+- MultiHeadAttention with packed inputs, MatMulNBits with `g_idx`, GatherBlockQuantized of 8-bit floats or of bytes
+  other than by rows, and a fused activation that is not a standard operator.
+
+## ai.splice
+
+Splice rewrites Gradient into a copy of the forward nodes and these operators. numpy runs them, and any provider may.
+
+"""
+
+
+def outside_the_standard():
+    without_body = ", ".join(sorted(name for (_, name), schema in CONTRIB_SCHEMAS.items() if not schema.has_body))
+    entries = []
+    for (domain, name), schema in CONTRIB_SCHEMAS.items():
+        if domain == "ai.splice":
+            inputs = ", ".join(each.name + ("..." if each.option.name == "Variadic" else "") for each in schema.inputs)
+            entries.append(textwrap.fill(f"- `{name}({inputs})`: {schema.doc}", 120, subsequent_indent="  "))
+    return OUTSIDE_THE_STANDARD.format(without_body=without_body) + "\n".join(entries) + "\n"
 
 
 def page():
@@ -59,7 +95,7 @@ def page():
         reference = max(numpy[key], start) if key in numpy else "function" if key in functions else "missing"
         others = [max(each[key], start) if key in each else "" for each in (fused, torch)]
         lines.append(f"| {name} | {reference} | {others[0]} | {others[1]} |")
-    return INTRODUCTION + "\n".join(lines) + "\n"
+    return INTRODUCTION + "\n".join(lines) + "\n" + outside_the_standard()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The training domain's Gradient operator, which is about the graph around it and so cannot be a provider's.
 
 It is rewritten into a copy of the forward nodes and, going backwards, one `Slope` node per input of each. A Slope
-takes the output's gradient, the output and the inputs, and has the forward node's attributes.
+takes the output's gradient, the output and the inputs, and has the forward node's attributes. The schemas of `Slope`,
+`Ones` and `Total` are in `splice.operators.contrib.gradients`.
 """
 
 from __future__ import annotations
@@ -13,15 +14,15 @@ import onnx
 from onnx.helper import make_node
 
 from splice.errors import InvalidModel
-
-DOMAIN = "ai.splice"
+from splice.operators.contrib.gradients import DOMAIN
 
 
 def expand_gradients(model: onnx.ModelProto) -> None:
     def is_gradient(node: onnx.NodeProto) -> bool:
         return node.op_type == "Gradient" and node.domain == "ai.onnx.preview.training"
 
-    if any(map(is_gradient, nodes := model.graph.node)):
+    nodes = model.graph.node
+    if any(map(is_gradient, nodes)):
         expanded = [each for node in nodes for each in (_backwards(node, nodes) if is_gradient(node) else [node])]
         graph = onnx.GraphProto(node=expanded)
         del nodes[:]
@@ -35,7 +36,9 @@ def _backwards(gradient: onnx.NodeProto, nodes: Sequence[onnx.NodeProto]) -> Ite
     if "y" not in settings or len(gradient.input) != len(xs) + len(zs) or not any(gradient.output):
         raise InvalidModel(f"The Gradient node {gradient.name!r} needs a y, and an input for each of its xs and zs.")
     prefix = "+".join(gradient.output) + "/"
-    names, varying, forward = dict(zip(xs + zs, gradient.input, strict=True)), set(xs), []
+    names = dict(zip(xs + zs, gradient.input, strict=True))  # From the forward graph's to the copy's.
+    varying = set(xs)
+    forward = []
     for node in nodes:
         if node.op_type != "Gradient" and names.keys() & node.input and not names.keys() & node.output:
             names.update((name, prefix + name) for name in node.output if name)

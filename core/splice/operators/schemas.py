@@ -15,6 +15,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from splice.errors import InvalidModel
+from splice.operators.contrib import CONTRIB_SCHEMAS, ContribSchema
 from splice.system.wording import node_text
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -40,15 +41,21 @@ class Form:
     """A node as the newest opset would spell it."""
 
     since_version: int
+    """The opset that introduced this form of a standard operator. For any other, the opset of its domain."""
     inputs: tuple[ir.Value | None, ...]
     attributes: Mapping[str, Any]
     constants: Mapping[ir.Value, NDArray[Any]]
-    """The inputs that stand for attributes."""
+    """The values of those inputs that the node itself has as attributes."""
 
 
 @lru_cache(maxsize=4096)
 def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    """For an operator that is newer than the opset, its first form: optimisers write LayerNormalization so."""
+    """The operator's schema in the given opset of its domain: the standard's, or Splice's own for any other.
+
+    An operator that is newer than the opset gets its first form, because optimisers write LayerNormalization so.
+    """
+    if (domain, op_type) in CONTRIB_SCHEMAS:
+        return CONTRIB_SCHEMAS[domain, op_type]
     with contextlib.suppress(TypeError):  # The opset does not fit in an int.
         if onnx.defs.has(op_type, domain):
             since = next(v for v in itertools.count(max(opset, 1)) if onnx.defs.has(op_type, v, domain))
@@ -58,6 +65,7 @@ def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | N
 
 @lru_cache(maxsize=4096)
 def schema_defaults(domain: str, op_type: str, opset: int) -> Mapping[str, Any]:
+    """The default of each attribute that has one."""
     schema = find_schema(domain, op_type, opset)
     return {
         name: _plain(ir.serde.deserialize_attribute(attribute.default_value))
@@ -79,18 +87,24 @@ def form_of(node: ir.Node, opset: int) -> Form:
         attributes.pop("consumed_inputs", None)  # Opset 1's hint for working in place.
         for name, position in NOW_INPUTS.get(node.op_type, {}).items():
             if name in attributes:
-                setting = attributes.pop(name)
-                data = inputs[0].dtype if inputs[0] and inputs[0].dtype else ir.DataType.FLOAT
-                dtype = data if isinstance(setting, float) else ir.DataType.INT64
-                with np.errstate(over="ignore"):
-                    array = np.array([setting] if name == "k" else setting).astype(dtype.numpy())
-                array.flags.writeable = False
-                value = ir.Value(name=f"{node.name}.{name}", type=ir.TensorType(dtype), shape=ir.Shape(array.shape))
+                value, array = _as_input(node, name, attributes.pop(name))
                 inputs += [None] * (position + 1 - len(inputs))
-                inputs[position], constants[value] = value, array
+                inputs[position] = value
+                constants[value] = array
     while inputs and inputs[-1] is None:
         inputs.pop()
-    return Form(schema.since_version if schema else opset, tuple(inputs), attributes, constants)
+    since_version = opset if schema is None or isinstance(schema, ContribSchema) else schema.since_version
+    return Form(since_version, tuple(inputs), attributes, constants)
+
+
+def _as_input(node: ir.Node, name: str, setting: Any) -> tuple[ir.Value, NDArray[Any]]:
+    """An attribute as a constant input. A float takes the type of the node's first input."""
+    data_type = node.inputs[0].dtype if node.inputs[0] and node.inputs[0].dtype else ir.DataType.FLOAT
+    dtype = data_type if isinstance(setting, float) else ir.DataType.INT64
+    with np.errstate(over="ignore"):
+        array = np.array([setting] if name == "k" else setting).astype(dtype.numpy())
+    array.flags.writeable = False
+    return ir.Value(name=f"{node.name}.{name}", type=ir.TensorType(dtype), shape=ir.Shape(array.shape)), array
 
 
 def _plain(attribute: ir.Attr) -> Any:

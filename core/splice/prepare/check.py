@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from splice.errors import InvalidModel
-from splice.operators import contrib
+from splice.operators.contrib import ContribSchema
 from splice.operators.schemas import find_schema
 from splice.system.wording import node_text
 
@@ -19,19 +19,12 @@ _KINDS = {"seq": "sequences", "map": "maps", "int": "integers", "bool": "boolean
 
 def check_node(node: ir.Node, opset: int) -> None:
     """Raise InvalidModel if the node breaks its schema; fill in the output types that its inputs imply."""
-    verdict = _judge(
-        node.domain,
-        node.op_type,
-        opset,
-        tuple(None if value is None else tensor_dtype(value) or ir.DataType.UNDEFINED for value in node.inputs),
-        tuple(i for i, value in enumerate(node.inputs) if value and isinstance(value.type, ir.SequenceType)),
-        len(node.outputs),
-        tuple((name, int(attribute.type)) for name, attribute in node.attributes.items()),
-    )
-    parts = node.attributes.get("num_outputs") if (node.domain, node.op_type) == ("", "Split") else None
-    if parts is not None and parts.value != len(node.outputs):
-        verdict = f"has {len(node.outputs)} outputs, and its num_outputs is {parts.value}"
-    if isinstance(verdict := contrib.objection(node) or verdict, str):
+    schema = find_schema(node.domain, node.op_type, opset)
+    if isinstance(schema, ContribSchema):
+        verdict = schema.objection(node) or schema.output_types(node)
+    else:
+        verdict = _standard_verdict(node, opset)
+    if isinstance(verdict, str):
         raise InvalidModel(f"The model's {node_text(node)} {verdict}. Export the model again.")
     for value, dtype in zip(node.outputs, verdict, strict=False):
         if dtype:
@@ -40,6 +33,21 @@ def check_node(node: ir.Node, opset: int) -> None:
 
 def tensor_dtype(value: ir.Value) -> ir.DataType | None:
     return value.dtype if isinstance(value.type, ir.TensorType) else None
+
+
+def _standard_verdict(node: ir.Node, opset: int) -> str | list[ir.DataType | None]:
+    parts = node.attributes.get("num_outputs") if (node.domain, node.op_type) == ("", "Split") else None
+    if parts is not None and parts.value != len(node.outputs):
+        return f"has {len(node.outputs)} outputs, and its num_outputs is {parts.value}"
+    return _judge(
+        node.domain,
+        node.op_type,
+        opset,
+        tuple(None if value is None else tensor_dtype(value) or ir.DataType.UNDEFINED for value in node.inputs),
+        tuple(i for i, value in enumerate(node.inputs) if value and isinstance(value.type, ir.SequenceType)),
+        len(node.outputs),
+        tuple((name, int(attribute.type)) for name, attribute in node.attributes.items()),
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -52,7 +60,7 @@ def _judge(
     outputs: int,
     attributes: tuple[tuple[str, int], ...],
 ) -> str | list[ir.DataType | None]:
-    """What is wrong, or else the output types as far as known."""
+    """What is wrong with a node of this description, or else its output types as far as known."""
     schema = find_schema(domain, op_type, opset)
     if schema is None:
         return []
@@ -76,8 +84,10 @@ def _judge(
         if dtype is None and formal.option != _Option.Optional:
             return f"lacks its input {formal.name!r}"
         got = "sequences" if i in sequences else dtype and _kind(f"tensor({dtype.name.lower()})")
-        if got and got not in (kinds := _kinds(schema, i) | _kinds(onnx.defs.get_schema(op_type, domain), i)):
-            return f"takes {' or '.join(sorted(kinds))} as its input {formal.name!r}, and gets {got}"
+        if got:
+            kinds = _kinds(schema, i) | _kinds(onnx.defs.get_schema(op_type, domain), i)
+            if got not in kinds:
+                return f"takes {' or '.join(sorted(kinds))} as its input {formal.name!r}, and gets {got}"
         if dtype and formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
             return f"mixes inputs of types {bound[formal.type_str].name.lower()} and {dtype.name.lower()}"
     formals = [schema.outputs[min(i, len(schema.outputs) - 1)] for i in range(outputs)]
@@ -85,7 +95,10 @@ def _judge(
 
 
 def _kinds(schema: onnx.defs.OpSchema, position: int) -> set[str]:
-    """Only the kind must be right. Real models use widths that their opset did not have yet, and they run."""
+    """The kinds of value that an input takes, such as "floats".
+
+    Widths are not checked: real models use some that their opset did not have yet, and they run.
+    """
     return set(map(_kind, schema.inputs[min(position, len(schema.inputs) - 1)].types)) if schema.inputs else set()
 
 

@@ -15,21 +15,23 @@ from splice.prepare.context import GraphContext
 from splice.system.wording import node_text, operator_name, shape_text
 
 Shapes = Sequence[tuple[int, ...] | None]
-"""Of the inputs that are constants."""
+"""The shapes of a node's inputs, with None for each that is not a constant."""
 
 
 def check_settings(node: ir.Node, ctx: GraphContext) -> None:
+    """Raise InvalidModel if the node's weights and attributes contradict each other or its operator."""
     if check := _CHECKS.get(operator_name(node)):
         arrays = [ctx.constant(value) if value else None for value in node.inputs]
         shapes = [None if array is None else array.shape for array in arrays]
-        for problem in check([*shapes, None, None], ctx.attributes(node)):
+        if problem := next(check([*shapes, None, None], ctx.attributes(node)), None):
             raise InvalidModel(f"The model's {node_text(node)} {problem}. Export the model again.")
 
 
 def _window(_: Shapes, attributes: Mapping[str, Any], axes: int = 0) -> Iterator[str]:
     axes = axes or len(attributes.get("kernel_shape", ()))
     for name in ("kernel_shape", "strides", "dilations"):
-        if (values := attributes.get(name)) and (min(values) < 1 or (axes and len(values) != axes)):
+        values = attributes.get(name)
+        if values and (min(values) < 1 or (axes and len(values) != axes)):
             yield f"has {name} {values}, and needs one positive number for each of its {axes or 'spatial'} axes"
     if (pads := attributes.get("pads")) and axes and len(pads) != 2 * axes:
         yield f"has pads {pads}, and needs two for each of its {axes} axes"
@@ -49,20 +51,23 @@ def _conv(transposed: bool, shapes: Shapes, attributes: Mapping[str, Any]) -> It
             yield f"{has}, which group {groups} does not divide"
         if bias is not None and bias != (weights[1] * groups if transposed else weights[0],):
             yield f"{has}, and a bias of shape {shape_text(bias)}"
-    yield from _window(shapes, attributes, len(weights or ()) and len(weights or ()) - 2)
+    yield from _window(shapes, attributes, len(weights) - 2 if weights else 0)
 
 
 def _recurrent(gates: int, shapes: Shapes, attributes: Mapping[str, Any]) -> Iterator[str]:
     if (hidden := attributes.get("hidden_size")) is not None:
-        start = 1 + (attributes["direction"] == "bidirectional"), gates * hidden
-        wanted = {"W": (*start, *(shapes[1] or ())[-1:]), "R": (*start, hidden), "B": (start[0], 2 * start[1])}
+        directions = 2 if attributes["direction"] == "bidirectional" else 1
+        rows = gates * hidden
+        features = (shapes[1] or ())[-1:]
+        wanted = {"W": (directions, rows, *features), "R": (directions, rows, hidden), "B": (directions, 2 * rows)}
         for (name, want), shape in zip(wanted.items(), shapes[1:], strict=False):
             if shape is not None and shape != want:
                 yield f"has {name} of shape {shape_text(shape)}, and its hidden_size needs {shape_text(want)}"
 
 
 def _per_channel(shapes: Shapes, _: Mapping[str, Any]) -> Iterator[str]:
-    if len(found := dict.fromkeys(shape for shape in shapes[1:] if shape is not None)) > 1:
+    found = dict.fromkeys(shape for shape in shapes[1:] if shape is not None)
+    if len(found) > 1:
         yield f"has parameters of the shapes {' and '.join(map(shape_text, found))}, which must be equal"
 
 
@@ -74,7 +79,7 @@ def _gemm(shapes: Shapes, _: Mapping[str, Any]) -> Iterator[str]:
 
 def _transpose(_: Shapes, attributes: Mapping[str, Any]) -> Iterator[str]:
     perm = attributes.get("perm", ())
-    if sorted(axis + len(perm) * (axis < 0) for axis in perm) != [*range(len(perm))]:
+    if sorted(axis + len(perm) if axis < 0 else axis for axis in perm) != [*range(len(perm))]:
         yield f"has perm {perm}, which does not name each axis once"
 
 
@@ -94,10 +99,10 @@ def _attention(_: Shapes, attributes: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _blocks(shapes: Shapes, attributes: Mapping[str, Any]) -> Iterator[str]:
-    size, bits = attributes["block_size"], attributes.get("bits", 4)
+    size, bits = attributes["block_size"], attributes["bits"]
     blocks = attributes["N"] * -(-attributes["K"] // size)
     for name, shape, count in (("weights", shapes[1], blocks * size * bits // 8), ("scales", shapes[2], blocks)):
-        if shape is not None and math.prod(shape) != count and not attributes.get("weight_prepacked"):
+        if shape is not None and math.prod(shape) != count and not attributes["weight_prepacked"]:
             yield f"has {name} of shape {shape_text(shape)}, and its attributes need {count} values"
     packed = attributes["N"] * -(-blocks // attributes["N"] * bits // 8)
     if (shape := shapes[3]) is not None and math.prod(shape) not in (blocks, packed):

@@ -12,27 +12,38 @@ import onnx_ir as ir
 from splice.errors import InvalidModel
 from splice.model.load import Source, graphs_of
 from splice.model.names import node_names
-from splice.operators.schemas import find_schema
+from splice.operators.contrib import ContribSchema
+from splice.operators.schemas import find_schema, form_of
 from splice.system.wording import node_text
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
-"""A model's own, by domain, name and overload."""
+"""A model's own functions, by domain, name and overload."""
+
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+_OPSET_IF_NONE = 21  # For a model without standard operators. It is the first that has every quantised type.
 
 
 def may_have_function(node: ir.Node, opset: int, local: Functions) -> bool:
     schema: Any = find_schema(node.domain, node.op_type, opset)
-    return (node.domain, node.op_type, node.overload) in local or bool(
-        schema and (schema.has_function or schema.has_context_dependent_function)
-    )
+    if (node.domain, node.op_type, node.overload) in local:
+        return True
+    if isinstance(schema, ContribSchema):
+        return schema.has_body
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
 def function_of(node: ir.Node, opset: int, local: Functions) -> onnx.FunctionProto | None:
-    """The model's own function, else the schema's. Some schemas can give one only once the input types are known."""
+    """The node's function: the model's own, else the schema's. `opset` is that of the node's domain.
+
+    Some schemas can give one only once the input types are known.
+    """
     if (key := (node.domain, node.op_type, node.overload)) in local:
         return local[key]
     schema: Any = find_schema(node.domain, node.op_type, opset)
     if schema is None:
         return None
+    if isinstance(schema, ContribSchema):
+        return schema.body_of(node, form_of(node, opset).attributes, _standard_opset(node, local))
     if versions := [v for v in schema.function_opset_versions if v <= opset]:
         data = schema.get_function_with_opset_version(max(versions))
     elif versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
@@ -52,8 +63,19 @@ def function_of(node: ir.Node, opset: int, local: Functions) -> onnx.FunctionPro
     return function if function.node else None
 
 
+def _standard_opset(node: ir.Node, local: Functions) -> int:
+    """The opset that standard operators will have in the node's graph, even if its model imports none yet."""
+    assert node.graph is not None
+    imported = list(node.graph.opset_imports.items())
+    if not any(domain in _DEFAULT_DOMAINS for domain, _ in imported):
+        if any(not each.domain for each in node.graph):  # A model so old that opset 1 is assumed.
+            return 1
+        imported = [(each.domain, each.version) for function in local.values() for each in function.opset_import]
+    return next((version for domain, version in imported if domain in _DEFAULT_DOMAINS), _OPSET_IF_NONE)
+
+
 def inline(source: Source, functions: Mapping[str, onnx.FunctionProto]) -> Source:
-    """`functions` is keyed by the name of the node to replace."""
+    """The model with some nodes replaced by their functions. `functions` is keyed by the nodes' names."""
     model = onnx.ModelProto()
     model.CopyFrom(source.skeleton)
     del model.graph.node[:]
@@ -89,7 +111,8 @@ def _instantiate(
 
     def adapt(nodes: Sequence[onnx.NodeProto]) -> None:
         for node in nodes:
-            node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
+            node.input[:] = list(map(rename, node.input))
+            node.output[:] = list(map(rename, node.output))
             for attribute in list(node.attribute):
                 if attribute.ref_attr_name and attribute.ref_attr_name not in settings:
                     node.attribute.remove(attribute)

@@ -121,7 +121,7 @@ def fast_gelu(x: Expr, bias: Expr | None = None) -> Expr:
 
 @formula("Swish")
 @formula("QuickGelu", domain=MICROSOFT)
-def swish(x: Expr, *, alpha: float = 1.702) -> Expr:
+def swish(x: Expr, *, alpha: float) -> Expr:
     return x * (x * number(alpha)).apply("sigmoid")
 
 
@@ -171,8 +171,9 @@ def power(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
 
 @rule("Cast", ANY, since=6, symbolic=True)
 def cast(b: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`saturate` and `round_mode` concern only float8, which is never claimed."""
+    """Convert x. `saturate` and `round_mode` concern only float8, which is never claimed."""
     require(to in list(ir.DataType), f"{to} is not one of ONNX's element types")
-    name, y = ir.DataType(to).numpy().name, x.load().cast(type_name(ir.DataType(to)))
+    name = ir.DataType(to).numpy().name
+    y = x.load().cast(type_name(ir.DataType(to)))
     y = y.apply(name) if name != y.dtype else y  # To a 16-bit float it only rounds.
     return x if y.op == "load" else b.map(y)

@@ -26,11 +26,13 @@ def matmul(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     require(bool(x.shape) and bool(y.shape), "a factor has no dimensions")
     row, column = len(x.shape) == 1, len(y.shape) == 1
     z = _product(b, b.reshape(x, (1, *x.shape)) if row else x, b.reshape(y, (*y.shape, 1)) if column else y)
-    return b.reshape(z, z.shape[:-2] + z.shape[-2:][row : 2 - column])
+    rows = () if row else z.shape[-2:-1]
+    columns = () if column else z.shape[-1:]
+    return b.reshape(z, (*z.shape[:-2], *rows, *columns))
 
 
 @rule("FusedMatMul", domain=MICROSOFT)
-def fused_matmul(b: Builder, x: Tensor, y: Tensor, *, alpha: float = 1, transA: int = 0, transB: int = 0) -> Tensor:
+def fused_matmul(b: Builder, x: Tensor, y: Tensor, *, alpha: float, transA: int, transB: int) -> Tensor:
     def swapped(factor: Tensor) -> Tensor:
         rank = len(factor.shape)
         return b.transpose(factor, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else factor

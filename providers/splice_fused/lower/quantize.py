@@ -36,7 +36,8 @@ def _spread(b: Builder, parameter: Tensor | None, x: Tensor, axis: int) -> Expr:
         return RESULT.like(0)
     if product(parameter.shape) == 1:
         return b.scalar(parameter).cast("float32")
-    require_shape(parameter, x.shape[axis := axis_of(axis, len(x.shape))])
+    axis = axis_of(axis, len(x.shape))
+    require_shape(parameter, x.shape[axis])
     return b.reshape(parameter, parameter.shape + (1,) * (len(x.shape) - 1 - axis)).load().cast("float32")
 
 
@@ -101,7 +102,7 @@ def _centred(weights: Tensor, zero: Tensor | None, axis: int) -> NDArray[Any]:
 
 
 def _column_sums(matrix: NDArray[Any], byte_products: str) -> NDArray[np.int32] | None:
-    """None unless the CPU can multiply any bytes by the matrix exactly."""
+    """The sum of each column, or None unless the CPU can multiply any bytes by the matrix exactly."""
     if not byte_products or matrix.dtype != np.int8 or len(matrix) % 8:
         return None
     with reading(matrix):
@@ -118,7 +119,8 @@ def _exact_product(b: Builder, a: Tensor, w: Tensor, a_zero: Tensor | None, w_ze
     require(a.shape[-1] == w.shape[0], f"the shapes {list(a.shape)} and {list(w.shape)} cannot be multiplied")
     matrix = b.once("centred", lambda: _centred(w, w_zero, 1))
     sums = b.once("sums", lambda: _column_sums(matrix, b.byte_products))
-    output, zero = Tensor((*a.shape[:-1], w.shape[1]), "int32"), _by_row(b, a_zero, a) if a_zero else None
+    output = Tensor((*a.shape[:-1], w.shape[1]), "int32")
+    zero = _by_row(b, a_zero, a) if a_zero else None
     if sums is None:
         left = b.map(a.load().cast("float32") - (zero.cast("float32") if zero else 0), a.shape)
         return b.add(
@@ -126,7 +128,8 @@ def _exact_product(b: Builder, a: Tensor, w: Tensor, a_zero: Tensor | None, w_ze
         )
     shift = zero.cast("int32") if zero else _INTEGER_RESULT.like(0)
     if a.dtype == "int8":
-        a, shift = b.map(a.load().apply("xor", -128).cast("uint8")), shift + 128
+        a = b.map(a.load().apply("xor", -128).cast("uint8"))
+        shift = shift + 128
     epilogue = _INTEGER_RESULT - shift * constant(sums).load()
     return b.add(p.Product([a, Tensor(w.shape, "int8", matrix)], output, exact=True, epilogue=epilogue))
 
@@ -198,21 +201,22 @@ def qlinear_conv(b: Builder, *inputs: Tensor, **window: Any) -> Tensor:
 
 def _in_whole_blocks(node: ir.Node, ctx: splice.Context) -> str | None:
     a, inputs = ctx.attributes(node), [*ctx.inputs(node), None, None]
-    if a.get("bits", 4) not in (2, 4, 8) or a.get("block_size") not in (16, 32, 64, 128, 256) or inputs[4]:
+    if a["bits"] not in (2, 4, 8) or a["block_size"] not in (16, 32, 64, 128, 256) or inputs[4]:
         return "MatMulNBits has a kernel only for 2, 4 or 8 bits in consecutive blocks of 16 to 256"
     return at_most(6)(node, ctx)
 
 
 @rule("MatMulNBits", domain=MICROSOFT, constants=[1, 2, 3], check=_in_whole_blocks)
 def matmul_nbits(
-    b: Builder, a: Tensor, *inputs: Any, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0
+    b: Builder, a: Tensor, *inputs: Any, K: int, N: int, block_size: int, bits: int, accuracy_level: int
 ) -> Tensor:
-    """`accuracy_level` only permits less precision, and is not used."""
+    """The product with the packed weights. `accuracy_level` only permits less precision, and is not used."""
     packed, scales, zeros, _, bias = with_absent(inputs, 5)
     blocks = -(-K // block_size)
     require(bool(a.shape) and a.shape[-1] == K > 0 and N > 0, f"its input {list(a.shape)} does not end in K, {K}")
     counts = [N * blocks * block_size * bits // 8, N * blocks]
-    counts += [N * -(-blocks * bits // 8) if zeros.dtype == "uint8" else N * blocks] if zeros else []
+    if zeros:
+        counts.append(N * -(-blocks * bits // 8) if zeros.dtype == "uint8" else N * blocks)
     weights = [packed, scales, *filter(None, [zeros])]
     require(
         [product(each.shape) for each in weights] == counts and packed.dtype == "uint8",

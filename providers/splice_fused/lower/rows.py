@@ -67,7 +67,7 @@ rule("GlobalMaxPool")(lambda b, x: b.reduce(x, range(2, len(x.shape)), "max"))
 
 
 def _softmax(b: Builder, x: Tensor, axis: int, kind: str) -> Tensor:
-    """Before opset 13 the axis and all those after it count as one."""
+    """Softmax or its logarithm. Before opset 13 the axis and all those after it count as one."""
     axis = axis_of(axis, len(x.shape))
     return b.normalize(x, range(axis, len(x.shape) if b.version < 13 else axis + 1), kind)
 
@@ -117,7 +117,7 @@ def batch_normalization(
 
 
 def position_of(b: Builder, x: Tensor, axis: int, kind: str, last: bool = False) -> Tensor:
-    """Of the maximum or minimum. A NaN counts as both."""
+    """The position of the maximum or minimum along an axis. A NaN counts as both."""
     if not 0 < x.shape[axis] <= 2**24:
         raise Unsupported("no kernel for positions along an empty or very long axis")
     value, places = x.load(), b.count(x.shape[axis], len(x.shape) - 1 - axis, dtype="float32")
@@ -130,7 +130,8 @@ def position_of(b: Builder, x: Tensor, axis: int, kind: str, last: bool = False)
 def _position(kind: str) -> None:
     @rule(f"Arg{kind.title()}")
     def lower(b: Builder, x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-        y = position_of(b, x, axis := axis_of(axis, len(x.shape)), kind, bool(select_last_index))
+        axis = axis_of(axis, len(x.shape))
+        y = position_of(b, x, axis, kind, bool(select_last_index))
         return y if keepdims else b.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])
 
 
@@ -142,7 +143,7 @@ _position("min")
 @rule("SimplifiedLayerNormalization")
 @rule("SimplifiedLayerNormalization", domain=MICROSOFT)
 def rms_normalization(
-    b: Builder, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    b: Builder, x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int = 1
 ) -> Tensor:
     require_broadcast(scale, x.shape)
     return b.map(
@@ -179,7 +180,7 @@ def skip_layer_normalization(
     shift: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    epsilon: float = 1e-12,
+    epsilon: float,
 ) -> list[Tensor]:
     total = _summed(b, x, skip, bias)
     return [layer_normalization(b, total, scale, shift, axis=-1, epsilon=epsilon, stash_type=1), *[total] * 3]
@@ -187,15 +188,15 @@ def skip_layer_normalization(
 
 @rule("SkipSimplifiedLayerNormalization", domain=MICROSOFT, outputs=None, check=_only_the_sum)
 def skip_rms_normalization(
-    b: Builder, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+    b: Builder, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float
 ) -> list[Tensor]:
     total = _summed(b, x, skip, bias)
-    return [rms_normalization(b, total, scale, epsilon=epsilon), *[total] * 3]
+    return [rms_normalization(b, total, scale, axis=-1, epsilon=epsilon), *[total] * 3]
 
 
 @rule("EmbedLayerNormalization", ["int32"], domain=MICROSOFT, outputs=None)
 def embed_layer_normalization(
-    b: Builder, *inputs: Any, epsilon: float = 1e-12, mask_index_type: int = 1
+    b: Builder, *inputs: Any, epsilon: float, mask_index_type: int | None = None
 ) -> list[Tensor]:
     ids, segment_ids, words, places, segments, scale, shift, mask, place_ids = with_absent(inputs, 9)
     require(
@@ -203,7 +204,7 @@ def embed_layer_normalization(
     )
 
     def rows(table: Tensor, indices: Tensor) -> Expr:
-        """A negative id is an error here."""
+        """The table's rows at the indices. A negative one is an error here."""
         found = b.gather(table, b.map((indices.load() < 0).where(indices.load().like(2**31 - 1), indices.load())))
         require_broadcast(found, (*ids.shape, words.shape[1]))
         return found.load()

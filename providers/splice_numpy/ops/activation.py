@@ -107,7 +107,7 @@ def fast_gelu(x: Array, bias: Array | None = None) -> Array:
 
 @op("Swish", widen=True)
 @op("QuickGelu", domain=MICROSOFT, widen=True)
-def swish(x: Array, *, alpha: float = 1.702) -> Array:
+def swish(x: Array, *, alpha: float) -> Array:
     return x * sigmoid(alpha * x)
 
 
@@ -163,7 +163,7 @@ def hardmax(x: Array, *, axis: int) -> Array:
 
 
 def flattened(function: Callable[..., Array], x: Array, axis: int) -> Array:
-    """Before opset 13 the axis and all those after it count as one."""
+    """Apply a function as before opset 13, where the axis and all those after it count as one."""
     axis = axis_of(axis, x.ndim)
     return function(x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])), axis=1).reshape(x.shape)
 

@@ -22,7 +22,8 @@ def conv(x: Array, w: Array, bias: Array | None = None, *, group: int = 1, **win
         raise ValueError(f"kernel_shape {window['kernel_shape']} contradicts the weights")
     axes = window_axes(x.shape[2:], w.shape[2:], window)
     views = list(taps(padded(x, axes, 0), axes))
-    batch, size, depth = len(x), views[0].shape[2:], math.prod(w.shape[1:])
+    batch, size = len(x), views[0].shape[2:]
+    depth = math.prod(w.shape[1:])
     per_channel = (len(w),) + (1,) * len(size)
     if len(w) == group == x.shape[1]:  # Depthwise: too thin for a matrix product.
         y = np.zeros((batch, len(w), *size), x.dtype)
@@ -86,7 +87,9 @@ def deform_conv(
     **window: Any,
 ) -> Array:
     axes = window_axes(x.shape[2:], w.shape[2:], window)
-    batch, rank, count, size = len(x), len(axes), math.prod(w.shape[2:]), [axis.output for axis in axes]
+    batch, rank = len(x), len(axes)
+    count = math.prod(w.shape[2:])
+    size = [axis.output for axis in axes]
     grid = np.indices([*w.shape[2:], *size]).reshape(2 * rank, count, *size)
     shifts = offset.reshape(batch * offset_group, count, rank, *size)
     places = [grid[i] * a.dilation + grid[rank + i] * a.stride - a.before + shifts[:, :, i] for i, a in enumerate(axes)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -46,28 +45,25 @@ def gemm(
 @op("FusedGemm", domain=MICROSOFT, widen=True, blas=True)
 def fused_gemm(
     *inputs: Array,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    **attributes: Any,
 ) -> Array:
-    y = gemm(*inputs, **{"alpha": 1, "beta": 1, "transA": 0, "transB": 0, **attributes})
+    y = gemm(*inputs, alpha=alpha, beta=beta, transA=transA, transB=transB)
     return activate(y, activation, [activation_alpha, activation_gamma if activation == "Selu" else activation_beta])
 
 
 @op("FusedMatMul", domain=MICROSOFT, widen=True, blas=True)
 def fused_matmul(
-    a: Array,
-    b: Array,
-    *,
-    alpha: float = 1,
-    transA: int = 0,
-    transB: int = 0,
-    transBatchA: int = 0,
-    transBatchB: int = 0,
+    a: Array, b: Array, *, alpha: float, transA: int, transB: int, transBatchA: int, transBatchB: int
 ) -> Array:
-    a, b = (np.moveaxis(x, 0, -2) if moved else x for x, moved in ((a, transBatchA), (b, transBatchB)))
+    a = np.moveaxis(a, 0, -2) if transBatchA else a
+    b = np.moveaxis(b, 0, -2) if transBatchB else b
     return alpha * matmul(_swapped(a) if transA else a, _swapped(b) if transB else b)
 
 

@@ -62,7 +62,7 @@ def _batch_normalization(
 def old_batch_normalization(
     x: Array, *parameters: Array, epsilon: float, momentum: float, num_outputs: int, spatial: int = 1, is_test: int = 0
 ) -> tuple[Array, ...]:
-    """Before opset 14, asking for the statistics is what turns training on."""
+    """BatchNormalization before opset 14, where asking for the statistics is what turns training on."""
     return _batch_normalization(x, parameters, num_outputs > 1 and not is_test, epsilon, momentum, spatial)
 
 
@@ -77,7 +77,7 @@ def batch_normalization(
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float, stash_type: int = 1
 ) -> Array:
-    """Scale and bias are per group in opset 18, and per channel from 21."""
+    """Standardise each group of channels. Scale and bias are per group in opset 18, and per channel from 21."""
     y = standardize(x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups), (2,), epsilon)[0]
     scale, bias = (_per_channel(each.repeat(x.shape[1] // len(each)), x) for each in (scale, bias))
     return y.reshape(x.shape) * scale + bias
@@ -86,9 +86,7 @@ def group_normalization(
 @op("RMSNormalization")
 @op("SimplifiedLayerNormalization")
 @op("SimplifiedLayerNormalization", domain=MICROSOFT)
-def rms_normalization(
-    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> tuple[Array, Array]:
+def rms_normalization(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int = 1) -> tuple[Array, Array]:
     wide = x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
     root = np.sqrt(_mean(wide * wide, tuple(range(axis_of(axis, x.ndim), x.ndim))) + epsilon)
     return (wide / root * np.broadcast_to(scale, x.shape)).astype(scale.dtype, copy=False), 1 / root
@@ -102,7 +100,8 @@ def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
 
 @op("MeanVarianceNormalization", widen=True)
 def mean_variance_normalization(x: Array, *, axes: list[int], epsilon: float = 1e-9) -> Array:
-    centred = x - _mean(x, over := tuple(axes) or tuple(range(x.ndim)))
+    over = tuple(axes) or tuple(range(x.ndim))
+    centred = x - _mean(x, over)
     return centred / (np.sqrt(_mean(centred * centred, over)) + epsilon)
 
 
@@ -114,13 +113,7 @@ def lrn(x: Array, *, size: int, alpha: float, beta: float, bias: float) -> Array
 
 @op("SkipLayerNormalization", domain=MICROSOFT, widen=True)
 def skip_layer_normalization(
-    x: Array,
-    skip: Array,
-    scale: Array,
-    shift: Array | None = None,
-    bias: Array | None = None,
-    *,
-    epsilon: float = 1e-12,
+    x: Array, skip: Array, scale: Array, shift: Array | None = None, bias: Array | None = None, *, epsilon: float
 ) -> tuple[Array, ...]:
     total = x + skip if bias is None else x + skip + bias
     return *layer_normalization(total, scale, shift, axis=-1, epsilon=epsilon), total
@@ -128,10 +121,10 @@ def skip_layer_normalization(
 
 @op("SkipSimplifiedLayerNormalization", domain=MICROSOFT, widen=True)
 def skip_rms_normalization(
-    x: Array, skip: Array, scale: Array, bias: Array | None = None, *, epsilon: float = 1e-12
+    x: Array, skip: Array, scale: Array, bias: Array | None = None, *, epsilon: float
 ) -> tuple[Array, ...]:
     total = x + skip if bias is None else x + skip + bias
-    y, inverse = rms_normalization(total, scale, epsilon=epsilon)
+    y, inverse = rms_normalization(total, scale, axis=-1, epsilon=epsilon)
     return y, np.zeros_like(inverse), inverse, total
 
 
@@ -147,8 +140,8 @@ def embed_layer_normalization(
     mask: Array | None = None,
     position_ids: Array | None = None,
     *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
+    epsilon: float,
+    mask_index_type: int | None = None,
 ) -> tuple[Array, Array, Array]:
     if any(each is not None and (each < 0).any() for each in (ids, segment_ids, position_ids)):
         raise ValueError("an id is negative")

@@ -16,7 +16,7 @@ from splice_numpy.table import MICROSOFT, Array, axis_of, choose, limited, numpy
 
 
 def _unpack(x: Array, bits: int) -> Array:
-    """Along the last axis, low bits first."""
+    """The numbers that the bytes hold, along the last axis, low bits first."""
     shifts = choose({b: np.arange(0, 8, b, dtype=np.uint8) for b in (1, 2, 4, 8)}, bits, "bits")
     return ((x[..., None] >> shifts) & (2**bits - 1)).reshape(*x.shape[:-1], x.shape[-1] * len(shifts))
 
@@ -46,11 +46,11 @@ def matmul_nbits(
     K: int,
     N: int,
     block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
+    bits: int,
+    accuracy_level: int,
+    weight_prepacked: int,
 ) -> Array:
-    """`accuracy_level` only permits less precision, and is not used."""
+    """The product with the unpacked weights. `accuracy_level` only permits less precision, and is not used."""
     y = matmul(a.astype(np.float32, copy=False), _matrix(b, scales, zeros, groups, (K, N, bits, block_size)))
     return (y if bias is None else y + bias.astype(np.float32)).astype(a.dtype, copy=False)
 
@@ -62,29 +62,29 @@ def gather_block_quantized(
     scales: Array,
     zeros: Array | None = None,
     *,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-    block_size: int = 128,
-    bits: int = 4,
+    gather_axis: int,
+    quantize_axis: int,
+    block_size: int,
+    bits: int,
 ) -> Array:
-    gathered, blocked, packed = (
-        axis_of(gather_axis, data.ndim),
-        axis_of(quantize_axis, data.ndim),
-        data.dtype == np.uint8,
-    )
+    gathered, blocked = axis_of(gather_axis, data.ndim), axis_of(quantize_axis, data.ndim)
+    packed = data.dtype == np.uint8
     values = gather(data, indices, axis=gathered)
     values = (_unpack(values, bits) if packed else values).astype(np.float32)
 
     def per_value(parameter: Array) -> Array:
         if gathered == blocked:
             return parameter.take(indices % data.shape[gathered] // block_size, gathered).astype(np.float32)
-        axis = blocked + (indices.ndim - 1) * (blocked > gathered)
+        axis = blocked + indices.ndim - 1 if blocked > gathered else blocked
         return (
             parameter.take(indices, gathered).take(np.arange(values.shape[axis]) // block_size, axis).astype(np.float32)
         )
 
-    zero = 2 ** (bits - 1) * packed if zeros is None else per_value(_unpack(zeros, bits) if packed else zeros)
-    return ((values - zero) * per_value(scales)).astype(scales.dtype)
+    if zeros is not None:
+        values = values - per_value(_unpack(zeros, bits) if packed else zeros)
+    elif packed:
+        values = values - 2 ** (bits - 1)
+    return (values * per_value(scales)).astype(scales.dtype)
 
 
 def _half(blocks: Array) -> Array:

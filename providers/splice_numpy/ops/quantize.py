@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -12,7 +13,7 @@ from splice_numpy.ops import activation, pool
 from splice_numpy.ops.cast import convert
 from splice_numpy.ops.conv import conv
 from splice_numpy.ops.matmul import matmul
-from splice_numpy.table import MICROSOFT, Array, axis_of, numpy_type, op, remembering
+from splice_numpy.table import MICROSOFT, Array, axis_of, limited, numpy_type, op, remembering
 
 
 def _spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
@@ -43,17 +44,14 @@ def quantize(
     precision: int = 0,
 ) -> Array:
     dtype = numpy_type(output_dtype or 2) if zero is None else zero.dtype
-    wide = numpy_type(precision) if precision else np.dtype(np.float32) if scale.dtype.itemsize == 1 else scale.dtype
+    scale_type = np.dtype(np.float32) if scale.dtype.itemsize == 1 else scale.dtype
+    wide = numpy_type(precision) if precision else scale_type
     y = convert(x, wide) / convert(_spread(scale, x, axis, block_size), wide)
-    y, shift = (
-        y.astype(np.promote_types(y.dtype, np.float32)),
-        0 if zero is None else _spread(zero, x, axis, block_size).astype(np.float32),
-    )
-    return (
-        _saturated(np.rint(y) + shift, dtype)
-        if "int" in dtype.name
-        else convert(np.asarray(y + shift if np.any(shift) else y), dtype, saturate)
-    )
+    y = y.astype(np.promote_types(y.dtype, np.float32))
+    shift = 0 if zero is None else _spread(zero, x, axis, block_size).astype(np.float32)
+    if "int" in dtype.name:
+        return _saturated(np.rint(y) + shift, dtype)
+    return convert(np.asarray(y + shift if np.any(shift) else y), dtype, saturate)
 
 
 @op("DequantizeLinear")
@@ -137,7 +135,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(quantized, b, a_scale, scale, a_zero, zero, bias)
 
 
-@op("QGemm", domain=MICROSOFT, blas=True)
+@op("QGemm", domain=MICROSOFT, blas=True, check=limited(9))
 def qgemm(
     a: Array,
     a_scale: Array,
@@ -149,9 +147,9 @@ def qgemm(
     y_scale: Array | None = None,
     y_zero: Array | None = None,
     *,
-    alpha: float = 1,
-    transA: int = 0,
-    transB: int = 0,
+    alpha: float,
+    transA: int,
+    transB: int,
 ) -> Array:
     total = _exact_product(a.T if transA else a, b.T if transB else b, a_zero, b_zero) + (0 if c is None else c)
     scale = alpha * _plain(a_scale) * _plain(b_scale)
@@ -202,28 +200,52 @@ def _quantize_like(y: Array, like: Array, scale: Array, zero: Array | None = Non
     return quantize(y, scale, np.zeros((), like.dtype) if zero is None else zero)
 
 
-def _in_floats(name: str, function: Callable[..., Array], arity: int = 1) -> None:
-    """Each input comes with its scale and zero point, and the output's follow."""
-
-    @op(name, domain=MICROSOFT)
-    def run(*inputs: Any, channels_last: int = 0, **attributes: Any) -> Array:
-        first, *rest = (dequantize(*inputs[3 * i : 3 * i + 3]) for i in range(arity))
-        y = _channels_first(lambda x: function(x, *rest, **attributes), first, channels_last)
-        return _quantize_like(y, inputs[0], *inputs[3 * arity :])
+def _in_floats(function: Callable[..., Array], inputs: Sequence[Any], arity: int = 1, channels_last: int = 0) -> Array:
+    """Apply a function of floats to quantised tensors. Each comes with its scale and zero point, and y's follow."""
+    first, *rest = (dequantize(*inputs[3 * i : 3 * i + 3]) for i in range(arity))
+    y = _channels_first(lambda x: function(x, *rest), first, channels_last)
+    return _quantize_like(y, inputs[0], *inputs[3 * arity :])
 
 
-def _softmax(x: Array, *, opset: int, axis: int = -1) -> Array:
-    return activation.softmax(x, axis=axis) if opset >= 13 else activation.flattened(activation.softmax, x, axis)
+@op("QLinearAdd", domain=MICROSOFT, check=limited(8))
+def qlinear_add(*inputs: Array | None) -> Array:
+    return _in_floats(np.add, inputs, arity=2)
 
 
-_in_floats("QLinearAdd", np.add, 2)
-_in_floats("QLinearMul", np.multiply, 2)
-_in_floats("QLinearSigmoid", activation.sigmoid)
-_in_floats("QLinearLeakyRelu", lambda x, alpha=0.01: activation.leaky_relu(x, alpha=alpha))
-_in_floats("QLinearSoftmax", _softmax)
-_in_floats("QLinearAveragePool", pool.average_pool)
-_in_floats("QLinearGlobalAveragePool", pool.global_average_pool)
-_in_floats("QLinearReduceMean", lambda x, axes, keepdims: x.mean(tuple(axes), keepdims=bool(keepdims)))
+@op("QLinearMul", domain=MICROSOFT, check=limited(8))
+def qlinear_mul(*inputs: Array | None) -> Array:
+    return _in_floats(np.multiply, inputs, arity=2)
+
+
+@op("QLinearSigmoid", domain=MICROSOFT, check=limited(5))
+def qlinear_sigmoid(*inputs: Array | None) -> Array:
+    return _in_floats(activation.sigmoid, inputs)
+
+
+@op("QLinearLeakyRelu", domain=MICROSOFT, check=limited(5))
+def qlinear_leaky_relu(*inputs: Array | None, alpha: float) -> Array:
+    return _in_floats(partial(activation.leaky_relu, alpha=alpha), inputs)
+
+
+@op("QLinearSoftmax", domain=MICROSOFT, check=limited(5))
+def qlinear_softmax(*inputs: Array | None, axis: int, opset: int) -> Array:
+    softmax = activation.softmax if opset >= 13 else partial(activation.flattened, activation.softmax)
+    return _in_floats(partial(softmax, axis=axis), inputs)
+
+
+@op("QLinearAveragePool", domain=MICROSOFT, check=limited(5))
+def qlinear_average_pool(*inputs: Array | None, channels_last: int, **window: Any) -> Array:
+    return _in_floats(partial(pool.average_pool, **window), inputs, channels_last=channels_last)
+
+
+@op("QLinearGlobalAveragePool", domain=MICROSOFT, check=limited(5))
+def qlinear_global_average_pool(*inputs: Array | None, channels_last: int) -> Array:
+    return _in_floats(pool.global_average_pool, inputs, channels_last=channels_last)
+
+
+@op("QLinearReduceMean", domain=MICROSOFT, check=limited(5))
+def qlinear_reduce_mean(*inputs: Array | None, axes: list[int], keepdims: int) -> Array:
+    return _in_floats(lambda x: x.mean(tuple(axes), keepdims=bool(keepdims)), inputs)
 
 
 @op("QLinearConcat", domain=MICROSOFT)
@@ -233,6 +255,6 @@ def qlinear_concat(scale: Array, zero: Array, *inputs: Array, axis: int) -> Arra
     )
 
 
-@op("QLinearWhere", domain=MICROSOFT)
+@op("QLinearWhere", domain=MICROSOFT, check=limited(9))
 def qlinear_where(condition: Array, *inputs: Array) -> Array:
     return quantize(np.where(condition, dequantize(*inputs[:3]), dequantize(*inputs[3:6])), *inputs[6:])

@@ -23,7 +23,7 @@ class _Direction:
     index: int
     recur: Product
     bias: Array
-    """That of the recurrent weights."""
+    """The bias of the recurrent weights."""
     activations: Sequence[Product]
 
 
@@ -34,8 +34,9 @@ Cell = Callable[..., tuple[Array, ...]]
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
 ) -> list[Product]:
-    """Only the functions that have an alpha or a beta take one from those lists."""
-    pools, functions = (iter(alphas), iter(betas)), list[Product]()
+    """The named functions. Only those that have an alpha or a beta take one from these lists."""
+    pools = iter(alphas), iter(betas)
+    functions: list[Product] = []
     for name in names:
         parameters = [next(pool, None) for pool in pools[: len(choose(NAMED, name.lower(), "an activation")[1])]]
         functions.append(partial(_clipped, name, parameters, clip))
@@ -68,24 +69,27 @@ def _recur(
     orders = {"forward": [1], "foward": [1], "reverse": [-1], "bidirectional": [1, -1]}  # Opset 1's GRU has the typo.
     ways, count = choose(orders, direction, "direction"), len(defaults)
     functions = _activations(activations or defaults * len(ways), activation_alpha, activation_beta, clip)
-    x, starts = (x.swapaxes(0, 1), [s if s is None else s.swapaxes(0, 1) for s in initial]) if layout else (x, initial)
+    if layout:
+        x = x.swapaxes(0, 1)
+        initial = [None if start is None else start.swapaxes(0, 1) for start in initial]
     steps, batch = x.shape[:2]
-    y, finals = np.zeros((steps, len(ways), batch, hidden), x.dtype), []
+    y = np.zeros((steps, len(ways), batch, hidden), x.dtype)
+    finals = []
     for d, way in enumerate(ways):
         inputs = weights[0](d)(x)
         own, other = np.zeros((2, inputs.shape[-1]), x.dtype) if biases is None else biases[d].reshape(2, -1)
-        setting, inputs = _Direction(d, weights[1](d), other, functions[d * count : d * count + count]), inputs + own
-        state = [np.zeros((batch, hidden), x.dtype) if start is None else start[d] for start in starts]
+        setting = _Direction(d, weights[1](d), other, functions[d * count : d * count + count])
+        inputs = inputs + own
+        state = [np.zeros((batch, hidden), x.dtype) if start is None else start[d] for start in initial]
         for t in range(steps)[::way]:
             new = cell(setting, inputs[t], *state)
             if lengths is None:
-                y[t, d], state = new[0], list(new)
+                y[t, d] = new[0]
+                state = list(new)
             else:
                 live = (t < lengths)[:, None]
-                y[t, d], state = (
-                    np.where(live, new[0], 0),
-                    [np.where(live, *pair) for pair in zip(new, state, strict=True)],
-                )
+                y[t, d] = np.where(live, new[0], 0)
+                state = [np.where(live, *pair) for pair in zip(new, state, strict=True)]
         finals.append(state)
     last = [np.stack(states, layout) for states in zip(*finals, strict=True)]
     return y.transpose(2, 0, 1, 3) if layout else y, *last

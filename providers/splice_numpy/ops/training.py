@@ -34,7 +34,7 @@ def cross_entropy(scores: Array, labels: Array, weights: Array | None = None, **
 
 
 def _optimized(inputs: Sequence[Array], kinds: int, step: Callable[..., tuple[Array, ...]]) -> tuple[Array, ...]:
-    """Inputs and outputs both list all the tensors of one kind before the next kind."""
+    """Take a step for each parameter. Inputs and outputs list all the tensors of one kind before the next kind."""
     count = len(inputs) // kinds
     results = [[np.asarray(y, inputs[i].dtype) for y in step(*inputs[i::count])] for i in range(count)]
     return tuple(y for kind in zip(*results, strict=True) for y in kind)
@@ -87,7 +87,9 @@ def adam(
 def _matmul_slope(i: int, g: Array, y: Array, a: Array, b: Array) -> Array:
     left, right = np.atleast_2d(a), b[:, None] if b.ndim == 1 else b
     g = g.reshape(*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
-    return g @ right.mT if i == 0 else (left.mT @ g)[..., 0] if b.ndim == 1 else left.mT @ g
+    if i == 0:
+        return g @ right.mT
+    return (left.mT @ g)[..., 0] if b.ndim == 1 else left.mT @ g
 
 
 def _gemm_slope(
@@ -105,7 +107,7 @@ def _gemm_slope(
     if i == 2:
         return beta * g
     share = alpha * _matmul_slope(i, g, y, a.mT if transA else a, b.T if transB else b)
-    return share.mT if (transA, transB)[i] else share
+    return share.mT if (transB if i else transA) else share
 
 
 def _sum_slope(i: int, g: Array, y: Array, x: Array, axes: Any = None, keepdims: int = 1, **_: Any) -> Array:

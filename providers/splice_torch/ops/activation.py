@@ -50,12 +50,13 @@ def softplus(x: Tensor) -> Tensor:
 @op("Gelu", widen=True)
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     if approximate == "none" and x.is_cpu:  # There torch's own uses a rough erf, which loses the negative tail.
-        return (half := 0.5 * x).addcmul(half, (x * math.sqrt(0.5)).erf_())
+        half = 0.5 * x
+        return half.addcmul(half, (x * math.sqrt(0.5)).erf_())
     return functional.gelu(x, approximate=approximate)
 
 
 def fused_gelu(x: Tensor) -> Tensor:
-    """torch's own, except where it would turn an infinity into NaN."""
+    """Gelu by torch's own kernel, except where it would turn an infinity into NaN."""
     return gelu(x) if x.is_cpu and x.numel() and not x.detach().max() < math.inf else functional.gelu(x)
 
 
@@ -107,7 +108,7 @@ def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @op("Swish", widen=True)
 @op("QuickGelu", domain=MICROSOFT, widen=True)
-def swish(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+def swish(x: Tensor, *, alpha: float) -> Tensor:
     return x * (alpha * x).sigmoid()
 
 
@@ -127,7 +128,9 @@ NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 
 
 def activate(x: Tensor, name: str, parameters: Sequence[float | None]) -> Tensor:
-    function, defaults = choose(NAMED, name.lower(), "the activation") if name else (lambda x: x, ())
+    if not name:
+        return x
+    function, defaults = choose(NAMED, name.lower(), "the activation")
     return function(x, *(d if p is None else p for p, d in zip([*parameters, None, None], defaults, strict=False)))
 
 
@@ -136,7 +139,7 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
 
 
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
-    """torch's own rounds a result near 0 to 0. Here one peak's 1 stays out of the sum."""
+    """LogSoftmax in which one peak's 1 stays out of the sum. torch's own rounds a result near 0 to 0."""
     if not x.shape[axis_of(axis, x.ndim)]:
         return x
     peak, place = x.max(axis, keepdim=True)
@@ -150,7 +153,7 @@ def hardmax(x: Tensor, *, axis: int) -> Tensor:
 
 def _along_axis(name: str, function: Callable[..., Tensor], widen: bool) -> None:
     def flattened(x: Tensor, *, axis: int) -> Tensor:
-        """Before opset 13 the axis and all those after it count as one."""
+        """The form before opset 13, where the axis and all those after it count as one."""
         return function(x.flatten(axis_of(axis, x.ndim)), axis=-1).reshape(x.shape)
 
     op(name, widen=widen)(flattened)

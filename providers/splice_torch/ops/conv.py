@@ -27,7 +27,7 @@ def _by_rank(name: str, x: Tensor) -> Callable[..., Tensor]:
 
 
 def _channels_last(constants: Sequence[Tensor | None], _: Mapping[str, Any]) -> dict[int, Callable[[], Tensor]]:
-    """With such weights torch keeps images channels-last, which its fastest kernels take."""
+    """Arrange constant weights channels-last. torch then keeps images so too, which its fastest kernels take."""
     weights = constants[1]
     if weights is None or weights.ndim not in (3, 4):
         return {}
@@ -46,7 +46,7 @@ def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **
     _check_weights(x, w, window)
     axes = window_axes(x.shape[2:], w.shape[2:], window)
     both = [min(a.before, a.after) for a in axes]
-    x = padded(x, [(a.before - least, a.after - least) for a, least in zip(axes, both, strict=True)])
+    x = padded(x, [(a.before - shared, a.after - shared) for a, shared in zip(axes, both, strict=True)])
     strides, dilations = [a.stride for a in axes], [a.dilation for a in axes]
     if x.ndim == 3:  # Only as an image of one row can it be channels-last.
         x, w = (each.mT[:, None].movedim(3, 1) for each in (x, w))
@@ -122,7 +122,8 @@ def average_pool(x: Tensor, *, kernel_shape: list[int], count_include_pad: int =
     axes = window_axes(x.shape[2:], kernel_shape, window)
     ones, counting = x.new_ones(1, 1, *x.shape[2:]), axes
     if count_include_pad:
-        ones, counting = padded(ones, [(a.before, a.after) for a in axes], 1), [replace(a, before=0) for a in axes]
+        ones = padded(ones, [(a.before, a.after) for a in axes], 1)
+        counting = [replace(a, before=0) for a in axes]
     return _window_sums(x, axes) / _window_sums(ones, counting)
 
 

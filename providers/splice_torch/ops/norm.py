@@ -18,8 +18,9 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean, and the inverse of the standard deviation."""
-    centred = x - (mean := x.mean(axes, keepdim=True))
+    """The standardised x, its mean and the inverse of its standard deviation."""
+    mean = x.mean(axes, keepdim=True)
+    centred = x - mean
     inverse = ((centred * centred).mean(axes, keepdim=True) + epsilon).rsqrt()
     return centred * inverse, mean, inverse
 
@@ -59,7 +60,7 @@ def layer_normalization(
 @op("SimplifiedLayerNormalization", Kind.HEAVY)
 @op("SimplifiedLayerNormalization", Kind.HEAVY, domain=MICROSOFT)
 def rms_normalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
     wide = _wide(x)
     inverse = ((wide * wide).mean(tuple(range(axis_of(axis, x.ndim), x.ndim)), keepdim=True) + epsilon).rsqrt()
@@ -75,7 +76,7 @@ def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: f
 def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, stash_type: int = 1
 ) -> Tensor:
-    """Scale and bias are per group in opset 18, and per channel from 21."""
+    """Standardise each group of channels. Scale and bias are per group in opset 18, and per channel from 21."""
     if not x.numel():
         return x
     y = _standardized(x.reshape(len(x), num_groups, -1), (2,), epsilon)[0].reshape(x.shape)
@@ -123,7 +124,7 @@ def skip_layer_normalization(
     shift: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    epsilon: float = 1e-12,
+    epsilon: float,
     num_outputs: int,
 ) -> tuple[Tensor, ...]:
     total = x + skip if bias is None else x + skip + bias
@@ -132,10 +133,10 @@ def skip_layer_normalization(
 
 @op("SkipSimplifiedLayerNormalization", Kind.HEAVY, domain=MICROSOFT, widen=True)
 def skip_rms_normalization(
-    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float
 ) -> tuple[Tensor, ...]:
     total = x + skip if bias is None else x + skip + bias
-    y, inverse = rms_normalization(total, scale, epsilon=epsilon)
+    y, inverse = rms_normalization(total, scale, axis=-1, epsilon=epsilon)
     return y, torch.zeros_like(inverse), inverse, total
 
 
@@ -151,8 +152,8 @@ def embed_layer_normalization(
     mask: Tensor | None = None,
     place_ids: Tensor | None = None,
     *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
+    epsilon: float,
+    mask_index_type: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def rows(table: Tensor, indices: Tensor) -> Tensor:
         return functional.embedding(positions(indices, len(table), from_end=False), table)

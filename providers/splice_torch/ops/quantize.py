@@ -123,12 +123,13 @@ def qlinear_conv(*inputs: Tensor, **window: Any) -> Tensor:
 
 
 def _unpacked(x: Tensor, bits: int) -> Tensor:
-    """Along the last axis, low bits first."""
+    """The numbers that the bytes hold, along the last axis, low bits first."""
     return torch.stack([(x >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
 
 
 def _matrix(packed: Tensor, scales: Tensor, zeros: Tensor | None, a: Mapping[str, Any]) -> Tensor:
-    bits, scales = a.get("bits", 4), scales.reshape(a["N"], -1, 1)
+    bits = a["bits"]
+    scales = scales.reshape(a["N"], -1, 1)
     values = _unpacked(packed.reshape(a["N"], scales.shape[1], -1), bits).float()
     if zeros is not None:
         zeros = zeros.reshape(a["N"], -1)
@@ -144,7 +145,7 @@ def _unpack_once(constants: Sequence[Any], attributes: Mapping[str, Any]) -> dic
 
 def _constant_weights(node: Node, ctx: splice.Context) -> str | None:
     packed, scales, zeros, groups = (*ctx.inputs(node), None, None)[1:5]
-    if groups or ctx.attributes(node).get("bits", 4) not in (2, 4, 8):
+    if groups or ctx.attributes(node)["bits"] not in (2, 4, 8):
         return "only weights of 2, 4 or 8 bits in consecutive blocks are implemented"
     fed = any(value and ctx.constant(value) is None for value in (packed, scales, zeros))
     return "its weights are not constants" if fed else None
@@ -152,7 +153,7 @@ def _constant_weights(node: Node, ctx: splice.Context) -> str | None:
 
 @op("MatMulNBits", Kind.HEAVY, domain=MICROSOFT, check=_constant_weights, arrange=_unpack_once)
 def matmul_nbits(
-    a: Tensor, matrix: Tensor, *rest: Tensor, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0
+    a: Tensor, matrix: Tensor, *rest: Tensor, K: int, N: int, block_size: int, bits: int, accuracy_level: int
 ) -> Tensor:
-    """`accuracy_level` only permits less precision, and is not used."""
+    """The product with the unpacked weights. `accuracy_level` only permits less precision, and is not used."""
     return functional.linear(a, matrix, *rest[3:])

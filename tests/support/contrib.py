@@ -1,0 +1,47 @@
+"""Models of one operator from outside the standard, and ways to run its function body."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+import splice
+from splice.model.load import Source
+from splice.prepare.functions import function_of, inline
+from splice_numpy.provider import NumpyProvider
+from support.models import graph, session
+
+
+def call(node, *inputs, outputs="y", domain="com.microsoft.", opset=21):
+    """A model and its feeds. The first input is fed, and the others are constants."""
+    names = ["" if x is None else f"i{n}" for n, x in enumerate(inputs)]
+    arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
+    feeds = {"i0": arrays.pop("i0")}
+    listed = ", ".join(name or '""' for name in names)
+    results = outputs.replace('"",', "").replace(",", "")
+    return graph(f"{outputs} = {domain}{node}({listed})", feeds, results, opset=opset, **arrays), feeds
+
+
+class StandardOnly(NumpyProvider):
+    """A provider that knows the standard's operators and no other."""
+
+    def claim(self, free, ctx):
+        return super().claim([node for node in free if onnx.defs.has(node.op_type, node.domain)], ctx)
+
+
+def on_standard_operators(data):
+    return session(data, splice.ProviderSpec("standard", splice.API_VERSION, StandardOnly), allow_fallback=False)
+
+
+def inlined(data):
+    """The model with its one node replaced by its body, which onnx's checker has found valid in the model's opset."""
+    proto = onnx.ModelProto.FromString(data)
+    proto.graph.node[0].name = "node"
+    (node,) = ir.serde.deserialize_model(proto).graph
+    result = inline(Source(proto, {}), {"node": function_of(node, 1, {})}).skeleton
+    onnx.shape_inference.infer_shapes(result, check_type=True, strict_mode=True)
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = result.ir_version
+    context.opset_imports = {each.domain: each.version for each in result.opset_import}
+    for each in result.graph.node:
+        onnx.checker.check_node(each, context)
+    return result.SerializeToString()
