@@ -21,11 +21,14 @@ _TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 
 @dataclass(frozen=True)
 class Forest:
-    """Arrays by node. A target's score is its leaves' aggregated votes, or 0 without any, plus its `base`."""
+    """A tree ensemble as arrays, most of them indexed by node.
+
+    A target's score is its leaves' aggregated votes, or 0 without any, plus its `base`.
+    """
 
     roots: Array
     modes: Array
-    """0 to 5: the feature is <=, <, >=, >, == or != the split. 6: it is a member. 7: a leaf."""
+    """Each node's test. 0 to 5: the feature is <=, <, >=, >, == or != the split. 6: it is a member. 7: a leaf."""
     features: Array
     splits: Array
     nan_is_true: Array
@@ -38,17 +41,17 @@ class Forest:
     base: Array
     aggregate: str = "SUM"
     transform: str = "NONE"
-    """Applied to the scores last."""
+    """The function that is applied to the scores last."""
     depth: int = 0
-    """The most steps from a root to a leaf."""
+    """The number of steps on the longest way from a root to a leaf."""
     labels: Array | None = None
-    """A classifier's. The first highest score, rounded to float32, wins."""
+    """A classifier's labels. The first highest score, rounded to float32, wins."""
     complement: float | None = None
     """If set, two classes share one score s, and get `complement - s` and s."""
 
 
 def read_forest(op_type: str, attributes: Mapping[str, Any]) -> Forest:
-    """From the attributes of a TreeEnsemble, TreeEnsembleClassifier or TreeEnsembleRegressor."""
+    """The forest in the attributes of a TreeEnsemble, TreeEnsembleClassifier or TreeEnsembleRegressor."""
     read = {"TreeEnsemble": _ensemble, "TreeEnsembleClassifier": _classifier, "TreeEnsembleRegressor": _regressor}
     try:
         forest = read[op_type](attributes)
@@ -69,7 +72,8 @@ def read_forest(op_type: str, attributes: Mapping[str, Any]) -> Forest:
 def _depth(forest: Forest) -> int:
     nodes = forest.roots
     for depth in range(len(forest.modes) + 1):
-        if not len(inner := nodes[forest.modes[nodes] != _LEAF]):
+        inner = nodes[forest.modes[nodes] != _LEAF]
+        if not len(inner):
             return depth
         nodes = np.array(sorted(set(forest.children[inner].flat)))
     raise ValueError("a tree has a cycle")
@@ -84,7 +88,7 @@ def _flags(a: Mapping[str, Any], count: int) -> Array:
 
 
 def _by_ids(a: Mapping[str, Any], prefix: str, targets: int) -> Forest:
-    """The older form, in which nodes have ids within their tree."""
+    """Read the older form, in which nodes have ids within their tree."""
     trees = np.array(a["nodes_treeids"], np.int64)
     keys = trees << 32 | a["nodes_nodeids"]
     order = np.argsort(keys)
@@ -134,7 +138,7 @@ def _classifier(a: Mapping[str, Any]) -> Forest:
 
 
 def _ensemble(a: Mapping[str, Any]) -> Forest:
-    """Leaves are listed apart from the nodes. Here they follow them."""
+    """Read a TreeEnsemble. It lists its leaves apart from its nodes, and in the forest they follow them."""
     inner, count = len(a["nodes_modes"]), len(a["leaf_targetids"])
     sides = [np.add(a[f"nodes_{s}nodeids"], np.multiply(a[f"nodes_{s}leafs"], inner)) for s in ("false", "true")]
     own = np.arange(inner, inner + count)

@@ -29,9 +29,9 @@ class ResizeAxis:
 
     axis: int
     places: Array
-    """All within the input."""
+    """[tap, output]: the positions that are read, all within the input."""
     weights: Array | None
-    """None if there is one tap, which is copied."""
+    """[tap, output]: the weight of each. None if there is one tap, which is copied."""
     outside: Array | None
     """Which outputs take `extrapolation_value` instead."""
 
@@ -44,7 +44,10 @@ def resize_axes(
     scales: ArrayLike | None = None,
     sizes: ArrayLike | None = None,
 ) -> list[ResizeAxis]:
-    """The axes that change, last first. Without `coordinate_transformation_mode`, opset 10's rules hold."""
+    """How a Resize or Upsample samples each axis that it changes, last axis first.
+
+    Without `coordinate_transformation_mode`, opset 10's rules hold.
+    """
     if not all(-len(shape) <= axis < len(shape) for axis in attributes.get("axes") or ()):
         raise InvalidArgument(f"the axes {attributes['axes']} are out of range for {len(shape)} dimensions.")
     chosen = [axis % len(shape) for axis in attributes.get("axes") or range(len(shape))]
@@ -105,15 +108,16 @@ def _outputs(
 
 def _coordinates(mode: str, size: int, output: int, scale: float, crop: Array) -> Array:
     """Where in the input each output lies."""
-    i, (start, end) = np.arange(output), crop
+    i = np.arange(output)
+    start, end = crop
     half_pixel = (i + 0.5) / scale - 0.5
     along = i / (output - 1) if output > 1 else np.full(output, 0.5)
     places = {
         "half_pixel": half_pixel,
         "half_pixel_symmetric": half_pixel + size / 2 * (1 - output / (scale * size)),
-        "pytorch_half_pixel": half_pixel * (output > 1),
+        "pytorch_half_pixel": half_pixel if output > 1 else np.zeros(output),
         "tf_half_pixel_for_nn": half_pixel + 0.5,
-        "align_corners": along * (size - 1) * (output > 1),
+        "align_corners": along * (size - 1) if output > 1 else np.zeros(output),
         "asymmetric": i / scale,
         "tf_crop_and_resize": (start + along * (end - start)) * (size - 1),
     }
@@ -126,13 +130,16 @@ def _coordinates(mode: str, size: int, output: int, scale: float, crop: Array) -
 def _taps(at: Array, size: int, reach: int, narrowing: float, attributes: Mapping[str, Any]) -> tuple[Array, Array]:
     span = math.ceil(reach / narrowing)
     places = np.floor(at).astype(np.int64) + np.arange(1 - span, span + 1)[:, None]
-    d, a = np.abs(places - at) * narrowing, attributes.get("cubic_coeff_a", -0.75)
+    d = np.abs(places - at) * narrowing
     if reach == 1:
         weights = np.maximum(1 - d, 0)
     else:
-        weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4) * (d < 2))
+        a = attributes.get("cubic_coeff_a", -0.75)
+        near = ((a + 2) * d - (a + 3)) * d**2 + 1
+        far = a * (((d - 5) * d + 8) * d - 4)
+        weights = np.select([d <= 1, d < 2], [near, far], 0)
     if attributes.get("exclude_outside"):
-        weights = weights * ((places >= 0) & (places < size))
+        weights = np.where((places >= 0) & (places < size), weights, 0)
     used = weights.any(1)
     with np.errstate(invalid="ignore"):
         return places[used], (weights / weights.sum(0))[used]

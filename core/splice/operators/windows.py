@@ -34,15 +34,15 @@ def window_axes(sizes: Sequence[Any], kernel: Sequence[int], attributes: Mapping
     dilations = attributes.get("dilations") or [1] * rank
     pads = attributes.get("pads") or [0] * (2 * rank)
     auto_pad = attributes.get("auto_pad") or "NOTSET"
-    for name, values, count, least in (
+    for name, values, count, minimum in (
         ("kernel_shape", kernel, rank, 1),
         ("strides", strides, rank, 1),
         ("dilations", dilations, rank, 1),
         ("pads", pads, 2 * rank, 0),
     ):
-        if len(values) != count or any(value < least for value in values):
+        if len(values) != count or any(value < minimum for value in values):
             raise InvalidArgument(
-                f"{name} must be {count} numbers of at least {least} for an input with {rank} spatial axes, "
+                f"{name} must be {count} numbers of at least {minimum} for an input with {rank} spatial axes, "
                 f"but is {list(values)}."
             )
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
@@ -76,11 +76,12 @@ def window_axes(sizes: Sequence[Any], kernel: Sequence[int], attributes: Mapping
 def transposed_window_axes(
     sizes: Sequence[int], kernel: Sequence[int], attributes: Mapping[str, Any]
 ) -> tuple[list[WindowAxis], list[int]]:
-    """For ConvTranspose: the window of the convolution that it transposes, and its own output's spatial sizes.
+    """The window of the convolution that a ConvTranspose transposes, and the spatial sizes of its own output.
 
     `after` is negative where `output_shape` or `output_padding` asks for more than the windows cover.
     """
-    rank, auto_pad = len(sizes), attributes.get("auto_pad") or "NOTSET"
+    rank = len(sizes)
+    auto_pad = attributes.get("auto_pad") or "NOTSET"
     plain = window_axes([2**62] * rank, kernel, {**attributes, "auto_pad": "NOTSET"})
     extras = attributes.get("output_padding") or [0] * rank
     wanted = (attributes.get("output_shape") or [None] * rank)[-rank:]

@@ -22,12 +22,15 @@ from splice.prepare.order import bodies
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "MaxPool", "Resize"}
 _MAX_SIZES = 1024  # In one tensor of sizes.
 _MAX_AXES = 64  # numpy's limit.
-_LONGEST_FORMULA = 200
+_MAX_FORMULA_LENGTH = 200
 _HIGH_POWER = re.compile(r"\*\*\W*([3-9]|\d\d)")
 
 
 class _Context(ShapeInferenceContext):  # type: ignore[misc]
-    """The library follows values of any number and length, so a chain of Concat or Mul would never end."""
+    """The library's context, with limits on what it keeps track of.
+
+    By itself it follows values of any number and length, so a chain of Concat or Mul would never end.
+    """
 
     room = 0
     """How many more new dimensions the node at hand may get."""
@@ -78,18 +81,21 @@ class Inference:
         _forget_guesses(node, shapes)
         if node.op_type in _WINDOWS:
             self._simplify(node.outputs[0])
-        check, result = _CHECKS.get(node.op_type), node.outputs[0].shape
-        return check and check(node, [*shapes, ir.Shape([None]) if result is None else result])
+        if node.op_type not in _CHECKS:
+            return None
+        result = node.outputs[0].shape
+        return _CHECKS[node.op_type](node, [*shapes, ir.Shape([None]) if result is None else result])
 
     def _simplify(self, value: ir.Value) -> None:
-        """Give a formula a name. Else each layer nests it deeper, and sympy takes ever longer."""
-        for axis, dim in enumerate(dims := list(value.shape or ())):
+        """Give each formula in the shape a name. Else each layer nests it deeper, and sympy takes ever longer."""
+        dims = list(value.shape or ())
+        for axis, dim in enumerate(dims):
             if not isinstance(dim, int) and dim.value and not dim.value.isidentifier():
                 dims[axis] = self._names.setdefault(dim.value, self._context.new_symbolic_dim())
                 value.shape = ir.Shape(dims)
 
     def _types_from_schema(self, node: ir.Node) -> None:
-        """For ai.onnx.ml, where the library has no rules."""
+        """Set the output types of an ai.onnx.ml node by onnx's own inference. The library has no rules for them."""
         schema = find_schema(node.domain, node.op_type, self._opsets[node.domain])
         if (
             node.domain != "ai.onnx.ml"
@@ -106,27 +112,32 @@ class Inference:
 
 
 def _forget_extremes(value: ir.Value) -> None:
-    """A rank or a formula can double at each node."""
-    if value.shape is not None and len(value.shape) > _MAX_AXES:
+    """Drop a rank or a size that has grown beyond reason. A rank or a formula can double at each node."""
+    dims = list(value.shape or ())
+    if len(dims) > _MAX_AXES:
         value.shape = None
-    elif any(map(_is_extreme, dims := list(value.shape or ()))):
+    elif any(map(_is_extreme, dims)):
         value.shape = ir.Shape([None if _is_extreme(dim) else dim for dim in dims])
 
 
 def _is_extreme(size: int | ir.SymbolicDim) -> bool:
     if isinstance(size, int):
         return abs(size) > 2**64
-    return len(formula := size.value or "") > _LONGEST_FORMULA or (
-        "**" in formula and bool(_HIGH_POWER.search(formula))
-    )
+    formula = size.value or ""
+    return len(formula) > _MAX_FORMULA_LENGTH or ("**" in formula and bool(_HIGH_POWER.search(formula)))
 
 
 def _forget_guesses(node: ir.Node, inputs: list[ir.Shape]) -> None:
-    """The library takes a Slice's end to lie within an open axis, and a Split to be even unless told by a constant."""
+    """Drop the sizes that the library only guesses for Slice and Split.
+
+    It takes a Slice's end to lie within an open axis, and a Split to be even unless told by a constant.
+    """
+    if node.op_type not in ("Slice", "Split"):
+        return
     uneven = "split" in node.attributes or (
         node.op_type == "Split" and any(v and v.const_value is None for v in node.inputs[1:])
     )
-    for value in node.outputs if node.op_type in ("Slice", "Split") else ():
+    for value in node.outputs:
         if uneven or value.shape is None or len(value.shape) != len(inputs[0]):
             value.shape = ir.Shape([None] * len(inputs[0]))
         else:
