@@ -2,13 +2,19 @@
 
 import numpy as np
 import onnx.parser
+from onnx_ir import Node
 
 import splice
 
 table = splice.OpTable("shrinker")
 
 
-@table.op("SoftThreshold", domain="example")
+def like_its_input(node: Node, ctx: splice.Context) -> list[tuple]:
+    """The type and shape of each output. Without them, the fused provider could not take the nodes that follow."""
+    return [(x.dtype, x.shape) for x in node.inputs]
+
+
+@table.op("SoftThreshold", domain="example", types=[np.float32, np.float64], infer=like_its_input)
 def soft_threshold(x: np.ndarray, *, by: float = 1.0) -> np.ndarray:
     return np.sign(x) * np.maximum(np.abs(x) - by, 0)
 

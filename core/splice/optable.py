@@ -1,1 +1,1 @@
-from splice.operators.table import OpTable, _Entry  # noqa: F401  Released pickles name this path.
+from splice.operators.table import OpEntry as _Entry, OpTable  # noqa: F401, I001  Released pickles name this path.

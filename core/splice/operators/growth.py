@@ -41,6 +41,7 @@ def metered(
     function: Callable[..., Any],
     counting: bool,
 ) -> Callable[..., Any]:
+    """`function`, which first reserves the size of its result. If `counting`, the result is then counted as in use."""
     estimate = None if node.domain or schema is None else _estimator(node, schema, attributes)
     if estimate is None and not counting:
         return function
@@ -108,10 +109,11 @@ def _product(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 class _Inferred:
-    """It keeps nothing of the graph, and only its last answer."""
+    """An Estimate by onnx's shape inference. It keeps nothing of the graph, and only its last answer."""
 
     def __init__(self, node: ir.Node, schema: onnx.defs.OpSchema) -> None:
-        self._schema, self._reads_values = schema, node.op_type in _BY_VALUES
+        self._schema = schema
+        self._reads_values = node.op_type in _BY_VALUES
         self._node = onnx.NodeProto(
             op_type=node.op_type,
             input=[str(i) if value else "" for i, value in enumerate(node.inputs)],
@@ -127,14 +129,17 @@ class _Inferred:
         if not self._reads_values:
             key = [(getattr(x, "shape", ()), None) for x in inputs]
         else:
-            first = len(inputs) > 1 and self._node.op_type != "MelWeightMatrix"  # It is data, and holds no size.
+            starts_with_data = len(inputs) > 1 and self._node.op_type != "MelWeightMatrix"
+            first = 1 if starts_with_data else 0  # The first input that may hold sizes.
             key = [
                 (_shape(x), _values(x) if i >= first and x is not None and _size(x) <= _MAX_VALUES else None)
                 for i, x in enumerate(inputs)
             ]
-        if (last := self._last)[0] != key:
-            self._last = last = key, self._infer(key)
-        return last[1]
+        last_key, size = self._last  # One read, since another thread may replace it.
+        if last_key != key:
+            size = self._infer(key)
+            self._last = key, size
+        return size
 
     def _infer(self, inputs: Sequence[tuple[Sequence[int], Any]]) -> int:
         types, data = {}, {}

@@ -1,32 +1,24 @@
-"""The short way to write a provider: one plain function per operator."""
+"""The table of a provider's operators: one plain function for each."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from onnx_ir import Node, Value
+from numpy.typing import DTypeLike
+from onnx_ir import Node
 
-from splice.contract import API_VERSION, HOST, Body, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
-from splice.errors import InvalidArgument, InvalidModel, OutOfMemory, ProviderError, SpliceError, Unsupported
-from splice.operators.schemas import schema_defaults
-from splice.system.wording import memory_text, node_text, operator_name
+from splice.contract import API_VERSION, HOST, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
+from splice.errors import InvalidArgument
+from splice.operators.declines import REASONS, first_obstacle
+from splice.operators.entry import Check, Limits, read_signature
+from splice.operators.entry import OpEntry as OpEntry
+from splice.operators.inferred import Infer, OutputType
+from splice.operators.interpreter import interpreter
+from splice.system.wording import listed, operator_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Check = Callable[[Node, Context], str | None]
-_ANY = "**"  # Among a function's keywords if it takes any.
-
-
-@dataclass(frozen=True)
-class _Entry:
-    function: Callable[..., Any]
-    keywords: frozenset[str]
-    check: Check | None
-    factory: bool
 
 
 class OpTable:
@@ -36,26 +28,79 @@ class OpTable:
     tuple of them for several outputs. It gets the attributes that it names, with the schema's defaults filled
     in; a node that sets another attribute to anything but its default is declined. A function that names the
     keyword `num_outputs` is told how many outputs the node has. A graph attribute arrives as a `Body` that
-    needs no captures.
+    needs no captures. Outside the standard, a parameter's own default goes before any schema's, and a node that does
+    not fit the function's signature is declined.
+
+    A provider that compiles whole partitions can keep its operators in a table too. It uses `claim` or `objection`
+    to choose nodes, and `find` to get their functions.
+
+    check: may return a reason to decline a node of any of the table's operators, before their own limits are tried.
+    reasons: the provider's own words for some kinds of reason, as in `{"operator": "no kernel for {operator}"}`.
+    supplied: the parameters that such a provider fills itself when it calls a function.
     """
 
-    def __init__(self, name: str, *, device: Device = HOST) -> None:
+    # Released pickles lack these, and get them from the class.
+    _check: Check | None = None
+    _reasons: Mapping[str, str] | None = None
+    _supplied: Collection[str] = ()
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        device: Device = HOST,
+        check: Check | None = None,
+        reasons: Mapping[str, str] | None = None,
+        supplied: Collection[str] = (),
+    ) -> None:
+        if reasons and not reasons.keys() <= REASONS.keys():
+            unknown = sorted(reasons.keys() - REASONS.keys())
+            raise InvalidArgument(f"There is no kind of reason {listed(unknown)}. The kinds are {list(REASONS)}.")
         self._name = name
         self.device = device
-        self._entries: dict[tuple[str, str], dict[int, _Entry]] = {}
+        self._check = check
+        self._reasons = reasons
+        self._supplied = supplied
+        self._entries: dict[tuple[str, str], dict[int, OpEntry]] = {}
 
     def op(
-        self, op_type: str, *, domain: str = "", since: int = 1, check: Check | None = None, factory: bool = False
+        self,
+        op_type: str,
+        *,
+        domain: str = "",
+        since: int = 1,
+        check: Check | None = None,
+        factory: bool = False,
+        types: Iterable[DTypeLike] | None = None,
+        constants: Collection[int] = (),
+        max_inputs: int | None = None,
+        max_outputs: int | None = None,
+        neutral: Mapping[str, Any] | None = None,
+        infer: Infer | None = None,
+        traits: Any = None,
     ) -> Callable[[Function], Function]:
         """Register a function for the operator's forms from opset `since` until the next one registered.
 
-        `check` may return a reason to decline a node. A `factory` is called once per node, with the attributes
-        alone, and returns the function of the inputs.
+        factory: it is called once per node, with the attributes alone, and returns the function of the inputs.
+        infer: for an operator without a schema, gives from `(node, ctx)` an element type and a shape for each output.
+        traits: anything that the provider wants to find beside the function.
+
+        A node outside these limits is declined:
+
+        types: the element types of the first input. One that is not known passes.
+        constants: the positions of the inputs that must be constants.
+        max_inputs: how many inputs the function implements.
+        max_outputs: how many outputs it computes. A node may have more, if nothing consumes them.
+        neutral: attributes that are implemented only for one value, or a set of values. It need not name them.
+        check: is asked last, and may return a reason.
         """
+        dtypes = None if types is None else frozenset(np.dtype(each) for each in types)
+        limits = Limits(dtypes, constants, max_inputs, max_outputs, neutral)
 
         def register(function: Function) -> Function:
+            keywords, parameters = read_signature(function, self._supplied)
             versions = self._entries.setdefault(("" if domain == "ai.onnx" else domain, op_type), {})
-            versions[since] = _Entry(function, _keywords(function), check, factory)
+            versions[since] = OpEntry(function, keywords, check, factory, traits, limits, parameters, infer)
             return function
 
         return register
@@ -68,144 +113,57 @@ class OpTable:
         """The spec to return from `splice_providers` or to give to `append_provider`."""
         return ProviderSpec(self._name, API_VERSION, self._itself, self.device, reentrant)
 
+    def find(self, node: Node, ctx: Context) -> OpEntry:
+        """The entry for the node's form of its operator. Every node that the table claims has one; else KeyError."""
+        entry = self._entry(node, ctx)
+        if entry is None:
+            raise KeyError(f"The table {self._name!r} has no entry for this form of {operator_name(node)}.")
+        return entry
+
+    def objection(self, node: Node, ctx: Context) -> str | None:
+        """The reason to decline the node, or None if the table takes it."""
+        entry = self._entry(node, ctx)
+        if entry is None:
+            versions = self._entries.get((node.domain, node.op_type))
+            if not versions:
+                return self._reason("operator", node, {})
+            return self._reason("version", node, {"version": ctx.since_version(node), "since": min(versions)})
+        if self._check and (reason := self._check(node, ctx)):
+            return reason
+        obstacle = first_obstacle(entry, node, ctx)
+        if obstacle:
+            kind, details = obstacle
+            return self._reason(kind, node, details)
+        return entry.check(node, ctx) if entry.check else None
+
     def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:
+        """Claim each node by itself, or decline it with the table's objection."""
         for node in free:
-            reason = self._objection(node, ctx)
+            reason = self.objection(node, ctx)
             yield Decline(node, reason) if reason else Claim([node])
 
     def compile(self, partition: Partition, ctx: Context) -> Kernel:
-        slots: dict[Value | None, int] = {None: 0}
-        slots.update((value, i + 1) for i, value in enumerate(partition.inputs))
-        preset: dict[int, Any] = {}
-        calls = []
-        for node in partition.nodes:
-            for value in ctx.inputs(node):
-                if value is not None and value not in slots:  # An older opset's attribute.
-                    slots[value] = len(slots)
-                    preset[slots[value]] = self.device.upload(ctx.bake(value))
-            reads = [slots[value] for value in ctx.inputs(node)]
-            writes = [slots.setdefault(value, len(slots)) for value in node.outputs]
-            needed = max((i + 1 for i, value in enumerate(node.outputs) if value.name), default=0)
-            function = self._bind(node, ctx)
-            if bodies := {name: ctx.body(node, name) for name, a in node.attributes.items() if a.type == a.type.GRAPH}:
-                function = partial(_with_bodies, function, len(reads), bodies, self.device)
-                reads += [slots[value] for body in bodies.values() for value in body.captures]
-            if self.device == HOST:
-                function = ctx.metered(node, function)
-            calls.append(_Call(node_text(node), function, reads, writes[:needed], []))
-        outputs = [slots[value] for value in partition.outputs]
-        last_use = {slot: call for call in calls for slot in (*call.reads, *call.writes)}
-        for slot in last_use.keys() - {0, *outputs}:
-            last_use[slot].frees.append(slot)
-        blank = [preset.get(slot) for slot in range(len(partition.inputs) + 1, len(slots))]
-        return partial(_run, self._name, self.device == HOST, calls, blank, outputs)
+        """A kernel that calls the nodes' functions one after another."""
+        entries = [self.find(node, ctx) for node in partition.nodes]
+        return interpreter(self._name, self.device, partition, entries, ctx)
+
+    def infer_outputs(self, node: Node, ctx: Context) -> Sequence[OutputType] | None:
+        """What the operator's `infer` says of the node's outputs, or None if it has none."""
+        entry = self._entry(node, ctx)
+        return entry._infer(node, ctx) if entry and entry._infer else None
 
     def _itself(self) -> OpTable:
-        """Unlike a lambda, it can be pickled."""
+        """A spec's `create`. Unlike a lambda, it can be pickled."""
         return self
 
-    def _entry(self, node: Node, ctx: Context) -> _Entry | None:
-        versions = self._entries.get((node.domain, node.op_type), {})
-        usable = [since for since in versions if since <= ctx.since_version(node)]
+    def _entry(self, node: Node, ctx: Context) -> OpEntry | None:
+        versions = self._entries.get((node.domain, node.op_type))
+        if not versions:
+            return None
+        version = ctx.since_version(node)
+        usable = [since for since in versions if since <= version]
         return versions[max(usable)] if usable else None
 
-    def _objection(self, node: Node, ctx: Context) -> str | None:
-        entry = self._entry(node, ctx)
-        if entry is None:
-            known = (node.domain, node.op_type) in self._entries
-            return f"{operator_name(node)} is not implemented" + known * f" in its opset-{ctx.since_version(node)} form"
-        if _ANY not in entry.keywords:
-            attributes = ctx.attributes(node)
-            for name in node.attributes.keys() & attributes.keys() - entry.keywords:
-                if not np.array_equal(attributes[name], _default(node, name, ctx)):
-                    return f"its attribute {name!r} is not implemented"
-        return entry.check(node, ctx) if entry.check else None
-
-    def _bind(self, node: Node, ctx: Context) -> Callable[..., Any]:
-        entry = self._entry(node, ctx)
-        assert entry is not None
-        attributes = dict(ctx.attributes(node))
-        if "num_outputs" in entry.keywords:
-            attributes.setdefault("num_outputs", len(node.outputs))
-        if _ANY not in entry.keywords:
-            attributes = {name: value for name, value in attributes.items() if name in entry.keywords}
-        if not entry.factory:
-            return partial(entry.function, **attributes)
-        try:
-            return entry.function(**attributes)
-        except InvalidArgument as error:
-            raise InvalidModel(f"The model's {node_text(node)} is malformed: {error}") from None
-
-
-def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    if isinstance(function, np.ufunc):
-        return frozenset()
-    parameters = inspect.signature(function).parameters.values()
-    return frozenset(_ANY if each.kind is each.VAR_KEYWORD else each.name for each in parameters)
-
-
-def _default(node: Node, name: str, ctx: Context) -> Any:
-    return schema_defaults(node.domain, node.op_type, ctx.since_version(node)).get(name)
-
-
-@dataclass(frozen=True)
-class _Closure:
-    """A Body whose captures are already given."""
-
-    body: Body
-    captured: Sequence[Any]
-    captures: Sequence[Value] = ()
-
-    @property
-    def outputs(self) -> Sequence[Value]:
-        return self.body.outputs
-
-    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return self.body([*inputs, *self.captured])
-
-
-def _with_bodies(
-    function: Callable[..., Any], count: int, bodies: dict[str, Body], device: Device, *inputs: Any
-) -> Any:
-    captured = map(device.download, inputs[count:])
-    closures = {name: _Closure(body, [next(captured) for _ in body.captures]) for name, body in bodies.items()}
-    return function(*inputs[:count], **closures)
-
-
-@dataclass(frozen=True)
-class _Call:
-    node: str
-    function: Callable[..., Any]
-    reads: list[int]
-    writes: list[int]
-    frees: list[int]
-
-
-def _run(
-    provider: str, on_host: bool, calls: list[_Call], blank: list[Any], outputs: list[int], inputs: Sequence[Any]
-) -> list[Any]:
-    slots = [None, *inputs, *blank]
-    for call in calls:
-        try:
-            result = call.function(*[slots[slot] for slot in call.reads])
-        except Unsupported as error:
-            raise Unsupported(f"{call.node}: {error}") from error
-        except MemoryError as error:
-            slots = []  # The traceback would keep the tensors.
-            raise OutOfMemory(f"Cannot run {call.node}: {memory_text(error)}") from None
-        except InvalidArgument as error:
-            raise InvalidArgument(f"Cannot run {call.node}: {error}") from None
-        except SpliceError:
-            raise
-        except Exception as error:
-            raise ProviderError(
-                f"Provider {provider!r} failed at {call.node}: {type(error).__name__}: {error}"
-            ) from error
-        results = result if isinstance(result, tuple) else (result,)
-        if len(results) < len(call.writes):
-            raise Unsupported(f"{call.node} has {len(call.writes)} outputs, and only {len(results)} are implemented")
-        for slot, value in zip(call.writes, results, strict=False):
-            slots[slot] = np.asarray(value) if on_host and isinstance(value, np.generic) else value
-        for slot in call.frees:
-            slots[slot] = None
-    return [slots[slot] for slot in outputs]
+    def _reason(self, kind: str, node: Node, details: Mapping[str, Any]) -> str:
+        template = (self._reasons or REASONS).get(kind, REASONS[kind])
+        return template.format(operator=operator_name(node), op_type=node.op_type, **details)

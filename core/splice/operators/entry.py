@@ -1,0 +1,106 @@
+"""One form of one operator in a table: its function, and what that function can take."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx_ir import Node
+
+from splice.contract import Context
+from splice.operators.inferred import Infer
+
+Check = Callable[[Node, Context], str | None]
+"""Gives a reason to decline a node, or None."""
+
+ANY_KEYWORD = "**"  # Among a function's keywords if it takes any.
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """What a function needs from a node in order to be called."""
+
+    positional: tuple[str, ...] = ()
+    variadic: bool = False
+    required: tuple[str, ...] = ()
+    exact: bool = False
+    """False if a call that does not fit may still succeed: a decorator can add or drop arguments."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Which nodes a function implements. `OpTable.op` describes the fields."""
+
+    types: frozenset[np.dtype[Any]] | None = None
+    constants: Collection[int] = ()
+    max_inputs: int | None = None
+    max_outputs: int | None = None
+    neutral: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class OpEntry:
+    """What `OpTable.find` gives: a registered `function`, with the `traits` that were registered beside it."""
+
+    function: Callable[..., Any]
+    keywords: frozenset[str]
+    """The names of the function's parameters, with "**" if it takes any keyword."""
+    check: Check | None
+    factory: bool
+    # Released pickles lack the fields below, and get these defaults from the class.
+    traits: Any = None
+    _limits: Limits = Limits()
+    _parameters: Parameters = Parameters()
+    _infer: Infer | None = None
+
+    def attributes(self, node: Node, ctx: Context, **supplied: Any) -> dict[str, Any]:
+        """The keywords to call the function with: the attributes that it takes, with the schema's defaults.
+
+        `num_outputs`, and each of `supplied`, is among them only if the function names it. For an operator outside
+        the standard, a default is given only to a parameter that has none of its own.
+        """
+        keywords = self.keywords
+        chosen = {name: value for name, value in supplied.items() if name in keywords}
+        if "num_outputs" in keywords:
+            chosen["num_outputs"] = len(node.outputs)
+        for name, value in ctx.attributes(node).items():
+            taken = name in keywords or ANY_KEYWORD in keywords
+            if taken and (name in self._parameters.required or name in node.attributes or is_standard(node)):
+                chosen[name] = value
+        return chosen
+
+    def bind(self, node: Node, ctx: Context, **supplied: Any) -> Callable[..., Any]:
+        """The node as a function of its inputs alone. A factory is called now, and what it raises passes through."""
+        attributes = self.attributes(node, ctx, **supplied)
+        if self.factory:
+            return self.function(**attributes)
+        return partial(self.function, **attributes) if attributes else self.function
+
+
+def is_standard(node: Node) -> bool:
+    """Whether ONNX itself defines the node's operator."""
+    return onnx.defs.has(node.op_type, node.domain)
+
+
+def read_signature(function: Callable[..., Any], supplied: Collection[str]) -> tuple[frozenset[str], Parameters]:
+    """The function's keywords, and the parameters that are left for a node to fill."""
+    if isinstance(function, np.ufunc):
+        return frozenset(), Parameters()
+    every = inspect.signature(function).parameters.values()
+    keywords = frozenset(ANY_KEYWORD if each.kind is each.VAR_KEYWORD else each.name for each in every)
+    positional, required, variadic = [], [], False
+    for each in every:
+        if each.kind is each.VAR_POSITIONAL:
+            variadic = True
+        elif each.kind is not each.VAR_KEYWORD and each.name not in supplied and each.name != "num_outputs":
+            if each.kind is not each.KEYWORD_ONLY:
+                positional.append(each.name)
+            if each.default is each.empty:
+                required.append(each.name)
+    decorated = hasattr(getattr(function, "func", function), "__wrapped__")
+    return keywords, Parameters(tuple(positional), variadic, tuple(required), exact=not decorated)
