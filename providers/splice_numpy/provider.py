@@ -11,7 +11,7 @@ from onnx_ir import Node
 import splice
 import splice_numpy.ops  # noqa: F401  Fills the table.
 from splice_numpy import blas
-from splice_numpy.table import BLAS_OPERATORS, table
+from splice_numpy.table import table
 
 
 class NumpyProvider:
@@ -20,10 +20,14 @@ class NumpyProvider:
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
         kernel, threads = table.compile(partition, ctx), ctx.threads
-        uses_blas = any(node.op_type in BLAS_OPERATORS for node in partition.nodes)
+        uses_blas = any(table.find(node, ctx).traits.blas for node in partition.nodes)
 
         def run(inputs: Sequence[Any]) -> Sequence[Any]:
-            with blas.threads().limited(threads):
+            pool = blas.threads()
+            pool.limit(threads)
+            try:
                 return kernel(inputs)
+            finally:
+                pool.restore()
 
         return np.errstate(all="ignore")(run if uses_blas else kernel)

@@ -1,9 +1,10 @@
-"""How an operator is registered."""
+"""The provider's table, and what its operators share."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -15,31 +16,34 @@ from onnx_ir import Node
 
 import splice
 from splice.errors import InvalidArgument, SpliceError
+from splice.operators.arguments import axis_of as axis_of
+from splice.operators.arguments import choose as choose
 from splice_numpy.blas import awaited_by_forks
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
-Choice = TypeVar("Choice")
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 
 table = splice.OpTable("numpy")
-BLAS_OPERATORS: set[str] = set()
 
 _HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
+@dataclass(frozen=True)
+class Traits:
+    blas: bool
+    """Whether it multiplies matrices, and so uses BLAS's threads."""
+
+
 def op(
-    op_type: str,
-    *,
-    domain: str = "",
-    since: int = 1,
-    widen: bool = False,
-    blas: bool = False,
-    factory: bool = False,
-    check: Callable[[Node, splice.Context], str | None] | None = None,
+    op_type: str, *, widen: bool = False, blas: bool = False, factory: bool = False, **options: Any
 ) -> Callable[[Function], Function]:
-    """`widen`: compute 16-bit floats in float32, and round once at the end. `blas`: it multiplies matrices."""
+    """`splice.OpTable.op`, with numpy's errors made Splice's.
+
+    widen: compute 16-bit floats in float32, and round once at the end.
+    blas: it multiplies matrices.
+    """
 
     def runnable(function: Callable[..., Any]) -> Callable[..., Any]:
         function = awaited_by_forks(function) if blas else function
@@ -47,9 +51,7 @@ def op(
 
     def register(function: Function) -> Function:
         made = _checked(lambda **attributes: runnable(function(**attributes))) if factory else runnable(function)
-        table.op(op_type, domain=domain, since=since, check=check, factory=factory)(wraps(function)(made))
-        if blas:
-            BLAS_OPERATORS.add(op_type)
+        table.op(op_type, factory=factory, traits=Traits(blas), **options)(wraps(function)(made))
         return function
 
     return register
@@ -59,13 +61,13 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
     def checked(*inputs: Any, **attributes: Any) -> Any:
         try:
             return function(*inputs, **attributes)
-        except SpliceError:
-            raise
         except (TypeError, AttributeError):
             if any(isinstance(x, list | dict) for x in inputs):  # Inference does not always know that it is one.
                 raise InvalidArgument("it got a sequence or a map where it takes a tensor.") from None
             raise
         except (ValueError, IndexError, ArithmeticError) as error:  # Sizes or indices do not fit.
+            if isinstance(error, SpliceError) and not isinstance(error, LookupError):  # It is worded already.
+                raise
             shapes = ", ".join(str(list(x.shape)) for x in inputs if isinstance(x, np.ndarray))
             advice = f" (its inputs have shapes {shapes}). Check the feeds' shapes and values" if shapes else ""
             raise InvalidArgument(f"{str(error).strip().rstrip('.')}{advice}.") from error
@@ -87,14 +89,8 @@ def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
     return compute
 
 
-def axis_of(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ValueError(f"axis {axis} is out of range for {rank} dimensions")
-    return int(axis) % rank
-
-
 def limited(inputs: int, **neutral: Any) -> Callable[[Node, splice.Context], str | None]:
-    """A check for an operator without a schema: it declines later inputs, and attributes other than `neutral`."""
+    """The table's `max_inputs` and `neutral`, as a `check`."""
 
     def check(node: Node, ctx: splice.Context) -> str | None:
         if len(ctx.inputs(node)) > inputs:
@@ -111,12 +107,6 @@ def numpy_type(element_type: int) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(element_type)
 
 
-def choose(options: Mapping[Any, Choice], key: Any, name: str) -> Choice:
-    if key not in options:
-        raise ValueError(f"{name} must be one of {list(options)}, but is {key!r}")
-    return options[key]
-
-
 def remembering(function: Callable[..., Array]) -> Callable[..., Array]:
     """Keep the last result for as long as the first argument lives, so that weights are unpacked only once.
 
@@ -125,13 +115,14 @@ def remembering(function: Callable[..., Array]) -> Callable[..., Array]:
     kept: dict[int, tuple[Sequence[Any], Array]] = {}
 
     def remembered(first: Array, *rest: Any) -> Array:
-        before, result = kept.get(id(first), (None, None))
-        if before is None or result is None or not all(map(_alike, before, rest)):
-            result = function(first, *rest)
-            if before is None:
-                weakref.finalize(first, kept.pop, id(first), None)
-            result.flags.writeable = False
-            kept[id(first)] = rest, result
+        last = kept.get(id(first))
+        if last and all(map(_alike, last[0], rest)):
+            return last[1]
+        result = function(first, *rest)
+        result.flags.writeable = False
+        if last is None:
+            weakref.finalize(first, kept.pop, id(first), None)
+        kept[id(first)] = rest, result
         return result
 
     return remembered

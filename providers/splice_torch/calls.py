@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from onnx_ir import Node, Value
 
 import splice
-from splice.errors import InvalidArgument, InvalidModel
+from splice.errors import InvalidModel
 from splice_torch.claims import ON_HOST
-from splice_torch.table import Operator, operator_of
+from splice_torch.memory import CPU
+from splice_torch.table import Traits, table
 from splice_torch.types import TORCH_TYPES
 
 
@@ -21,37 +21,28 @@ from splice_torch.types import TORCH_TYPES
 class Call:
     node: Node
     """For a fused call, the last of its nodes."""
-    operator: Operator
+    function: Callable[..., Any]
+    """Takes the inputs alone."""
+    traits: Traits
     inputs: Sequence[Value | None]
-    attributes: Mapping[str, Any]
     on_host: bool = False
     fused: bool = False
 
-    @property
-    def label(self) -> str:
-        return f"node {self.node.name!r} ({self.node.op_type})"
 
-    def bind(self, device: torch.device) -> Callable[..., Any]:
-        attributes, keywords = dict(self.attributes), self.operator.keywords
-        if keywords is not None:
-            dtype = self.node.outputs[0].dtype
-            extra = {
-                "num_outputs": len(self.node.outputs),
-                "device": device,
-                "result_type": dtype and TORCH_TYPES[dtype],
-            }
-            attributes = {name: value for name, value in (extra | attributes).items() if name in keywords}
-        if not self.operator.factory:
-            return partial(self.operator.function, **attributes) if attributes else self.operator.function
-        try:
-            return self.operator.function(**attributes)
-        except (InvalidArgument, ValueError) as error:
-            raise InvalidModel(f"The model's {self.label} is malformed: {error}") from None
+def label_of(node: Node) -> str:
+    return f"node {node.name!r} ({node.op_type})"
 
 
-def calls_of(partition: splice.Partition, ctx: splice.Context) -> list[Call]:
+def calls_of(partition: splice.Partition, ctx: splice.Context, device: torch.device) -> list[Call]:
     hosted = {node for claim in partition.claims if claim.note == ON_HOST for node in claim.nodes}
-    return [
-        Call(node, operator_of(node, ctx), ctx.inputs(node), ctx.attributes(node), node in hosted)
-        for node in partition.nodes
-    ]
+    calls = []
+    for node in partition.nodes:
+        entry, on_host, dtype = table.find(node, ctx), node in hosted, node.outputs[0].dtype
+        try:
+            function = entry.bind(
+                node, ctx, device=CPU if on_host else device, result_type=dtype and TORCH_TYPES[dtype]
+            )
+        except ValueError as error:
+            raise InvalidModel(f"The model's {label_of(node)} is malformed: {error}") from None
+        calls.append(Call(node, function, entry.traits, ctx.inputs(node), on_host))
+    return calls

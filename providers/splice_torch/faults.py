@@ -26,19 +26,20 @@ noted: ContextVar[tuple[str, list[Tensor]]] = ContextVar("faults")
 def refuse(bad: Tensor, fault: int) -> None:
     kind, flags = noted.get(("", list[Tensor]()))
     if bad.device.type == kind:
-        flags.append(bad.any() * fault)
+        flags.append(bad.any() * fault)  # On the device, where an `if` would wait.
     elif bad.any():
         raise ValueError(_MESSAGES[fault])
 
 
 def positions(indices: Tensor, size: int, *, from_end: bool = True) -> Tensor:
-    """Indices as int64 from 0 to below `size`."""
+    """The indices as int64 from 0 to below `size`. With `from_end`, negative ones count from the end."""
     indices = indices.long()
     if not indices.numel():
         return indices
     if not size:
         raise ValueError(_MESSAGES[OUT_OF_RANGE])
-    refuse(indices.clamp(-size * from_end, size - 1) != indices, OUT_OF_RANGE)
+    min_index = -size if from_end else 0
+    refuse(indices.clamp(min_index, size - 1) != indices, OUT_OF_RANGE)
     return indices % size
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from splice.errors import Unsupported
 from splice_torch import faults
+from splice_torch.compiler import Compiled
 from splice_torch.memory import from_array, to_array, typed_exhaustion
 from splice_torch.program import Program
 from splice_torch.replay import Replays
@@ -23,10 +24,10 @@ def without_autocast(kind: str) -> Any:
 
 
 class CpuKernel:
-    """Takes and gives numpy arrays, which share their memory with its tensors."""
+    """A kernel for the CPU. It takes and gives numpy arrays, which share their memory with its tensors."""
 
-    def __init__(self, program: Program, fed: Sequence[int], threads: int) -> None:
-        self._program, self._fed, self._threads = program, fed, threads
+    def __init__(self, compiled: Compiled, threads: int) -> None:
+        self._program, self._fed, self._threads = compiled.program, compiled.fed, threads
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         with limited_threads(self._threads), CPU_PRECISION.at("ieee"), without_autocast("cpu"), torch.inference_mode():
@@ -34,19 +35,12 @@ class CpuKernel:
 
 
 class DeviceKernel:
-    """Queues the work on the device's current stream, and returns without waiting."""
+    """A kernel for a device. It queues the work on the current stream, and returns without waiting."""
 
-    def __init__(
-        self,
-        program: Program,
-        fed: Sequence[int],
-        on_host: tuple[Sequence[bool], Sequence[bool]],
-        threads: int,
-        graphs: bool,
-        tf32: bool,
-    ) -> None:
-        self._device, self._fed, self._threads = program.device, fed, threads
-        self._host_inputs, self._host_outputs = on_host
+    def __init__(self, compiled: Compiled, threads: int, graphs: bool, tf32: bool) -> None:
+        program = compiled.program
+        self._device, self._fed, self._threads = program.device, compiled.fed, threads
+        self._host_inputs, self._host_outputs = compiled.host_inputs, compiled.host_outputs
         self._precision = "tf32" if tf32 else "ieee"
         self._weights = {_memory(slot) for slot in program.slots if isinstance(slot, Tensor)}
         self._program = program
@@ -71,20 +65,23 @@ class DeviceKernel:
             results = self._graphs(tensors) if self._graphs else _flagged(self._program, earlier, tensors)
             count = len(self._host_outputs)
             flag = faults.worst(results[count:] + (earlier if self._graphs else []))
-            taken, outputs = self._weights | set(map(_memory, tensors)), list[Any]()
+            taken = self._weights | set(map(_memory, tensors))
+            outputs: list[Any] = []
             for result, host in zip(results[:count], self._host_outputs, strict=True):
                 outputs.append(to_array(result) if host else _own(result, taken, flag))
         return outputs
 
 
 def _flagged(program: Program, earlier: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, and then a flag if a fault is possible."""
-    token = faults.noted.set((program.device.type, flags := list(earlier)))
+    """Run the program. The result is its outputs, and then a flag if a fault is possible."""
+    flags = list(earlier)
+    token = faults.noted.set((program.device.type, flags))
     try:
         outputs = program(inputs)
     finally:
         faults.noted.reset(token)
-    return outputs if (flag := faults.worst(flags)) is None else [*outputs, flag]
+    flag = faults.worst(flags)
+    return outputs if flag is None else [*outputs, flag]
 
 
 def _memory(tensor: Tensor) -> int:
@@ -92,7 +89,7 @@ def _memory(tensor: Tensor) -> int:
 
 
 def _own(result: Tensor, taken: set[int], flag: Tensor | None) -> Tensor:
-    """A result may reach the caller as it is, so it shares memory with no input, weight or other result."""
+    """The result in memory that no input, weight or other result shares, since it may reach the caller as it is."""
     if _memory(result) in taken or not result.is_contiguous():
         result = result.clone(memory_format=torch.contiguous_format)
     taken.add(_memory(result))

@@ -53,7 +53,7 @@ def as_splice_device(device: torch.device) -> splice.Device:
 
 @dataclass(frozen=True)
 class _Alias:
-    """torch has no read-only tensors, and warns of read-only arrays. No operator writes to its inputs."""
+    """A read-only array passed off as writable, since torch warns of others. No operator writes to its inputs."""
 
     owner: NDArray[Any]
     __array_interface__: dict[str, Any]
@@ -79,7 +79,7 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the host, without waiting. torch reuses a pinned buffer only when its copy is done."""
+    """Copy a tensor from the host, without waiting. torch reuses a pinned buffer only when its copy is done."""
     if device.type != "cuda" or tensor.nbytes > MAX_PINNED:
         return tensor.to(device)
     staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
@@ -87,7 +87,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def fetch(tensor: Tensor) -> Tensor:
-    """To the host, which waits for the device."""
+    """Copy a tensor to the host. This waits for the device."""
     if not tensor.is_cuda or tensor.nbytes > MAX_PINNED:
         return tensor.cpu()
     staged = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=True)
@@ -109,7 +109,7 @@ def exhausted(device: torch.device, error: Exception) -> OutOfMemory:
 
 @dataclass(frozen=True)
 class Parked:
-    """What torch cannot hold stays on the host. A kernel that is given one hands the run to the next provider."""
+    """A value that torch cannot hold, left on the host. A kernel that gets one hands the run to the next provider."""
 
     value: Any
 

@@ -17,7 +17,7 @@ from torch import Tensor
 import splice
 from splice.errors import InvalidArgument, OutOfMemory, SpliceError, Unsupported
 from splice_torch import faults
-from splice_torch.calls import Call
+from splice_torch.calls import Call, label_of
 from splice_torch.memory import CPU, exhausted, fetch, from_array
 from splice_torch.staging import staged
 from splice_torch.table import Kind
@@ -80,7 +80,7 @@ class Program:
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text:
             return exhausted(self.device, error)
         if isinstance(error, torch.AcceleratorError) or any(word in text for word in ("CUDA", "cuDNN", "device")):
-            return None if not isinstance(error, SpliceError) else error
+            return error if isinstance(error, SpliceError) else None
         if isinstance(error, NotImplementedError | Unsupported) or "not implemented for" in text:
             return Unsupported(f"{label}: {text}")
         return InvalidArgument(f"Cannot run {label}: {text}. Check the feeds' shapes and values.")
@@ -124,33 +124,36 @@ class Builder:
         return len(self.slots) - 1
 
     def _add(self, call: Call) -> None:
-        spec, side = call.operator, Side.HOST if call.on_host else Side.DEVICE
+        traits = call.traits
+        side = Side.HOST if call.on_host else Side.DEVICE
         arrays = [self.ctx.constant(value) if value else None for value in call.inputs]
-        arranged = self._arranged(call, arrays) if spec.arrange else {}
+        arranged = self._arranged(call, arrays) if traits.arrange else {}
         reads = []
         for i, (value, array) in enumerate(zip(call.inputs, arrays, strict=True)):
             if value is None or i in arranged:
                 reads.append(self._hold(arranged.get(i)) if value else 0)
-            elif array is not None and array.ndim == 0 and i in spec.literals:
+            elif array is not None and array.ndim == 0 and i in traits.literals:
                 reads.append(self._hold(from_array(array).item()))
-            elif spec.kind is Kind.MEASURE and value in self.places:
+            elif traits.kind is Kind.MEASURE and value in self.places:
                 reads.append(next(iter(self.places[value].values())))
             else:
-                reads.append(self._read(value, Side.LIST if i in spec.sizes else side))
+                reads.append(self._read(value, Side.LIST if i in traits.sizes else side))
         needed = max((i + 1 for i, value in enumerate(call.node.outputs) if value.name), default=1)
         writes = [self._make(value, side) for value in call.node.outputs[:needed]]
-        function = call.bind(device := CPU if call.on_host else self.device)
-        if device == CPU and not call.fused:
+        function = call.function
+        if (call.on_host or self.device == CPU) and not call.fused:
             function = self.ctx.metered(call.node, function)
-        self._step(call.label, function, reads, writes, call.on_host)
-        if spec.kind is Kind.MEASURE:
+        self._step(label_of(call.node), function, reads, writes, call.on_host)
+        if traits.kind is Kind.MEASURE:
             self.measured.update(writes)
-        self.repeatable &= spec.kind is not Kind.UNIQUE
+        if traits.kind is Kind.UNIQUE:
+            self.repeatable = False
 
     def _arranged(self, call: Call, arrays: Sequence[NDArray[Any] | None]) -> dict[int, Tensor]:
-        assert call.operator.arrange
-        forms = call.operator.arrange([None if each is None else from_array(each) for each in arrays], call.attributes)
-        name = (call.node.op_type, *map(id, arrays), repr(call.attributes))
+        assert call.traits.arrange
+        attributes = self.ctx.attributes(call.node)
+        forms = call.traits.arrange([None if each is None else from_array(each) for each in arrays], attributes)
+        name = (call.node.op_type, *map(id, arrays), repr(attributes))
         return {
             i: self.upload(array, name, forms[i]) for i, array in enumerate(arrays) if i in forms and array is not None
         }
@@ -175,7 +178,8 @@ class Builder:
             )
         function: Callable[..., Any]
         if side is Side.HOST:
-            function, source, self.repeatable = _fetched, places[Side.DEVICE], False
+            function, source = _fetched, places[Side.DEVICE]
+            self.repeatable = False
         else:
             function = _listed if side is Side.LIST else partial(staged, device=self.device)
             source = self._read(value, Side.HOST)
@@ -193,7 +197,7 @@ def _fetched(tensor: Tensor) -> Tensor:
 
 
 def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Equal shapes are one object, so shape arithmetic is done again only where a shape has changed."""
+    """`function`, called again only for other objects than last time. Equal shapes are one object."""
     last: tuple[tuple[Any, ...], Any] | None = None
 
     def remembered(*inputs: Any) -> Any:

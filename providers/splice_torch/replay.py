@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+import splice
 from splice_torch import staging
 
 MAX_GRAPHS = 8  # Per partition. Each holds a run's worth of memory.
@@ -39,13 +39,16 @@ class _Graph:
 
 
 class Replays:
-    """A graph is recorded when its shapes come a second time, so a decoder's ever-growing cache records none."""
+    """`work`, replayed from CUDA graphs where it can be.
+
+    A graph is recorded when its shapes come a second time, so a decoder's ever-growing cache records none.
+    """
 
     def __init__(self, work: Work, on_host: Sequence[bool], record: Recorder = record_cuda_graph) -> None:
         self._work, self._on_host, self._record = work, on_host, record
         self._seen: dict[Hashable, None] = {}
         self._graphs: dict[Hashable, _Graph] = {}
-        self._lock = threading.Lock()
+        self._lock = splice.Lock()
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         sides = list(zip(inputs, self._on_host, strict=True))

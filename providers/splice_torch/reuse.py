@@ -40,8 +40,8 @@ def reusing(calls: Sequence[Call], outputs: Sequence[Value]) -> Iterator[Call]:
     for call in calls:
         plain = not (call.on_host or call.fused or call.node.domain)
         if plain and call.node.op_type in _IN_PLACE and spare.intersection(call.inputs):
-            operator = replace(call.operator, function=_IN_PLACE[call.node.op_type])
-            yield replace(call, operator=operator, inputs=sorted(call.inputs, key=lambda value: value not in spare))
+            spare_first = sorted(call.inputs, key=lambda value: value not in spare)
+            yield replace(call, function=_IN_PLACE[call.node.op_type], inputs=spare_first)
         else:
             yield call
         if not call.on_host and call.node.op_type in _FRESH and uses[call.node.outputs[0]] == 1:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,7 +10,17 @@ from typing import Any
 
 import torch
 
-_FIRST_PROCESS = os.getpid()
+import splice
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+_fork_watch = splice.Lock(in_child=_note_fork)  # It guards nothing, and is kept to be told of forks.
 
 
 @cache
@@ -22,8 +30,11 @@ def _runtime() -> ctypes.CDLL:
 
 @contextmanager
 def limited_threads(count: int) -> Iterator[None]:
-    """OpenMP and MKL keep a count per thread. torch.set_num_threads would reach others, and empty oneDNN's cache."""
-    if os.getpid() != _FIRST_PROCESS:  # After a fork, OpenMP would wait for ever for the parent's threads.
+    """Hold the calling thread's work to `count` threads.
+
+    OpenMP and MKL keep a count per thread. torch.set_num_threads would reach others, and empty oneDNN's cache.
+    """
+    if _forked:  # After a fork, OpenMP would wait for ever for the parent's threads.
         count = 1
     before = torch.get_num_threads()
     set_openmp = getattr(_runtime(), "omp_set_num_threads", torch.set_num_threads)
@@ -43,18 +54,16 @@ class Precision:
     def __init__(self, *switches: Any) -> None:
         self._switches = switches
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        self._lock = splice.Lock(in_child=self._reset)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
         self._users, self._setting = 0, ""
         self._before: list[tuple[Any, str]] = []
 
     @contextmanager
     def at(self, setting: str) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._users or self._setting == setting)
+        with self._lock:
+            self._lock.wait_for(lambda: not self._users or self._setting == setting)
             if not self._users:
                 fine = ("ieee", "none") if setting == "ieee" else (setting,)
                 self._before = [(each, old) for each in self._switches if (old := each.fp32_precision) not in fine]
@@ -64,12 +73,11 @@ class Precision:
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._users -= 1
                 if not self._users:
                     for switch, old in self._before:
                         switch.fp32_precision = old
-                    self._changed.notify_all()
 
 
 _backends: Any = torch.backends

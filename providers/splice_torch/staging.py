@@ -13,7 +13,7 @@ from torch import Tensor
 from splice_torch.memory import from_array, send, to_array
 
 kept: ContextVar[dict[Hashable, Tensor] | None] = ContextVar("staged", default=None)
-"""By content. A CUDA graph cannot record an upload, so it reuses those of its rehearsal, and keeps them."""
+"""The uploaded copies, by content. A CUDA graph cannot record an upload, so it keeps those of its rehearsal."""
 
 
 def staged(value: Tensor | NDArray[Any], device: torch.device) -> Tensor:

@@ -1,22 +1,22 @@
-"""How an operator is registered."""
+"""The provider's table, and what it notes of each operator."""
 
 from __future__ import annotations
 
 import enum
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, TypeVar
 
-from onnx_ir import Node
+from onnx_ir import Node, TensorType
 from torch import Tensor
 
 import splice
-from splice_torch.types import HALVES
+from splice.operators.arguments import axis_of as axis_of
+from splice.operators.arguments import choose as choose
+from splice_torch.types import FLOAT_TYPES, HALVES, TORCH_TYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Choice = TypeVar("Choice")
 Check = Callable[[Node, splice.Context], str | None]
 Arrange = Callable[[Sequence[Tensor | None], Mapping[str, Any]], Mapping[int, Callable[[], Tensor]]]
 
@@ -35,68 +35,66 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Operator:
-    function: Callable[..., Any]
-    keywords: frozenset[str] | None
-    """None if it takes any."""
+class Traits:
+    """How a program treats an operator and its inputs."""
+
     kind: Kind
     sizes: Sequence[int] = ()
+    """The inputs that decide shapes. They arrive as flat lists, and so have to be on the host."""
     literals: Sequence[int] = ()
-    floats: bool = False
-    factory: bool = False
+    """The inputs that arrive as Python numbers if they are 0-d constants."""
     arrange: Arrange | None = None
+    """From the inputs that are constants, ways to make better forms of some of them."""
 
 
-table = splice.OpTable("torch")
-"""Decides on versions and attributes. It runs nothing: `calls` binds the functions."""
-OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}
+def _only_torch_types(node: Node, ctx: splice.Context) -> str | None:
+    for value in filter(None, (*ctx.inputs(node), *node.outputs)):
+        if value.type is not None and not isinstance(value.type, TensorType):
+            return "torch computes with tensors only"
+        if value.dtype and value.dtype not in TORCH_TYPES:
+            return f"torch does not compute with {value.dtype.name.lower()}"
+    return None
+
+
+table = splice.OpTable(
+    "torch",
+    check=_only_torch_types,
+    reasons={"types": "torch has {op_type} for floats only"},
+    supplied=("device", "result_type"),
+)
+_FLOATS = [each.numpy() for each in FLOAT_TYPES]
 
 
 def op(
     op_type: str,
     kind: Kind = Kind.CHEAP,
     *,
-    domain: str = "",
-    since: int = 1,
     sizes: Sequence[int] = (),
     literals: Sequence[int] = (),
+    arrange: Arrange | None = None,
     floats: bool = False,
     widen: bool = False,
-    factory: bool = False,
-    check: Check | None = None,
-    arrange: Arrange | None = None,
+    **options: Any,
 ) -> Callable[[Function], Function]:
-    """As in `splice.OpTable`. A function may also name the keywords `device` and `result_type`.
+    """`splice.OpTable.op`, with the fields of `Traits`. A function may also name `device` and `result_type`.
 
-    sizes: the inputs that decide shapes. They arrive as flat lists, and so have to be on the host.
-    literals: the inputs that arrive as Python numbers if they are 0-d constants.
     floats: the first input must be a float.
     widen: compute 16-bit floats in float32, and round once at the end.
-    arrange: from the inputs that are constants, ways to make better forms of some of them.
     """
+    add = table.op(op_type, types=_FLOATS if floats else None, traits=Traits(kind, sizes, literals, arrange), **options)
 
     def register(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters.values()
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        keywords = None if takes_any else frozenset(each.name for each in parameters)
-        runnable = _widened(function) if widen else function
-        operator = Operator(runnable, keywords, kind, sizes, literals, floats, factory, arrange)
-        OPERATORS.setdefault((domain, op_type), {})[since] = operator
-        table.op(op_type, domain=domain, since=since, check=check)(function)
+        add(_widened(function) if widen else function)
         return function
 
     return register
 
 
-def operator_of(node: Node, ctx: splice.Context) -> Operator:
-    versions = OPERATORS[node.domain, node.op_type]
-    return versions[max(since for since in versions if since <= ctx.since_version(node))]
-
-
 def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def compute(*inputs: Any, **attributes: Any) -> Any:
-        if (dtype := inputs[0].dtype) not in HALVES:
+        dtype = inputs[0].dtype
+        if dtype not in HALVES:
             return function(*inputs, **attributes)
         result = function(*(x.float() if getattr(x, "dtype", None) in HALVES else x for x in inputs), **attributes)
         if isinstance(result, Tensor):
@@ -106,19 +104,9 @@ def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
     return compute
 
 
-def axis_of(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ValueError(f"axis {axis} is out of range for {rank} dimensions")
-    return axis % rank
-
-
-def choose(options: Mapping[Any, Choice], key: Any, name: str) -> Choice:
-    if key not in options:
-        raise ValueError(f"{name} must be one of {list(options)}, but is {key!r}")
-    return options[key]
-
-
 def at_most(inputs: int, outputs: int = 1) -> Check:
+    """The table's `max_inputs` and `max_outputs`, as a `check`."""
+
     def check(node: Node, ctx: splice.Context) -> str | None:
         if len(ctx.inputs(node)) > inputs:
             return f"only the first {inputs} inputs of {node.op_type} are implemented"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,21 +18,23 @@ import splice
 from splice.errors import Unsupported, UnsupportedOperator
 from splice_torch import claims
 from splice_torch.calls import Call, calls_of
+from splice_torch.compiler import Weights, compile_calls
 from splice_torch.kernel import without_autocast
 from splice_torch.memory import CPU, fetch, from_array, send, to_array, typed_exhaustion
 from splice_torch.ops.random import lent_generator
-from splice_torch.provider import TorchProvider
 from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads
-from splice_torch.table import Kind, Operator
+from splice_torch.table import Kind, Traits
 
 
-class TrainingProvider(TorchProvider):
-    """Its device stands for "watched by autograd", even on the CPU: a tensor that leaves it loses its gradient."""
+class TrainingProvider:
+    """What `TorchProvider.for_training` gives.
+
+    Its device stands for "watched by autograd", even on the CPU: a tensor that leaves it loses its gradient.
+    """
 
     def __init__(self, device: torch.device, watched: Collection[str], normalising: Collection[str]) -> None:
-        """By name: the nodes that it must run, and the BatchNormalizations that have a train mode."""
-        super().__init__(device)
         self.torch_device, self._watched, self._normalising = device, watched, normalising
+        self._weights: Weights = weakref.WeakValueDictionary()
         self.device = splice.Device(f"{device} with gradients", self._upload_array, _download)
         self._generator = torch.Generator(device)
         self._training = False
@@ -39,7 +42,7 @@ class TrainingProvider(TorchProvider):
 
     @contextmanager
     def computing(self, threads: int, training: bool, seed: int, momentum: float | None) -> Iterator[None]:
-        """Surrounds a forward pass, and the backward pass and the update if there are any."""
+        """The settings for one forward pass, and for the backward pass and the update if there are any."""
         self._training, self._momentum = training, momentum
         token = lent_generator.set(self._generator.manual_seed(seed))
         try:
@@ -63,10 +66,11 @@ class TrainingProvider(TorchProvider):
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
         try:
-            calls = list(map(self._with_train_mode, calls_of(partition, ctx)))
-            program, fed, (host_inputs, host_outputs) = self._program(partition, calls, ctx)
+            calls = [self._with_train_mode(call, ctx) for call in calls_of(partition, ctx, self.torch_device)]
+            compiled = compile_calls(partition, calls, ctx, self.torch_device, self._weights)
         except Unsupported as refusal:
             raise _no_gradient(refusal) from None
+        program, fed, host_inputs, host_outputs = compiled
 
         def kernel(inputs: Sequence[Any]) -> list[Any]:
             try:
@@ -82,24 +86,29 @@ class TrainingProvider(TorchProvider):
     def _upload_array(self, array: Any) -> Tensor:
         return send(from_array(array), self.torch_device)
 
-    def _with_train_mode(self, call: Call) -> Call:
+    def _with_train_mode(self, call: Call, ctx: splice.Context) -> Call:
         if call.node.name in self._normalising:
-            settings = {name: call.attributes[name] for name in ("epsilon", "momentum")}
-            return replace(call, operator=Operator(partial(self._normalise, **settings), frozenset(), Kind.HEAVY))
+            settings = {name: ctx.attributes(call.node)[name] for name in ("epsilon", "momentum")}
+            return replace(call, function=partial(self._normalise, **settings), traits=Traits(Kind.HEAVY))
         if (call.node.domain, call.node.op_type) == ("", "Dropout"):
-            operator = Operator(partial(self._drop, call.operator.function), frozenset(), Kind.UNIQUE, literals=[1])
-            return replace(call, operator=operator, inputs=call.inputs[:2])
+            function = partial(self._drop, call.function)
+            return replace(call, function=function, traits=Traits(Kind.UNIQUE, literals=[1]), inputs=call.inputs[:2])
         return call
 
     def _normalise(self, x: Tensor, *parameters: Tensor, epsilon: float, momentum: float) -> Tensor:
-        """As torch's module does it: the running statistics change in place, and their variance is the unbiased one."""
+        """BatchNormalization as torch's module does it: the running statistics change in place, and are unbiased."""
         scale, bias, mean, variance = (each.to(x.dtype) for each in parameters)
         new_share = 1 - (momentum if self._momentum is None else self._momentum)
         return functional.batch_norm(x, mean, variance, scale, bias, self._training, new_share, epsilon)
 
-    def _drop(self, at_inference: Any, x: Tensor, ratio: float | Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def _drop(
+        self, at_inference: Callable[..., Any], x: Tensor, ratio: float | Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         y, mask = at_inference(x)
-        if not self._training or not (share := 0.5 if ratio is None else float(ratio)):
+        if not self._training:
+            return y, mask
+        share = 0.5 if ratio is None else float(ratio)
+        if share == 0:
             return y, mask
         if not 0 <= share < 1:
             raise ValueError(f"its ratio must be from 0 to under 1, but is {share}")
@@ -112,5 +121,5 @@ def _download(tensor: Tensor) -> Any:
 
 
 def _no_gradient(refusal: Unsupported) -> UnsupportedOperator:
-    """Another provider would give the right values, and silently cut the gradient."""
+    """The error for a node that torch refuses. Another provider would run it, and silently cut the gradient."""
     return UnsupportedOperator(f"Training needs torch here, and it cannot run {refusal}. Train only later weights.")

@@ -21,6 +21,7 @@ TORCH_TYPES = {
     DataType.INT32: torch.int32,
     DataType.INT64: torch.int64,
 }
+FLOAT_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
 HALVES = (torch.float16, torch.bfloat16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 NUMPY_TYPES = frozenset(kind.numpy() for kind in TORCH_TYPES)
@@ -33,8 +34,12 @@ def torch_type(number: int) -> torch.dtype:
 
 
 def lowest(dtype: torch.dtype) -> float:
-    return -torch.inf if dtype.is_floating_point else False if dtype == torch.bool else torch.iinfo(dtype).min
+    if dtype == torch.bool:
+        return False
+    return -torch.inf if dtype.is_floating_point else torch.iinfo(dtype).min
 
 
 def highest(dtype: torch.dtype) -> float:
-    return torch.inf if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max
+    if dtype == torch.bool:
+        return True
+    return torch.inf if dtype.is_floating_point else torch.iinfo(dtype).max

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from splice import Unsupported, reading
 from splice.errors import InvalidArgument
+from splice.operators.arguments import axis_of as axis_of
 from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.lower.values import Values
@@ -22,7 +23,7 @@ from splice_fused.sizes import Shape, Size, fixed, product, same, same_shape
 Made = TypeVar("Made")
 
 HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
-"""They are computed in float32, and rounded only by a Cast and where they leave the partition."""
+"""The 16-bit floats. They are computed in float32, and rounded only by a Cast and where they leave the partition."""
 
 
 class Builder:
@@ -33,7 +34,7 @@ class Builder:
         """The `since_version` of the node being lowered."""
         self.byte_products = byte_products
         self.zero_padded: dict[Tensor, tuple[Tensor, int, Size, Size]] = {}
-        """What `padded` made each of, and how."""
+        """For each tensor that `padded` filled with zeros: its source, the axis, and the amounts before and after."""
         self._values, self._kept = values, kept
 
     def add(self, primitive: p.Primitive) -> Tensor:
@@ -45,7 +46,7 @@ class Builder:
         return primitive.output
 
     def once(self, name: str, make: Callable[[], Made]) -> Made:
-        """What the node needs of its constants and attributes, for all the partition's programs."""
+        """What `make` derives from the node's constants and attributes, made once for all the partition's programs."""
         if (self.node, name) not in self._kept:
             self._kept[self.node, name] = make()
         return self._kept[self.node, name]
@@ -58,7 +59,7 @@ class Builder:
         return [fixed(size) for size in self.sizes(tensor)]
 
     def size(self, value: Size) -> Expr:
-        """As an int64 operand."""
+        """A size as an int64 operand."""
         scalar = (
             constant(np.array(value)) if isinstance(value, int) else self.add(p.Sizes([], Tensor((), "int64"), [value]))
         )
@@ -92,7 +93,7 @@ class Builder:
         return self.reshape(x, ()).load()
 
     def slice(self, x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
-        """The caller has checked the range."""
+        """`count` elements of one axis, from `start`. The caller has checked the range."""
         if same(start, 0) and same(count, x.shape[axis]) and step == 1:
             return x
         starts: list[Size] = [0] * len(x.shape)
@@ -114,13 +115,13 @@ class Builder:
         return inputs[0] if len(inputs) == 1 else self.add(p.Concat(inputs, Tensor(shape, inputs[0].dtype), axis))
 
     def padded(self, x: Tensor, axis: int, before: Size, after: Size, fill: Tensor | None = None) -> Tensor:
-        """With a single number, by default 0."""
+        """x with one axis padded by a single number, by default 0."""
         value = constant(np.zeros((), x.dtype)) if fill is None else self.reshape(fill, ())
-        first, last = (
-            [self.expand(value, (*x.shape[:axis], size, *x.shape[axis + 1 :]))] if not same(size, 0) else []
-            for size in (before, after)
-        )
-        result = self.concat([*first, x, *last], axis)
+
+        def margin(size: Size) -> list[Tensor]:
+            return [] if same(size, 0) else [self.expand(value, (*x.shape[:axis], size, *x.shape[axis + 1 :]))]
+
+        result = self.concat([*margin(before), x, *margin(after)], axis)
         if result is not x and value.constant is not None and value.constant == 0:
             self.zero_padded[result] = x, axis, before, after
         return result
@@ -141,7 +142,7 @@ class Builder:
     def table(
         self, make: Callable[..., NDArray[Any]], sizes: Sequence[Size], like: Tensor, volatile: bool = False
     ) -> Tensor:
-        """`make` gives a contiguous array of the shape and type of `like`."""
+        """A tensor that Python computes from sizes. `make` gives a contiguous array of the shape and type of `like`."""
         return self.add(p.Table([], like, make, sizes, volatile))
 
 
@@ -174,11 +175,6 @@ def number(value: float) -> Expr:
 def require(condition: bool, problem: str) -> None:
     if not condition:
         raise InvalidArgument(problem)
-
-
-def axis_of(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"axis {axis} is out of range for {rank} dimensions")
-    return axis % rank
 
 
 def broadcast(*shapes: Sequence[Size]) -> Shape:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ import splice
 from splice import Unsupported
 from splice.errors import InvalidArgument
 from splice_fused.lower.builder import Builder, computing_type, constant
-from splice_fused.lower.rules import RULES, Rule
+from splice_fused.lower.rules import table
 from splice_fused.lower.values import Values
 from splice_fused.primitives import Flow, Reshape, Tensor
 from splice_fused.sizes import Size, Trace
@@ -26,18 +26,18 @@ _MAX_AXES = 64  # numpy's limit.
 @dataclass(frozen=True)
 class Input:
     position: int
-    """Among the partition's inputs."""
+    """Its place among the partition's inputs."""
     value: ir.Value
     dtype: str
     dims: Sequence[int | str | None] | None
-    """As inferred: a hint about which sizes vary and which are alike, and no promise."""
+    """The inferred shape: a hint about which sizes vary and which are alike, and no promise."""
 
 
 @dataclass(frozen=True)
 class _Call:
     node: str
     op_type: str
-    rule: Rule
+    function: Callable[..., Any]
     version: int
     inputs: Sequence[ir.Value | None]
     attributes: Mapping[str, Any]
@@ -57,38 +57,28 @@ class Recipe:
 
 
 def recipe(partition: splice.Partition, ctx: splice.Context) -> Recipe:
-    """Equal small constants become one, and then so do equal nodes."""
+    """The partition's recipe. Equal small constants become one, and then so do equal nodes."""
     calls, constants = [], {}
     first: dict[Hashable, Any] = {}
     alias: dict[ir.Value | None, ir.Value] = {}
     for node in partition.nodes:
-        rule, attributes = RULES[node.domain, node.op_type], dict(ctx.attributes(node))
-        if rule.keywords is not None:
-            attributes.setdefault("num_outputs", len(node.outputs))
-            attributes = {name: value for name, value in attributes.items() if name in rule.keywords}
-        label = str(node.name)
         for value in filter(None, ctx.inputs(node)):
             if value not in constants and ctx.constant(value) is not None:
-                constants[value] = constant(array := ctx.bake(value, copy=False))
+                array = ctx.bake(value, copy=False)
+                constants[value] = constant(array)
                 if array.size <= _SMALL:
-                    alias[value] = first.setdefault((array.dtype, array.shape, array.tobytes()), value)
-        call = _Call(
-            label,
-            node.op_type,
-            rule,
-            ctx.since_version(node),
-            [alias.get(v, v) for v in ctx.inputs(node)],
-            attributes,
-            node.outputs,
-        )
-        settings = [(name, _exactly(setting)) for name, setting in attributes.items()]
-        twin = (
-            first.setdefault((id(rule), call.version, *call.inputs, len(call.outputs), *settings), call)
-            if rule.pure
-            else call
-        )
+                    alias[value] = first.setdefault(_exactly(array), value)
+        entry = table.find(node, ctx)
+        operands = [alias.get(value, value) for value in ctx.inputs(node)]
+        attributes, version = entry.attributes(node, ctx), ctx.since_version(node)
+        call = _Call(str(node.name), node.op_type, entry.function, version, operands, attributes, node.outputs)
+        twin = call
+        if entry.traits.pure:
+            settings = [(name, _exactly(setting)) for name, setting in attributes.items()]
+            twin = first.setdefault((id(entry), version, *operands, len(node.outputs), *settings), call)
         alias.update(zip(call.outputs, twin.outputs, strict=True))
-        calls += [call] * (twin is call)
+        if twin is call:
+            calls.append(call)
     inputs = []
     for position, value in enumerate(partition.inputs):
         if value not in constants:
@@ -110,7 +100,7 @@ def lower(
     feeds: Sequence[NDArray[Any] | None],
     byte_products: str,
 ) -> Flow:
-    """The sizes in the result are written in terms of `feeds`, which lists the arrays of the recipe's inputs."""
+    """The recipe as primitives. Their sizes are written in terms of `feeds`, the arrays of the recipe's inputs."""
     named: dict[tuple[str, int], Size] = {}
     inputs = []
     for i, (port, shape) in enumerate(zip(recipe.inputs, shapes, strict=True)):
@@ -127,7 +117,7 @@ def lower(
     for call in recipe.calls:
         b.node, b.version = call.node, call.version
         try:
-            made = call.rule.function(b, *(value and tensors[value] for value in call.inputs), **call.attributes)
+            made = call.function(b, *(value and tensors[value] for value in call.inputs), **call.attributes)
         except InvalidArgument as error:
             raise InvalidArgument(
                 f"Cannot run node {call.node!r} ({call.op_type}): {str(error).rstrip('.')}. Check the input shapes."
