@@ -54,7 +54,7 @@ _ERF_SLOPE = 2 / math.sqrt(math.pi) * np.exp(-((np.arange(len(_ERF_AT)) / _ERF_S
 
 
 def erf(x: Array) -> Array:
-    """numpy has none. This is the Taylor series at the nearest tabulated point, to the precision of x's type."""
+    """The error function, which numpy lacks: a Taylor series at the nearest tabulated point, as precise as x's type."""
     wide = np.dtype(np.float32 if x.dtype == np.float32 else np.float64)
     size = np.minimum(np.abs(x, dtype=wide), _ERF_END)
     steps = np.rint(np.fmin(size, _ERF_END) * _ERF_STEPS)

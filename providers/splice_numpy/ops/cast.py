@@ -23,8 +23,8 @@ def convert(x: Array, dtype: np.dtype[Any], saturate: int = 1, round_mode: str =
     if dtype == ml_dtypes.float8_e8m0fnu:
         return _power_of_two(x.astype(np.float64), saturate, round_mode)
     if dtype.name.startswith("float8") and saturate:
-        most = float(ml_dtypes.finfo(dtype).max)
-        x = np.clip(x if x.dtype == np.float64 else x.astype(np.float32), -most, most)
+        max_value = float(ml_dtypes.finfo(dtype).max)
+        x = np.clip(x if x.dtype == np.float64 else x.astype(np.float32), -max_value, max_value)
     return np.asarray(x).astype(dtype)
 
 
@@ -38,7 +38,9 @@ def _parse(x: Array, dtype: np.dtype[Any]) -> Array:
 def _text(x: Array) -> Array:
     text = (x.astype(np.uint8) if x.dtype == bool else x).astype(str).astype(object)
     if x.dtype.kind == "f":
-        text[np.isnan(x)], text[x == np.inf], text[x == -np.inf] = "NaN", "INF", "-INF"
+        text[np.isnan(x)] = "NaN"
+        text[x == np.inf] = "INF"
+        text[x == -np.inf] = "-INF"
     return text
 
 
@@ -52,10 +54,8 @@ def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
 
 @op("Cast")
 def cast(x: Array, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Array:
-    """Opset 1 names the type."""
-    return convert(
-        x, numpy_type(onnx.TensorProto.DataType.Value(to) if isinstance(to, str) else to), saturate, round_mode
-    )
+    element_type = onnx.TensorProto.DataType.Value(to) if isinstance(to, str) else to  # Opset 1 names the type.
+    return convert(x, numpy_type(element_type), saturate, round_mode)
 
 
 @op("CastLike")

@@ -21,7 +21,7 @@ def if_(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[Any,
 
 
 def _stacked(steps: Sequence[Sequence[Array]], outputs: Sequence[Value]) -> list[Array]:
-    """Without steps, only the body's declarations tell the types and shapes."""
+    """The scan outputs, each stacked over all steps. Without steps, the body's declarations give types and shapes."""
     if steps:
         return [np.stack(column) for column in zip(*steps, strict=True)]
     shapes = [[dim if isinstance(dim, int) else 0 for dim in value.shape or ()] for value in outputs]
@@ -31,7 +31,9 @@ def _stacked(steps: Sequence[Sequence[Array]], outputs: Sequence[Value]) -> list
 
 @op("Loop")
 def loop(trips: Array | None = None, condition: Array | None = None, *initial: Any, body: Body) -> tuple[Any, ...]:
-    going, state, steps = np.array(True) if condition is None else condition, list(initial), list[Any]()
+    going = np.array(True) if condition is None else condition
+    state = list(initial)
+    steps: list[Sequence[Array]] = []
     gathered = 0
     for trip in itertools.count() if trips is None else range(trips.item()):
         if not going.item():
@@ -79,7 +81,9 @@ def scan(
 def batched_scan(
     lengths: Array | None, *inputs: Array, body: Body, num_scan_inputs: int, directions: Sequence[int] = ()
 ) -> tuple[Array, ...]:
-    carried, longest, rows = len(inputs) - num_scan_inputs, inputs[-1].shape[1], []
+    carried = len(inputs) - num_scan_inputs
+    longest = inputs[-1].shape[1]
+    rows = []
     for i in range(len(inputs[0])):
         length = longest if lengths is None else lengths[i]
         own = [x[i, ...] if j < carried else x[i, :length] for j, x in enumerate(inputs)]

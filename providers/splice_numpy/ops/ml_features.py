@@ -13,7 +13,7 @@ _TYPES = {"strings": object, "int64s": np.int64, "ints": np.int64, "floats": np.
 
 
 def listed(attributes: Mapping[str, Any], prefix: str) -> Array:
-    """Whichever of prefix_strings, prefix_int64s and so on is set."""
+    """A list attribute as an array: whichever of prefix_strings, prefix_int64s and so on is set."""
     for suffix, dtype in _TYPES.items():
         if attributes.get(f"{prefix}_{suffix}"):
             return np.array(attributes[f"{prefix}_{suffix}"], dtype)
@@ -23,7 +23,7 @@ def listed(attributes: Mapping[str, Any], prefix: str) -> Array:
 
 
 def _finder(keys: Array) -> Callable[[Array], Array]:
-    """Gives the position of each element among the keys, or -1. Of equal keys the last counts; NaN matches NaN."""
+    """A function from elements to their positions among the keys, or -1. The last equal key wins; NaN matches NaN."""
     order = np.argsort(keys, kind="stable")
     ranked = keys[order]
 
@@ -63,7 +63,8 @@ def category_mapper(*, cats_strings: list[str], cats_int64s: list[int], **defaul
 
 @op("OneHotEncoder", domain=ML, factory=True)
 def one_hot_encoder(*, zeros: int, **attributes: Any) -> Callable[[Array], Array]:
-    find = _finder(categories := listed(attributes, "cats"))
+    categories = listed(attributes, "cats")
+    find = _finder(categories)
 
     def run(x: Array) -> Array:
         places = find(x.astype(categories.dtype))

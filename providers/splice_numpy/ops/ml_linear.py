@@ -73,7 +73,8 @@ def linear_classifier(
 
 
 def _kernel(vectors: Sequence[float], kernel_type: str, kernel_params: Sequence[float]) -> Callable[[Array], Array]:
-    (gamma, shift, degree), flat = kernel_params or (0, 0, 0), np.array(vectors, np.float64)
+    gamma, shift, degree = kernel_params or (0, 0, 0)
+    flat = np.array(vectors, np.float64)
     kernels: dict[str, Callable[[Array, Array], Array]] = {
         "LINEAR": lambda x, v: x @ v.T,
         "POLY": lambda x, v: (gamma * (x @ v.T) + shift) ** degree,
@@ -151,10 +152,8 @@ def svm_classifier(
         scores = kernel(x) @ weights.T + rho
         votes = (np.where(scores > 0, first, second)[..., None] == np.arange(count)).sum(1)
         if prob_a:
-            pairwise, wins = (
-                np.zeros((len(scores), count, count)),
-                np.clip(sigmoid(-(scores * prob_a + prob_b)), 1e-7, 1 - 1e-7),
-            )
+            wins = np.clip(sigmoid(-(scores * prob_a + prob_b)), 1e-7, 1 - 1e-7)
+            pairwise = np.zeros((len(scores), count, count))
             pairwise[:, first, second], pairwise[:, second, first] = wins, 1 - wins
             scores = _coupled(pairwise)
         elif count == 2:

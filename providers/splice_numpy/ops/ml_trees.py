@@ -30,7 +30,9 @@ def _leaves(forest: Forest, x: Array) -> Array:
 
 
 def _scores(forest: Forest, x: Array) -> Array:
-    x, step, parts = np.atleast_2d(x), max(_PAIRS_AT_ONCE // len(forest.roots), 1), []
+    x = np.atleast_2d(x)
+    step = max(_PAIRS_AT_ONCE // len(forest.roots), 1)
+    parts = []
     extreme: Any = {"MIN": np.fmin, "MAX": np.fmax}.get(forest.aggregate)
     for start in range(0, max(len(x), 1), step):
         votes = forest.votes[_leaves(forest, x[start : start + step])]

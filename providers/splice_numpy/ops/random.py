@@ -57,7 +57,7 @@ def multinomial(*, dtype: int, sample_size: int, seed: float | None = None) -> C
 
 @op("Dropout")
 def old_dropout(x: Array, ratio: Array, *, is_test: int = 1) -> tuple[Array, Array]:
-    """Before opset 12 nothing in the graph can ask for training. Until opset 10 the mask has the input's type."""
+    """Dropout at inference, as nothing in so old a graph can ask for training. The mask has the input's type."""
     return x, np.broadcast_to(np.ones((), x.dtype), x.shape)
 
 

@@ -15,15 +15,19 @@ Axes = tuple[int, ...]
 
 
 def lowest(dtype: np.dtype[Any]) -> Any:
-    return False if dtype.kind == "b" else np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
+    if dtype.kind == "b":
+        return False
+    return np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
 
 
 def highest(dtype: np.dtype[Any]) -> Any:
-    return True if dtype.kind == "b" else np.iinfo(dtype).max if dtype.kind in "iu" else np.inf
+    if dtype.kind == "b":
+        return True
+    return np.iinfo(dtype).max if dtype.kind in "iu" else np.inf
 
 
 def _reduction(name: str, function: Callable[[Array, Axes], Array]) -> None:
-    """`function` keeps the reduced axes."""
+    """Register a reduction. `function` keeps the reduced axes."""
 
     @op(name, widen=True)
     def run(x: Array, axes: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Array:
@@ -89,7 +93,7 @@ _running("CumProd", np.multiply)
 
 @op("TopK", widen=True)
 def top_k(x: Array, k: Array, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
-    """Among equal values the lower index comes first."""
+    """The k largest or smallest values, and their indices. Among equal values the lower index comes first."""
     length = x.shape[axis]
     if not 0 <= k.item() <= length:
         raise ValueError(f"k is {k.item()}, for an axis of size {length}")

@@ -35,7 +35,7 @@ def resize(
 @op("Resize", since=10, widen=True)
 @op("Upsample", since=7, widen=True)
 def upsample(x: Array, scales: Any, *, mode: str) -> Array:
-    """Opset 7 has the scales as an attribute."""
+    """Resize by scales alone. In opset 7 they arrive as an attribute."""
     return resize(x, None, scales, mode=mode)
 
 

@@ -29,7 +29,10 @@ def _neighbours(at: Array, mode: str) -> list[tuple[Array, Array]]:
 def interpolate(
     x: Array, places: Sequence[Array], mode: str = "linear", inward: Callable[[Array, int], Array] = lambda at, _: at
 ) -> Array:
-    """[batch, channel, ...] at one [batch, ...] array of coordinates per axis. It is 0 outside, after `inward`."""
+    """Sample x, which is [batch, channel, ...], at one [batch, ...] array of coordinates per axis.
+
+    A pixel that is still outside x after `inward` has moved it counts as 0.
+    """
     batch, sizes = np.arange(len(x)).reshape(-1, *[1] * (places[0].ndim - 1)), x.shape[2:]
     pixels, total = np.moveaxis(x, 1, -1), np.zeros((*places[0].shape, x.shape[1]), np.result_type(x, np.float32))
     for corner in itertools.product(*(_neighbours(at, mode) for at in places)):
@@ -82,13 +85,13 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Array:
-    shift, least = choose(
+    shift, min_extent = choose(
         {"half_pixel": (0.5, -np.inf), "output_half_pixel": (0, 1)}, coordinate_transformation_mode, "mode"
     )
     y = np.zeros((len(rois), x.shape[1], output_height, output_width), x.dtype)
     for result, (left, top, right, bottom), image in zip(y, rois * spatial_scale - shift, images, strict=True):
-        rows, down = _bin_taps(top, max(bottom - top, least), output_height, sampling_ratio, x.shape[2])
-        columns, across = _bin_taps(left, max(right - left, least), output_width, sampling_ratio, x.shape[3])
+        rows, down = _bin_taps(top, max(bottom - top, min_extent), output_height, sampling_ratio, x.shape[2])
+        columns, across = _bin_taps(left, max(right - left, min_extent), output_width, sampling_ratio, x.shape[3])
         if rows.size and columns.size:
             terms = x[image][:, rows][..., columns] * down[..., None, None, None] * across
             within, samples = (2, 3, 5, 6), rows.shape[1] * columns.shape[1]

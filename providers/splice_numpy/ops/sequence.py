@@ -58,7 +58,8 @@ def concat_from_sequence(items: list[Array], *, axis: int, new_axis: int) -> Arr
 def split_to_sequence(x: Array, sizes: Array | None = None, *, axis: int, keepdims: int) -> list[Array]:
     if sizes is not None and sizes.ndim:
         return list(split(x, sizes, axis=axis, num_outputs=len(sizes)))
-    if (step := 1 if sizes is None else sizes.item()) < 1:
+    step = 1 if sizes is None else sizes.item()
+    if step < 1:
         raise ValueError(f"the size of a part must be positive, but is {step}")
     parts = np.split(x, range(step, x.shape[axis], step), axis) if x.shape[axis] else []
     return parts if keepdims or sizes is not None else [part.squeeze(axis) for part in parts]

@@ -124,7 +124,8 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 
 @op("Trilu")
 def trilu(x: Array, k: Array | None = None, *, upper: int) -> Array:
-    diagonals, limit = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None], 0 if k is None else k.item()
+    diagonals = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    limit = 0 if k is None else k.item()
     return np.where(
         diagonals >= limit if upper else diagonals <= limit, x, np.array("" if x.dtype.kind == "O" else 0, x.dtype)
     )

@@ -36,7 +36,8 @@ def dft(x: Array, length: Array | None = None, axis: Array | None = None, *, inv
 @op("STFT", widen=True)
 def stft(x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int) -> Array:
     signal = _complex(x) if x.ndim == 3 else x
-    size = length.item() if length is not None else signal.shape[1] if window is None else window.size
+    default_size = signal.shape[1] if window is None else window.size
+    size = default_size if length is None else length.item()
     frames = np.lib.stride_tricks.sliding_window_view(signal, size, 1)[:, :: step.item()]
     return _parts(_spectrum(frames if window is None else frames * window, size, 2, onesided), x)
 
@@ -48,6 +49,7 @@ def mel_weight_matrix(
     first, last = (2595 * np.log10(1 + edge.item() / 700) for edge in (low, high))
     mels = first + np.arange(bins.item() + 2) * (last - first) / (bins.item() + 2)
     edges = (length.item() + 1) * 700 * (10 ** (mels / 2595) - 1) // rate.item()
-    left, centre, right, i = edges[:-2], edges[1:-1], edges[2:], np.arange(length.item() // 2 + 1)[:, None]
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    i = np.arange(length.item() // 2 + 1)[:, None]
     slopes = np.where(i < centre, (i - left) / (centre - left), (right - i) / (right - centre))
     return np.where(i == centre, 1, np.maximum(slopes, 0)).astype(numpy_type(output_datatype))

@@ -23,7 +23,7 @@ def string_concat(x: Array, y: Array) -> Array:
 
 @op("RegexFullMatch", factory=True)
 def regex_full_match(*, pattern: str = "") -> Callable[[Array], Array]:
-    """The standard asks for RE2's syntax, in which classes such as \\w are ASCII. Python's shares most of it."""
+    """Match by Python's engine. It shares most of the standard's syntax, RE2's, where classes like \\w are ASCII."""
     if re.search(r"\\[pPQC]|\[:\^?\w+:\]", pattern.replace("\\\\", "")):
         raise ValueError(
             f"the pattern {pattern!r} uses Unicode or POSIX classes, or quoting, which are not implemented"
@@ -81,7 +81,8 @@ def tf_idf_vectorizer(
     def run(x: Array) -> Array:
         if x.ndim not in (1, 2):
             raise ValueError("it takes one row of tokens, or a batch of rows")
-        shapes = [(n, step) for n in lengths for step in range(1, 2 + min(max_skip_count, x.shape[-1]) * (n > 1))]
+        steps = range(1, 2 + min(max_skip_count, x.shape[-1]))
+        shapes = [(n, step) for n in lengths for step in (steps if n > 1 else [1])]  # A unigram skips nothing.
         y = np.zeros((*x.shape[:-1], len(factors)), np.float32)
         for result, row in zip(np.atleast_2d(y), np.atleast_2d(x).tolist(), strict=True):
             found = (gram for n, step in shapes for gram in zip(*(row[i * step :] for i in range(n)), strict=False))

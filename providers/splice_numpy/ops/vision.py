@@ -31,9 +31,9 @@ def image_decoder(data: Array, *, pixel_format: str) -> Array:
 def non_max_suppression(
     boxes: Array,
     scores: Array,
-    most: Array | None = None,
-    most_overlap: Array | None = None,
-    least_score: Array | None = None,
+    max_boxes: Array | None = None,
+    max_overlap: Array | None = None,
+    min_score: Array | None = None,
     *,
     center_point_box: int,
 ) -> Array:
@@ -43,14 +43,13 @@ def non_max_suppression(
     for image, kind in np.ndindex(scores.shape[:2]):
         low, high, score = lows[image], highs[image], scores[image, kind]
         area, left = (high - low).prod(1), np.argsort(-score, kind="stable")
-        left = left if least_score is None else left[score[left] > least_score.item()]
-        for _ in range(0 if most is None else most.item()):
+        left = left if min_score is None else left[score[left] > min_score.item()]
+        for _ in range(0 if max_boxes is None else max_boxes.item()):
             if not left.size:
                 break
             best, left = left[0], left[1:]
             chosen.append((image, kind, best))
             shared = np.maximum(np.minimum(high[best], high[left]) - np.maximum(low[best], low[left]), 0).prod(1)
-            left = left[
-                ~(shared / (area[best] + area[left] - shared) > (0 if most_overlap is None else most_overlap.item()))
-            ]
+            overlap = shared / (area[best] + area[left] - shared)
+            left = left[~(overlap > (0 if max_overlap is None else max_overlap.item()))]
     return np.array(chosen, np.int64).reshape(-1, 3)

@@ -14,7 +14,7 @@ from splice_torch.types import torch_type
 
 
 def _divisor(a: Tensor, b: Tensor) -> Tensor:
-    """Integers, with 1 for the two divisors that trap: 0, and -1 under the lowest number."""
+    """The integer divisor b, with 1 in place of the two values that trap: 0, and -1 under the lowest number."""
     if a.numel():
         refuse(b == 0, ZERO_DIVISOR)
     return torch.where((b == 0) | (b == -1) if b.is_signed() else b == 0, 1, b)
@@ -114,7 +114,7 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
 
 @op("Cast", since=6)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The last two concern only 8-bit floats."""
+    """Convert x. `saturate` and `round_mode` concern only 8-bit floats, which this provider declines."""
     return x.to(torch_type(to))
 
 

@@ -21,7 +21,8 @@ def slice_(x: Tensor, starts: Sizes, ends: Sizes, axes: Sizes | None = None, ste
     for axis, start, end, step in zip(
         axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
     ):
-        size = x.shape[axis := axis_of(axis, x.ndim)]
+        axis = axis_of(axis, x.ndim)
+        size = x.shape[axis]
         taken = range(size)[max(start, -size) : end : step]
         forward = taken[:: 1 if step > 0 else -1]  # torch has no negative strides.
         if len(taken) < 2 or abs(step) == 1:

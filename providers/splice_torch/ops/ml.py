@@ -50,7 +50,8 @@ def _ensemble(op_type: str, **attributes: Any) -> Callable[[Tensor], tuple[Tenso
     uploaded: list[Tensor] = []
 
     def run(x: Tensor) -> tuple[Tensor, ...]:
-        uploaded[:] = uploaded or [from_array(array).to(x.device) for array in arrays]
+        if not uploaded:
+            uploaded[:] = [from_array(array).to(x.device) for array in arrays]
         roots, modes, features, splits, nan_is_true, children, votes, base, labels = uploaded
         if x.shape[-1] <= forest.features.max():
             raise ValueError(f"the trees read feature {forest.features.max()}, and the input has {x.shape[-1]}")

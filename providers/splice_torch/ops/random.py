@@ -16,7 +16,7 @@ from splice_torch.table import Kind, op
 from splice_torch.types import torch_type
 
 lent_generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
-"""Training draws from one generator, whose state a checkpoint can keep."""
+"""The one generator that all nodes draw from during training, so that a checkpoint can keep its state."""
 
 
 def _drawing(
@@ -30,7 +30,10 @@ def _drawing(
     @cache
     def generator() -> torch.Generator:
         made = torch.Generator(device)
-        made.seed() if seed is None else made.manual_seed(int(np.float32(seed).view(np.uint32)))
+        if seed is None:
+            made.seed()
+        else:
+            made.manual_seed(int(np.float32(seed).view(np.uint32)))
         return made
 
     def run(*like: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _ABSENT: list[Any] = [None] * 8
 class _Direction:
     r: Tensor
     bias: Tensor
-    """That of the recurrent weights."""
+    """The bias of the recurrent weights."""
     peepholes: Tensor | None
     functions: Sequence[Callable[[Tensor], Tensor]]
     clip: float | None
@@ -66,7 +66,7 @@ def _layer(
     clip: float | None = None,
     hidden_size: int = 0,
 ) -> tuple[Tensor, ...]:
-    """`native` is torch's layer, with ONNX's gates in torch's order."""
+    """A recurrent layer of `cell`s. `native` is torch's own layer, if it has one, with ONNX's gates in its order."""
     x, w, r, b, lengths, *initial, peepholes = [*inputs, *_ABSENT][:8]
     ways = choose({"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}, direction, "direction")
     names, count = list(activations or defaults * len(ways)), len(defaults)
@@ -74,7 +74,13 @@ def _layer(
     if not x.numel():
         raise Unsupported("torch takes no empty sequences")
     zeros = x.new_zeros(len(ways), x.shape[1], r.shape[2])
-    starts = [zeros if s is None else s.transpose(0, 1) if layout else s for s in initial[: 1 + (count == 3)]]
+    has_cell_state = count == 3
+    starts = []
+    for given in initial if has_cell_state else initial[:1]:
+        if given is None:
+            starts.append(zeros)
+        else:
+            starts.append(given.transpose(0, 1) if layout else given)
     own, other = (x.new_zeros(len(ways), 2 * r.shape[1]) if b is None else b).chunk(2, 1)
     if any(start.shape != zeros.shape for start in starts) or w.shape != (*r.shape[:2], x.shape[2]):
         raise ValueError("the weights or the initial state do not match the input")
@@ -87,7 +93,7 @@ def _layer(
         weights = [torch.cat([chunks[i] for i in order]) for parts in gates for chunks in parts]
         state = [start.contiguous() for start in starts]
         y, *last = layer(
-            x, state if count == 3 else state[0], weights, True, 1, 0, torch.is_grad_enabled(), len(ways) > 1, False
+            x, state if has_cell_state else state[0], weights, True, 1, 0, torch.is_grad_enabled(), len(ways) > 1, False
         )
         y = y.unflatten(2, (len(ways), -1)).transpose(1, 2)
     else:
@@ -112,7 +118,8 @@ def _loop(
     for t in range(len(gates))[::way]:
         new = cell(gates[t], *state)
         if lengths is None:
-            ys.append((state := new)[0])
+            ys.append(new[0])
+            state = new
         else:
             live = (lengths > t)[:, None]
             ys.append(torch.where(live, new[0], 0))

@@ -16,7 +16,7 @@ Sizes = list[int]
 
 
 def _reduction(name: str, function: Callable[[Tensor, Sizes], Tensor], floats: bool = False) -> None:
-    """`function` drops the reduced axes, of which there is at least one."""
+    """Register a reduction. `function` drops the reduced axes, of which there is at least one."""
 
     @op(name, sizes=[1], widen=True, floats=floats)
     def run(x: Tensor, axes: Sizes | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
@@ -73,7 +73,8 @@ def _running(name: str, function: Callable[..., Tensor], identity: int) -> None:
     @op(name, sizes=[1], widen=True)
     def run(x: Tensor, axis: Sizes, *, exclusive: int, reverse: int) -> Tensor:
         (along,) = axis
-        length = x.shape[along := axis_of(along, x.ndim)]
+        along = axis_of(along, x.ndim)
+        length = x.shape[along]
         y = function(x.flip(along) if reverse else x, along).to(x.dtype)
         if exclusive and length:
             y = torch.cat([torch.full_like(y.narrow(along, 0, 1), identity), y.narrow(along, 0, length - 1)], along)
@@ -86,7 +87,7 @@ _running("CumProd", torch.cumprod, 1)
 
 @op("TopK", sizes=[1])
 def top_k(x: Tensor, k: Sizes, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    """Among equal values the lower index comes first, which torch.topk does not promise."""
+    """TopK by a stable sort. Among equal values the lower index comes first, which torch.topk does not promise."""
     values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
     (count,) = k
     return values.narrow(axis, 0, count), indices.narrow(axis, 0, count)

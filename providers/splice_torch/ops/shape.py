@@ -85,7 +85,8 @@ def squeeze(x: Tensor, axes: Sizes | None = None) -> Tensor:
 
 @op("Unsqueeze", Kind.MOVE, sizes=[1])
 def unsqueeze(x: Tensor, axes: Sizes) -> Tensor:
-    if len(ordered := sorted({axis_of(axis, x.ndim + len(axes)) for axis in axes})) < len(axes):
+    ordered = sorted({axis_of(axis, x.ndim + len(axes)) for axis in axes})
+    if len(ordered) < len(axes):
         raise ValueError(f"an axis is repeated in {axes}")
     for axis in ordered:
         x = x.unsqueeze(axis)
@@ -126,7 +127,7 @@ def tile(x: Tensor, repeats: Sizes) -> Tensor:
 
 
 def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
-    """Around the trailing axes. A negative width cuts, also into the other end's padding."""
+    """x padded around its trailing axes. A negative width cuts, also into the other end's padding."""
     flat = [width for pair in reversed(widths) for width in pair]
     if any(width > 0 for width in flat):
         x = functional.pad(x, [max(width, 0) for width in flat], value=fill)
@@ -152,7 +153,8 @@ def pad(x: Tensor, pads: Sizes, value: Tensor | float | None = None, axes: Sizes
         if before > 0 or after > 0:
             if not (length := x.shape[axis]):
                 raise ValueError(f"axis {axis} is empty, so it can be padded only with a constant")
-            at, last = torch.arange(-max(before, 0), length + max(after, 0), device=x.device), length - 1
+            at = torch.arange(-max(before, 0), length + max(after, 0), device=x.device)
+            last = length - 1
             ways = {
                 "edge": lambda at=at, last=last: at.clamp(0, last),
                 "wrap": lambda at=at, last=last: at % (last + 1),
@@ -181,7 +183,8 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @op("Trilu", sizes=[1])
 def trilu(x: Tensor, k: Sizes | None = None, *, upper: int) -> Tensor:
-    reach, (offset,) = sum(x.shape[-2:]), [0] if k is None else k
+    (offset,) = [0] if k is None else k
+    reach = sum(x.shape[-2:])
     return (torch.triu if upper else torch.tril)(x, min(max(offset, -reach), reach))
 
 
