@@ -28,8 +28,18 @@ if TYPE_CHECKING:
     from splice.contract import Timing as Timing
     from splice.contract.hooks import hookimpl as hookimpl
     from splice.errors import Unsupported as Unsupported
+    from splice.operators.arguments import axis_of as axis_of
+    from splice.operators.arguments import choose as choose
+    from splice.operators.attention import AttentionForm as AttentionForm
+    from splice.operators.attention import Rotation as Rotation
+    from splice.operators.attention import check_attention as check_attention
+    from splice.operators.attention import read_attention as read_attention
+    from splice.operators.entry import OpEntry as OpEntry
     from splice.operators.forests import Forest as Forest
     from splice.operators.forests import read_forest as read_forest
+    from splice.operators.match import Match as Match
+    from splice.operators.match import Pattern as Pattern
+    from splice.operators.match import find_matches as find_matches
     from splice.operators.sampling import ResizeAxis as ResizeAxis
     from splice.operators.sampling import resize_axes as resize_axes
     from splice.operators.table import OpTable as OpTable
@@ -64,13 +74,13 @@ __version__ = VERSION
 
 _HOMES = {
     "API_VERSION": "contract",
-    "HOST": "contract",
     "Body": "contract",
     "Claim": "contract",
     "Claimant": "contract",
     "Context": "contract",
     "Decline": "contract",
     "Device": "contract",
+    "HOST": "contract",
     "Kernel": "contract",
     "Partition": "contract",
     "Provider": "contract",
@@ -79,8 +89,18 @@ _HOMES = {
     "Timing": "contract",
     "hookimpl": "contract.hooks",
     "Unsupported": "errors",
+    "axis_of": "operators.arguments",
+    "choose": "operators.arguments",
+    "AttentionForm": "operators.attention",
+    "Rotation": "operators.attention",
+    "check_attention": "operators.attention",
+    "read_attention": "operators.attention",
+    "OpEntry": "operators.entry",
     "Forest": "operators.forests",
     "read_forest": "operators.forests",
+    "Match": "operators.match",
+    "Pattern": "operators.match",
+    "find_matches": "operators.match",
     "ResizeAxis": "operators.sampling",
     "resize_axes": "operators.sampling",
     "OpTable": "operators.table",
@@ -100,9 +120,9 @@ _HOMES = {
     "get_device": "ort.providers",
     "Explanation": "report.explanation",
     "reserve": "runtime.budget",
+    "reading": "runtime.mapped",
     "ModelMetadata": "runtime.ports",
     "NodeArg": "runtime.ports",
-    "reading": "runtime.mapped",
     "InferenceSession": "session",
     "IOBinding": "session.binding",
     "OrtValue": "session.values",

@@ -12,12 +12,11 @@ import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx_ir import Node
 
 import splice
+from splice import axis_of as axis_of
+from splice import choose as choose
 from splice.errors import InvalidArgument, SpliceError
-from splice.operators.arguments import axis_of as axis_of
-from splice.operators.arguments import choose as choose
 from splice_numpy.blas import awaited_by_forks
 
 Array = NDArray[Any]
@@ -87,18 +86,6 @@ def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
         return first.astype(dtype), *(x.astype(dtype) if x is not None and x.dtype == np.float32 else x for x in rest)
 
     return compute
-
-
-def limited(inputs: int, **neutral: Any) -> Callable[[Node, splice.Context], str | None]:
-    """The table's `max_inputs` and `neutral`, as a `check`."""
-
-    def check(node: Node, ctx: splice.Context) -> str | None:
-        if len(ctx.inputs(node)) > inputs:
-            return f"only the first {inputs} inputs of {node.op_type} are implemented"
-        changed = [name for name, value in neutral.items() if ctx.attributes(node).get(name, value) != value]
-        return f"its attribute {changed[0]!r} is implemented only as {neutral[changed[0]]!r}" if changed else None
-
-    return check
 
 
 def numpy_type(element_type: int) -> np.dtype[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from onnx_ir import Node, Value
 
 import splice
-from splice.operators.match import Match, Pattern, find_matches
+from splice import Match, Pattern, find_matches
 from splice_torch.calls import Call
 from splice_torch.ops import activation, attention, matmul, norm
 from splice_torch.table import Kind, Traits

@@ -12,8 +12,8 @@ from onnx_ir import Node, TensorType
 from torch import Tensor
 
 import splice
-from splice.operators.arguments import axis_of as axis_of
-from splice.operators.arguments import choose as choose
+from splice import axis_of as axis_of
+from splice import choose as choose
 from splice_torch.types import FLOAT_TYPES, HALVES, TORCH_TYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -102,16 +102,3 @@ def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
         return tuple(x.to(dtype) if x.is_floating_point() else x for x in result)
 
     return compute
-
-
-def at_most(inputs: int, outputs: int = 1) -> Check:
-    """The table's `max_inputs` and `max_outputs`, as a `check`."""
-
-    def check(node: Node, ctx: splice.Context) -> str | None:
-        if len(ctx.inputs(node)) > inputs:
-            return f"only the first {inputs} inputs of {node.op_type} are implemented"
-        if any(value.name for value in node.outputs[outputs:]):
-            return f"only the first {outputs} of {node.op_type}'s outputs are implemented"
-        return None
-
-    return check

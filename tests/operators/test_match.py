@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import splice
-from splice.operators.match import Pattern, find_matches
+from splice import Pattern, find_matches
 from support.models import graph, ints, model, placement, session
 
 X = np.float32([[1, -2], [-3, 4]])

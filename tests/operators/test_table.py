@@ -9,8 +9,7 @@ import onnx_ir as ir
 import pytest
 
 import splice
-from splice import errors
-from splice.operators.arguments import axis_of, choose
+from splice import axis_of, choose, errors
 from splice.operators.inferred import infer_with
 from support.models import graph, ints, session
 

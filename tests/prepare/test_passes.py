@@ -19,7 +19,7 @@ from support.models import model
 
 def draft(text, level=99, **weights):
     folder = start(Registry().find("numpy"), {})
-    return draft_of(load(model(text, **weights)), {"x": ("n",)}, ["y"], Settings(1, False, level, True), folder)
+    return draft_of(load(model(text, **weights)), {"x": ("n",)}, ["y"], Settings(1, False, level, True), folder=folder)
 
 
 def operators(made):

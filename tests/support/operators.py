@@ -7,7 +7,7 @@ import onnx
 
 from splice.operators.contrib import CONTRIB_SCHEMAS
 from splice.testing.standard import DISPUTED
-from splice_fused.lower.rules import RULES
+from splice_fused.lower import rules
 from splice_numpy.provider import table
 from splice_torch.provider import claims
 
@@ -80,7 +80,7 @@ def outside_the_standard():
 
 def page():
     numpy = {key: since for key, since in table.operators().items() if key[0] != "ai.splice"}
-    fused, torch = {key: rule.since for key, rule in RULES.items()}, claims.table.operators()
+    fused, torch = rules.table.operators(), claims.table.operators()
     first, functions = {}, set()
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
         first.setdefault(key := (schema.domain, schema.name), schema.since_version)

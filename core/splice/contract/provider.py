@@ -100,7 +100,8 @@ class Provider(Protocol):
     """An execution provider. One instance serves one session.
 
     It may also have `close()`, called when the session closes; a `device` attribute holding a `Device`, which
-    overrides the spec's when the device depends on options; and `for_training`, as in `splice.contract.training`.
+    overrides the spec's when the device depends on options; `infer_outputs(node, ctx)`, as `OpTable` has it; and
+    `for_training`, which docs/providers.md describes.
     """
 
     def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:

@@ -8,8 +8,8 @@ import numpy as np
 from onnx_ir import DataType, Node
 
 from splice.contract import Context
-from splice.operators.entry import ANY_KEYWORD, Limits, OpEntry, is_standard
-from splice.operators.schemas import schema_defaults
+from splice.operators.entry import ANY_KEYWORD, Limits, OpEntry
+from splice.operators.schemas import is_standard, schema_defaults
 
 REASONS = {
     "operator": "{operator} is not implemented",

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx_ir import Node
 
 from splice.contract import Context
 from splice.operators.inferred import Infer
+from splice.operators.schemas import is_standard
 
 Check = Callable[[Node, Context], str | None]
 """Gives a reason to decline a node, or None."""
@@ -80,11 +80,6 @@ class OpEntry:
         if self.factory:
             return self.function(**attributes)
         return partial(self.function, **attributes) if attributes else self.function
-
-
-def is_standard(node: Node) -> bool:
-    """Whether ONNX itself defines the node's operator."""
-    return onnx.defs.has(node.op_type, node.domain)
 
 
 def read_signature(function: Callable[..., Any], supplied: Collection[str]) -> tuple[frozenset[str], Parameters]:

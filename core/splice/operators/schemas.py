@@ -117,3 +117,8 @@ def _plain(attribute: ir.Attr) -> Any:
     if attribute.type == ir.AttributeType.TENSORS:
         return [tensor.numpy() for tensor in attribute.value]
     return list(attribute.value) if isinstance(attribute.value, tuple | list) else attribute.value
+
+
+def is_standard(node: ir.Node) -> bool:
+    """Whether ONNX itself defines the node's operator."""
+    return onnx.defs.has(node.op_type, node.domain)

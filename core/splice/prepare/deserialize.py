@@ -26,8 +26,9 @@ def draft_of(
     shapes: Mapping[str, Dims | None],
     outputs: Sequence[str],
     settings: Settings,
-    folder: Member | None = None,
     *,
+    members: Sequence[Member] = (),
+    folder: Member | None = None,
     resized: bool = False,
     is_body: bool = False,
 ) -> Draft:
@@ -38,7 +39,7 @@ def draft_of(
     ctx = GraphContext(**asdict(settings), opsets=_opsets(model, warnings))
     values = {value.name: value for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
     wanted = [values[name] for name in outputs]
-    draft = Draft(graph, values, wanted, list(graph), ctx, folder, resized, is_body, warnings)
+    draft = Draft(graph, values, wanted, list(graph), ctx, members, folder, resized, is_body, warnings)
     for name in weights.keys() - shapes.keys():
         draft.make_constant(values[name], weights[name])
     for name, dims in shapes.items():

@@ -27,6 +27,8 @@ class Draft:
     nodes: list[ir.Node]
     """The nodes that are still in play. `sort_nodes` puts them in an order in which they can run."""
     ctx: GraphContext
+    members: Sequence[Member]
+    """The providers, which may know the types and shapes of their own operators."""
     folder: Member | None
     """The provider that folds constants."""
     resized: bool

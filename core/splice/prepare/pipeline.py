@@ -48,7 +48,16 @@ class Preparer:
         """
         check_files(source.weights.values())
         while True:
-            draft = draft_of(source, shapes, outputs, self.settings, self.folder, resized=resized, is_body=is_body)
+            draft = draft_of(
+                source,
+                shapes,
+                outputs,
+                self.settings,
+                members=self.members,
+                folder=self.folder,
+                resized=resized,
+                is_body=is_body,
+            )
             for run_pass in PASSES:
                 run_pass(draft)
             graph = subgraph(draft.nodes, draft.outputs)

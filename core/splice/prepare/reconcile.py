@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import onnx
 import onnx_ir as ir
 
+from splice.operators.schemas import is_standard
 from splice.system.wording import shape_text
 
 
@@ -39,7 +39,7 @@ def reconcile(node: ir.Node, declarations: list[Declared]) -> Iterator[str]:
         if declared.shape is None:
             continue
         if value.shape is None:
-            if not onnx.defs.has(node.op_type, node.domain):  # Of other operators, the model may know best.
+            if not is_standard(node):  # Of other operators, the model may know best.
                 value.shape = declared.shape
         elif _disagree(declared.shape, value.shape):
             said, found = shape_text(declared.shape), shape_text(value.shape)

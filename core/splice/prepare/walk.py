@@ -6,7 +6,11 @@ inference their folded values, and folding the size of the result.
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from splice.errors import InvalidModel
+from splice.operators.inferred import infer_with
+from splice.operators.schemas import is_standard
 from splice.prepare.check import check_node
 from splice.prepare.contradictions import check_settings
 from splice.prepare.draft import Draft
@@ -14,6 +18,7 @@ from splice.prepare.fold import Folder
 from splice.prepare.infer import Inference
 from splice.prepare.measure import measure_earliest
 from splice.prepare.reconcile import reconcile, set_aside
+from splice.runtime.members import blaming
 from splice.system.wording import node_text
 
 
@@ -33,6 +38,16 @@ def check_infer_and_fold(draft: Draft) -> None:
         if conflict := inference.infer(node):
             draft.conflicts.add(str(node.name))
             draft.warnings.append(f"Shape inference failed at {node_text(node)}: {conflict}")
+        if not is_standard(node):
+            _ask_providers(node, draft)
         draft.warnings += reconcile(node, declared)
         if optimizing or node.op_type == "Constant":
             folder.fold(node)
+
+
+def _ask_providers(node: ir.Node, draft: Draft) -> None:
+    """Let the first provider that knows the operator set the types and shapes of the node's outputs."""
+    for member in draft.members:
+        with blaming(member.name, "inferring shapes", [node.name]):
+            if infer_with(member.provider, node, draft.ctx):
+                return

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from splice import Unsupported
-from splice.operators.attention import AttentionForm, check_attention, read_attention
+from splice import AttentionForm, Unsupported, check_attention, read_attention
 from splice_fused import primitives as p
 from splice_fused.expr import RESULT, Expr
 from splice_fused.lower.builder import Builder, constant, number, require, require_broadcast, require_shape
 from splice_fused.lower.index import position, scatter_rows
 from splice_fused.lower.products import matmul
-from splice_fused.lower.rules import MICROSOFT, at_most, rule
+from splice_fused.lower.rules import MICROSOFT, rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Size, fixed, larger, product
 
@@ -60,7 +59,7 @@ def _ahead(b: Builder, queries: Size, keys: Size, offset: Size) -> Expr:
     return b.count(queries, 1, offset, "int32") < b.count(keys, dtype="int32")
 
 
-@rule("Attention", outputs=3, check=at_most(6))
+@rule("Attention", outputs=3, max_inputs=6)
 def attention(
     b: Builder,
     q: Tensor,

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from splice import Unsupported, reading
+from splice import axis_of as axis_of
 from splice.errors import InvalidArgument
-from splice.operators.arguments import axis_of as axis_of
 from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.lower.values import Values

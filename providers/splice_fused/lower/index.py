@@ -6,7 +6,7 @@ from splice import Unsupported
 from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, axis_of, require
-from splice_fused.lower.rules import ANY, NUMBERS, rule, unless_set
+from splice_fused.lower.rules import ANY, NUMBERS, rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Shape, Size, fixed, product
 
@@ -58,7 +58,7 @@ def scatter_rows(b: Builder, rows: Tensor, numbers: Tensor, updates: Tensor) -> 
     return b.add(p.Scatter(inputs, Tensor(rows.shape, rows.dtype)))
 
 
-@rule("ScatterND", ANY, check=unless_set(reduction="none"))
+@rule("ScatterND", ANY, neutral={"reduction": "none"})
 def scatter_nd(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     return b.reshape(scatter_rows(b, *_rows(b, x, indices), updates), x.shape)
 
@@ -80,7 +80,7 @@ def gather_elements(b: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Ten
     return b.gather(b.reshape(x, (product(x.shape),)), _elements(b, x, indices, axis))
 
 
-@rule("ScatterElements", ANY, check=unless_set(reduction="none"))
+@rule("ScatterElements", ANY, neutral={"reduction": "none"})
 def scatter_elements(
     b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = ""
 ) -> Tensor:
@@ -170,7 +170,7 @@ def depth_to_space(b: Builder, x: Tensor, *, blocksize: int, mode: str = "DCR") 
     return b.reshape(b.transpose(b.reshape(x, (n, *dims, h, w)), order), (n, c // k**2, h * k, w * k))
 
 
-@rule("SpaceToDepth", ANY, light=True, check=unless_set(mode="DCR"))
+@rule("SpaceToDepth", ANY, light=True, neutral={"mode": "DCR"})
 def space_to_depth(b: Builder, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     k = blocksize
     require(len(x.shape) == 4 and k > 0 and x.shape[2] % k == x.shape[3] % k == 0, "its blocks do not divide the image")

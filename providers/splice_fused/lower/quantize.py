@@ -22,7 +22,7 @@ from splice_fused.lower.builder import (
     require_shape,
     with_absent,
 )
-from splice_fused.lower.rules import BYTES, MICROSOFT, at_most, rule
+from splice_fused.lower.rules import BYTES, MICROSOFT, rule
 from splice_fused.lower.windows import convolve, one_or_two_axes, per_channel
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import product, same
@@ -203,10 +203,17 @@ def _in_whole_blocks(node: ir.Node, ctx: splice.Context) -> str | None:
     a, inputs = ctx.attributes(node), [*ctx.inputs(node), None, None]
     if a["bits"] not in (2, 4, 8) or a["block_size"] not in (16, 32, 64, 128, 256) or inputs[4]:
         return "MatMulNBits has a kernel only for 2, 4 or 8 bits in consecutive blocks of 16 to 256"
-    return at_most(6)(node, ctx)
+    return None
 
 
-@rule("MatMulNBits", domain=MICROSOFT, constants=[1, 2, 3], check=_in_whole_blocks)
+@rule(
+    "MatMulNBits",
+    domain=MICROSOFT,
+    constants=[1, 2, 3],
+    max_inputs=6,
+    neutral={"weight_prepacked": 0},
+    check=_in_whole_blocks,
+)
 def matmul_nbits(
     b: Builder, a: Tensor, *inputs: Any, K: int, N: int, block_size: int, bits: int, accuracy_level: int
 ) -> Tensor:

@@ -12,7 +12,7 @@ from splice import Unsupported
 from splice_fused import primitives as p
 from splice_fused.lower.builder import Builder, require, require_shape, with_absent
 from splice_fused.lower.products import matmul
-from splice_fused.lower.rules import at_most, rule
+from splice_fused.lower.rules import rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import product
 
@@ -24,11 +24,11 @@ _DIRECTIONS = {"forward": (1, 1), "reverse": (1, 0), "bidirectional": (2, 1)}  #
 def _usual(node: ir.Node, ctx: splice.Context) -> str | None:
     if ctx.attributes(node).get("activations") not in (None, _USUAL[node.op_type], _USUAL[node.op_type] * 2):
         return f"{node.op_type} has a kernel only for the usual activations"
-    return at_most(7)(node, ctx)
+    return None
 
 
 def _register(op_type: str) -> None:
-    @rule(op_type, since=7, constants=[2], outputs=None, check=_usual)
+    @rule(op_type, since=7, constants=[2], outputs=None, max_inputs=7, check=_usual)
     def lower(
         b: Builder,
         *inputs: Any,

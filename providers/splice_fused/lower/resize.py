@@ -16,7 +16,7 @@ from splice import Unsupported, resize_axes
 from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, axis_of, contents, require
 from splice_fused.lower.index import repeated
-from splice_fused.lower.rules import rule, unless_set
+from splice_fused.lower.rules import rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Size, computed, product, same
 
@@ -116,16 +116,19 @@ def _gathered(b: Builder, x: Tensor, axis: int, way: _Axis, output: Size) -> Ten
     return taps[0] if count == 1 else b.map(reduce(Expr.__add__, terms).apply("finite"), taps[0].shape)
 
 
+_NEUTRAL = {"antialias": 0, "keep_aspect_ratio_policy": "stretch"}
+
+
 def _plain(node: ir.Node, ctx: splice.Context) -> str | None:
     scales = (*ctx.inputs(node), None, None)[2 if ctx.since_version(node) >= 11 else 1]
     if scales and ctx.constant(scales) is None:
         return "its scales are not a constant"
     if ctx.attributes(node).get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return "no kernel for cropping"
-    return unless_set(antialias=0, keep_aspect_ratio_policy="stretch")(node, ctx)
+    return None
 
 
-@rule("Resize", since=10, sizes=[3], check=_plain)
+@rule("Resize", since=10, sizes=[3], neutral=_NEUTRAL, check=_plain)
 def resize(b: Builder, x: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tensor:
     if b.version >= 11:
         inputs = inputs[1:]  # The region of interest, which matters only for cropping.

@@ -61,16 +61,6 @@ _REASONS = {
 }
 table = splice.OpTable("fused", check=_only_known_types, reasons=_REASONS, supplied=["b"])
 
-# The switches of com.microsoft operators that have no kernel, each with the value that turns it off.
-_SWITCHED_OFF: dict[str, dict[str, Any]] = {
-    "Attention": {"do_rotary": 0, "past_present_share_buffer": 0, "rotary_embedding_dim": 0},
-    "FusedMatMul": {"transBatchA": 0, "transBatchB": 0},
-    "GroupQueryAttention": {
-        "causal": 1, "kv_cache_bit_width": 0, "qk_output": 0, "sliding_window_cache": 0, "smooth_softmax": {-1, 0}
-    },
-    "MatMulNBits": {"weight_prepacked": 0},
-}  # fmt: skip
-
 
 def rule(
     op_type: str,
@@ -88,24 +78,5 @@ def rule(
     dtypes: the types of the first input. float32 includes the 16-bit floats, which are computed in it.
     outputs: how many outputs the function computes, or None for all.
     """
-    if options.get("domain") == MICROSOFT:
-        options.setdefault("neutral", _SWITCHED_OFF.get(op_type))
     types: Collection[Any] = [*dtypes, *HALVES] if "float32" in dtypes else dtypes
     return table.op(op_type, types=types, max_outputs=outputs, traits=Traits(sizes, symbolic, light, pure), **options)
-
-
-def at_most(inputs: int) -> Check:
-    """The table's `max_inputs`, as a `check`."""
-    return lambda node, ctx: f"no kernel for more than {inputs} inputs" if len(ctx.inputs(node)) > inputs else None
-
-
-def unless_set(**neutral: Any) -> Check:
-    """The table's `neutral`, as a `check`."""
-
-    def check(node: Node, ctx: splice.Context) -> str | None:
-        changed = [name for name, value in neutral.items() if ctx.attributes(node).get(name, value) != value]
-        return (
-            f"no kernel for {node.op_type} with another {changed[0]} than {neutral[changed[0]]!r}" if changed else None
-        )
-
-    return check

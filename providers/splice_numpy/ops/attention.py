@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splice.operators.attention import AttentionForm, check_attention, read_attention
+from splice import AttentionForm, check_attention, read_attention
 from splice_numpy.ops.activation import softmax
 from splice_numpy.ops.matmul import matmul
 from splice_numpy.table import MICROSOFT, Array, op

@@ -12,7 +12,7 @@ from onnx_ir import Node
 import splice
 from splice_numpy.ops.index import gather
 from splice_numpy.ops.matmul import matmul
-from splice_numpy.table import MICROSOFT, Array, axis_of, choose, limited, numpy_type, op, remembering
+from splice_numpy.table import MICROSOFT, Array, axis_of, choose, numpy_type, op, remembering
 
 
 def _unpack(x: Array, bits: int) -> Array:
@@ -34,7 +34,7 @@ def _matrix(packed: Array, scales: Array, zeros: Array | None, groups: Array | N
     return (values * scales.reshape(columns, -1).astype(np.float32).take(blocks, 1)).T
 
 
-@op("MatMulNBits", domain=MICROSOFT, blas=True, check=limited(6, weight_prepacked=0))
+@op("MatMulNBits", domain=MICROSOFT, blas=True, max_inputs=6, neutral={"weight_prepacked": 0})
 def matmul_nbits(
     a: Array,
     b: Array,

@@ -13,7 +13,7 @@ from splice_numpy.ops import activation, pool
 from splice_numpy.ops.cast import convert
 from splice_numpy.ops.conv import conv
 from splice_numpy.ops.matmul import matmul
-from splice_numpy.table import MICROSOFT, Array, axis_of, limited, numpy_type, op, remembering
+from splice_numpy.table import MICROSOFT, Array, axis_of, numpy_type, op, remembering
 
 
 def _spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
@@ -135,7 +135,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(quantized, b, a_scale, scale, a_zero, zero, bias)
 
 
-@op("QGemm", domain=MICROSOFT, blas=True, check=limited(9))
+@op("QGemm", domain=MICROSOFT, blas=True, max_inputs=9)
 def qgemm(
     a: Array,
     a_scale: Array,
@@ -207,43 +207,43 @@ def _in_floats(function: Callable[..., Array], inputs: Sequence[Any], arity: int
     return _quantize_like(y, inputs[0], *inputs[3 * arity :])
 
 
-@op("QLinearAdd", domain=MICROSOFT, check=limited(8))
+@op("QLinearAdd", domain=MICROSOFT, max_inputs=8)
 def qlinear_add(*inputs: Array | None) -> Array:
     return _in_floats(np.add, inputs, arity=2)
 
 
-@op("QLinearMul", domain=MICROSOFT, check=limited(8))
+@op("QLinearMul", domain=MICROSOFT, max_inputs=8)
 def qlinear_mul(*inputs: Array | None) -> Array:
     return _in_floats(np.multiply, inputs, arity=2)
 
 
-@op("QLinearSigmoid", domain=MICROSOFT, check=limited(5))
+@op("QLinearSigmoid", domain=MICROSOFT, max_inputs=5)
 def qlinear_sigmoid(*inputs: Array | None) -> Array:
     return _in_floats(activation.sigmoid, inputs)
 
 
-@op("QLinearLeakyRelu", domain=MICROSOFT, check=limited(5))
+@op("QLinearLeakyRelu", domain=MICROSOFT, max_inputs=5)
 def qlinear_leaky_relu(*inputs: Array | None, alpha: float) -> Array:
     return _in_floats(partial(activation.leaky_relu, alpha=alpha), inputs)
 
 
-@op("QLinearSoftmax", domain=MICROSOFT, check=limited(5))
+@op("QLinearSoftmax", domain=MICROSOFT, max_inputs=5)
 def qlinear_softmax(*inputs: Array | None, axis: int, opset: int) -> Array:
     softmax = activation.softmax if opset >= 13 else partial(activation.flattened, activation.softmax)
     return _in_floats(partial(softmax, axis=axis), inputs)
 
 
-@op("QLinearAveragePool", domain=MICROSOFT, check=limited(5))
+@op("QLinearAveragePool", domain=MICROSOFT, max_inputs=5)
 def qlinear_average_pool(*inputs: Array | None, channels_last: int, **window: Any) -> Array:
     return _in_floats(partial(pool.average_pool, **window), inputs, channels_last=channels_last)
 
 
-@op("QLinearGlobalAveragePool", domain=MICROSOFT, check=limited(5))
+@op("QLinearGlobalAveragePool", domain=MICROSOFT, max_inputs=5)
 def qlinear_global_average_pool(*inputs: Array | None, channels_last: int) -> Array:
     return _in_floats(pool.global_average_pool, inputs, channels_last=channels_last)
 
 
-@op("QLinearReduceMean", domain=MICROSOFT, check=limited(5))
+@op("QLinearReduceMean", domain=MICROSOFT, max_inputs=5)
 def qlinear_reduce_mean(*inputs: Array | None, axes: list[int], keepdims: int) -> Array:
     return _in_floats(lambda x: x.mean(tuple(axes), keepdims=bool(keepdims)), inputs)
 
@@ -255,6 +255,6 @@ def qlinear_concat(scale: Array, zero: Array, *inputs: Array, axis: int) -> Arra
     )
 
 
-@op("QLinearWhere", domain=MICROSOFT, check=limited(9))
+@op("QLinearWhere", domain=MICROSOFT, max_inputs=9)
 def qlinear_where(condition: Array, *inputs: Array) -> Array:
     return quantize(np.where(condition, dequantize(*inputs[:3]), dequantize(*inputs[3:6])), *inputs[6:])

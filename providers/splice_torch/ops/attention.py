@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from onnx_ir import Node
 from torch import Tensor
 from torch.nn import functional
 
-import splice
-from splice.operators.attention import AttentionForm, check_attention, read_attention
+from splice import AttentionForm, check_attention, read_attention
 from splice_torch.faults import OUT_OF_RANGE, positions, refuse
 from splice_torch.ops.matmul import linear
 from splice_torch.ops.shape import padded
-from splice_torch.table import MICROSOFT, Kind, at_most, op
+from splice_torch.table import MICROSOFT, Kind, op
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
@@ -76,7 +74,7 @@ def _causal(q: Tensor, total: int, offset: int) -> Tensor:
     return q.new_ones(q.shape[2], total, dtype=torch.bool).tril(offset)
 
 
-@op("Attention", Kind.HEAVY, check=at_most(6, 3), widen=True)
+@op("Attention", Kind.HEAVY, max_inputs=6, max_outputs=3, widen=True)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -137,13 +135,7 @@ def rotary_embedding(
     return y if x.ndim == 4 else _joined(y)
 
 
-def _limits(outputs: int) -> Callable[[Node, splice.Context], str | None]:
-    """The check of one of onnxruntime's operators, of whose outputs this many are implemented."""
-
-    def check(node: Node, ctx: splice.Context) -> str | None:
-        return check_attention(node, ctx, sinks=False) or at_most(len(node.inputs), outputs)(node, ctx)
-
-    return check
+_without_sinks = partial(check_attention, sinks=False)
 
 
 @op("RotaryEmbedding", domain=MICROSOFT, widen=True, check=check_attention)
@@ -216,7 +208,7 @@ def _attend_masked(form: AttentionForm, q: Tensor, k: Tensor, v: Tensor) -> Tens
     return _joined(_attend(q, k, v, extra, form.scale))
 
 
-@op("Attention", Kind.HEAVY, domain=MICROSOFT, check=_limits(outputs=2))
+@op("Attention", Kind.HEAVY, domain=MICROSOFT, max_outputs=2, check=_without_sinks)
 def packed_attention(*inputs: Tensor | None, num_outputs: int, **attributes: Any) -> tuple[Tensor, ...]:
     form = read_attention("Attention", inputs, attributes)
     q, k, v = _unpacked(form)
@@ -226,7 +218,7 @@ def packed_attention(*inputs: Tensor | None, num_outputs: int, **attributes: Any
     return (y,) if num_outputs == 1 else (y, torch.stack([k, v]))
 
 
-@op("MultiHeadAttention", Kind.HEAVY, domain=MICROSOFT, check=_limits(outputs=3))
+@op("MultiHeadAttention", Kind.HEAVY, domain=MICROSOFT, max_outputs=3, check=_without_sinks)
 def multi_head_attention(*inputs: Tensor | None, **attributes: Any) -> tuple[Tensor, Tensor, Tensor]:
     form = read_attention("MultiHeadAttention", inputs, attributes)
     q, k, v = _unpacked(form)
@@ -235,7 +227,7 @@ def multi_head_attention(*inputs: Tensor | None, **attributes: Any) -> tuple[Ten
     return _attend_masked(form, q, k, v), k, v
 
 
-@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], check=_limits(outputs=3))
+@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], max_outputs=3, check=_without_sinks)
 def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tensor, Tensor]:
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(form)
