@@ -138,7 +138,8 @@ class Builder:
                 reads.append(next(iter(self.places[value].values())))
             else:
                 reads.append(self._read(value, Side.LIST if i in traits.sizes else side))
-        needed = max((i + 1 for i, value in enumerate(call.node.outputs) if value.name), default=1)
+        read = [i for i, value in enumerate(call.node.outputs) if value.uses() or value.is_graph_output()]
+        needed = max(read, default=0) + 1
         writes = [self._make(value, side) for value in call.node.outputs[:needed]]
         function = call.function
         if (call.on_host or self.device == CPU) and not call.fused:

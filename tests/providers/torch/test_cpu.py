@@ -116,3 +116,10 @@ def test_asking_for_too_much_memory_is_a_typed_error():
     opened = on_torch(graph("y = ConstantOfShape(s)", {"s": ints(1)}))
     with pytest.raises(errors.OutOfMemory):
         opened.run(None, {"s": ints(2**58)})
+
+
+def test_an_output_that_is_not_implemented_may_be_named_if_nothing_reads_it():
+    feeds = {name: normal(1, 2, 4, 8, seed=seed) for seed, name in enumerate("qkv")}
+    data = graph("y, keys, values, scores = Attention(q, k, v)", feeds, opset=23)
+    want = oracle(graph("y = Attention(q, k, v)", feeds, opset=23), feeds)
+    assert_close(alone(data, "torch").run(None, feeds), want)
