@@ -6,9 +6,11 @@ A name's module is imported when the name is first used, so that `import splice`
 
 import importlib
 import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from splice import errors as errors
+from splice.system.locks import ForkSafeLock as ForkSafeLock
 from splice.version import VERSION
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from splice.contract.hooks import hookimpl as hookimpl
     from splice.errors import Unsupported as Unsupported
     from splice.operators.arguments import axis_of as axis_of
-    from splice.operators.arguments import choose as choose
+    from splice.operators.arguments import option_of as option_of
     from splice.operators.attention import AttentionForm as AttentionForm
     from splice.operators.attention import Rotation as Rotation
     from splice.operators.attention import check_attention as check_attention
@@ -37,8 +39,8 @@ if TYPE_CHECKING:
     from splice.operators.entry import OpEntry as OpEntry
     from splice.operators.forests import Forest as Forest
     from splice.operators.forests import read_forest as read_forest
-    from splice.operators.match import Match as Match
-    from splice.operators.match import Pattern as Pattern
+    from splice.operators.match import NodeMatch as NodeMatch
+    from splice.operators.match import NodePattern as NodePattern
     from splice.operators.match import find_matches as find_matches
     from splice.operators.sampling import ResizeAxis as ResizeAxis
     from splice.operators.sampling import resize_axes as resize_axes
@@ -68,7 +70,6 @@ if TYPE_CHECKING:
     from splice.system.defaults import set_default_logger_severity as set_default_logger_severity
     from splice.system.defaults import set_seed as set_seed
     from splice.system.files import atomic_write as atomic_write
-    from splice.system.locks import Lock as Lock
 
 __version__ = VERSION
 
@@ -90,7 +91,7 @@ _HOMES = {
     "hookimpl": "contract.hooks",
     "Unsupported": "errors",
     "axis_of": "operators.arguments",
-    "choose": "operators.arguments",
+    "option_of": "operators.arguments",
     "AttentionForm": "operators.attention",
     "Rotation": "operators.attention",
     "check_attention": "operators.attention",
@@ -98,8 +99,8 @@ _HOMES = {
     "OpEntry": "operators.entry",
     "Forest": "operators.forests",
     "read_forest": "operators.forests",
-    "Match": "operators.match",
-    "Pattern": "operators.match",
+    "NodeMatch": "operators.match",
+    "NodePattern": "operators.match",
     "find_matches": "operators.match",
     "ResizeAxis": "operators.sampling",
     "resize_axes": "operators.sampling",
@@ -129,21 +130,32 @@ _HOMES = {
     "set_default_logger_severity": "system.defaults",
     "set_seed": "system.defaults",
     "atomic_write": "system.files",
-    "Lock": "system.locks",
 }
 
+_RELEASED_MODULES = {"compat", "contract", "explanation", "optable", "options", "session", "signature", "values"}
+
+# Two threads that import a package's modules at once can each see the other's half made, and a child that is forked
+# meanwhile would wait for ever for the import's lock.
+_importing = ForkSafeLock(delays_forks=True)
+
+
+def _module(name: str) -> ModuleType:
+    with _importing:
+        return importlib.import_module(f"splice.{name}")
+
+
 if not TYPE_CHECKING:  # A checker would take any name for valid.
-    __all__ = ["errors", *_HOMES]
+    __all__ = ["ForkSafeLock", "errors", *_HOMES]
 
     def __getattr__(name):
         if name in _HOMES:
-            globals()[name] = found = getattr(importlib.import_module(f"splice.{_HOMES[name]}"), name)
+            globals()[name] = found = getattr(_module(_HOMES[name]), name)
             return found
-        if name == "compat":
-            return importlib.import_module("splice.compat")
+        if name in _RELEASED_MODULES:
+            return _module(name)
         if name.startswith("__"):
             raise AttributeError(f"module 'splice' has no attribute {name!r}")
-        return importlib.import_module("splice.ort.names").rare_name(name, sys.modules[__name__])
+        return _module("ort.names").rare_name(name, sys.modules[__name__])
 
     def __dir__():
         return sorted({*globals(), *__all__})

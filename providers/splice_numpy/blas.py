@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 import splice
 
 _multiplying: set[int] = set()  # The threads that are inside BLAS.
-_gate = splice.Lock(delays_forks=lambda: bool(_multiplying - {threading.get_ident()}))
+_gate = splice.ForkSafeLock(delays_forks=lambda: bool(_multiplying - {threading.get_ident()}))
 
 
 class _Threads:

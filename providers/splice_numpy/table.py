@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import splice
 from splice import axis_of as axis_of
-from splice import choose as choose
+from splice import option_of as option_of
 from splice.errors import InvalidArgument, SpliceError
 from splice_numpy.blas import awaited_by_forks
 

@@ -10,14 +10,14 @@ from typing import Any
 from onnx_ir import Node, Value
 
 import splice
-from splice import Match, Pattern, find_matches
+from splice import NodeMatch, NodePattern, find_matches
 from splice_torch.calls import Call
 from splice_torch.ops import activation, attention, matmul, norm
 from splice_torch.table import Kind, Traits
 from splice_torch.types import FLOAT_TYPES
 
 
-def _gives_floats(match: Match) -> bool:
+def _gives_floats(match: NodeMatch) -> bool:
     return match.output.dtype in FLOAT_TYPES
 
 
@@ -25,13 +25,13 @@ def _is_last(axis: int, value: Value) -> bool:
     return axis == -1 or (value.shape is not None and axis == len(value.shape) - 1)
 
 
-def _call(match: Match, function: Callable[..., Any], *names: str) -> Call:
+def _call(match: NodeMatch, function: Callable[..., Any], *names: str) -> Call:
     """One call for all the match's nodes, on the named values. It gets None for a name that is not bound."""
     inputs = [match.values.get(name) for name in names]
     return Call(match.nodes[-1], function, Traits(Kind.HEAVY), inputs, fused=True)
 
 
-def _attention_scale(match: Match) -> float | None:
+def _attention_scale(match: NodeMatch) -> float | None:
     """All that the scores are multiplied by. None if a part of it is 0, or not a constant."""
     factors = [match.scalar(name) for name in ("q_scale", "key_scale", "scale") if name in match.values]
     divisor = match.scalar("divisor") if "divisor" in match.values else 1
@@ -40,27 +40,29 @@ def _attention_scale(match: Match) -> float | None:
     return math.prod(filter(None, factors)) / divisor
 
 
-def _is_attention(match: Match) -> bool:
+def _is_attention(match: NodeMatch) -> bool:
     softmax = match.node_of[_SOFTMAX]
     over_keys = _is_last(match.ctx.attributes(softmax)["axis"], softmax.outputs[0])
     return _gives_floats(match) and over_keys and _attention_scale(match) is not None
 
 
-def _attention(match: Match) -> Call:
+def _attention(match: NodeMatch) -> Call:
     scale = _attention_scale(match)
     assert scale is not None
     function = partial(attention.written_out, scale=scale, zero_nan=_ZEROED in match.node_of)
     return _call(match, function, "q", "keys", "v", "mask")
 
 
-_PRODUCT = Pattern("MatMul", [Pattern("Mul", "q", "q_scale"), "q"], [Pattern("Mul", "keys", "key_scale"), "keys"])
-_SCORES = [Pattern("Mul", _PRODUCT, "scale"), Pattern("Div", _PRODUCT, "divisor"), _PRODUCT]
-_SOFTMAX = Pattern("Softmax", [Pattern("Add", _SCORES, "mask"), _SCORES], attributes={"axis": ...})
-_ZEROED = Pattern("Where", Pattern("IsNaN", _SOFTMAX), 0.0, _SOFTMAX)
-_ATTENTION = Pattern("MatMul", [_ZEROED, _SOFTMAX], "v", where=_is_attention)
+_PRODUCT = NodePattern(
+    "MatMul", [NodePattern("Mul", "q", "q_scale"), "q"], [NodePattern("Mul", "keys", "key_scale"), "keys"]
+)
+_SCORES = [NodePattern("Mul", _PRODUCT, "scale"), NodePattern("Div", _PRODUCT, "divisor"), _PRODUCT]
+_SOFTMAX = NodePattern("Softmax", [NodePattern("Add", _SCORES, "mask"), _SCORES], attributes={"axis": ...})
+_ZEROED = NodePattern("Where", NodePattern("IsNaN", _SOFTMAX), 0.0, _SOFTMAX)
+_ATTENTION = NodePattern("MatMul", [_ZEROED, _SOFTMAX], "v", where=_is_attention)
 
 
-def _is_linear(match: Match) -> bool:
+def _is_linear(match: NodeMatch) -> bool:
     weights, bias = match.values["weights"], match.values["bias"]
     given = all(match.ctx.constant(value) is not None or value.is_graph_input() for value in (weights, bias))
     if not given or weights.shape is None or bias.shape is None:
@@ -69,14 +71,14 @@ def _is_linear(match: Match) -> bool:
     return _gives_floats(match) and is_matrix and bias.shape == weights.shape[1:]
 
 
-def _linear(match: Match) -> Call:
+def _linear(match: NodeMatch) -> Call:
     return _call(match, matmul.linear, "x", "weights", "bias")
 
 
-_LINEAR = Pattern("Add", Pattern("MatMul", "x", "weights"), "bias", where=_is_linear)
+_LINEAR = NodePattern("Add", NodePattern("MatMul", "x", "weights"), "bias", where=_is_linear)
 
 
-def _is_layer_norm(match: Match) -> bool:
+def _is_layer_norm(match: NodeMatch) -> bool:
     for name in ("axes", "more_axes"):
         axes = match.ctx.constant(match.values[name])
         if axes is None or axes.size != 1 or not _is_last(axes.item(), match.values["x"]):
@@ -84,31 +86,33 @@ def _is_layer_norm(match: Match) -> bool:
     return _gives_floats(match) and match.scalar("epsilon") is not None
 
 
-def _layer_norm(match: Match) -> Call:
+def _layer_norm(match: NodeMatch) -> Call:
     epsilon = match.scalar("epsilon")
     assert epsilon is not None
     return _call(match, partial(norm.last_axis, epsilon=epsilon), "x", "scale", "bias")
 
 
 _KEEPING_AXES = {"keepdims": 1, "noop_with_empty_axes": ...}
-_CENTRED = Pattern("Sub", "x", Pattern("ReduceMean", "x", "axes", attributes=_KEEPING_AXES))
-_VARIANCE = Pattern("ReduceMean", Pattern("Pow", _CENTRED, 2.0), "more_axes", attributes=_KEEPING_AXES)
-_NORMALISED = Pattern("Div", _CENTRED, Pattern("Sqrt", Pattern("Add", _VARIANCE, "epsilon")))
-_LAYER_NORM = Pattern("Add", Pattern("Mul", _NORMALISED, "scale"), "bias", where=_is_layer_norm)
+_CENTRED = NodePattern("Sub", "x", NodePattern("ReduceMean", "x", "axes", attributes=_KEEPING_AXES))
+_VARIANCE = NodePattern("ReduceMean", NodePattern("Pow", _CENTRED, 2.0), "more_axes", attributes=_KEEPING_AXES)
+_NORMALISED = NodePattern("Div", _CENTRED, NodePattern("Sqrt", NodePattern("Add", _VARIANCE, "epsilon")))
+_LAYER_NORM = NodePattern("Add", NodePattern("Mul", _NORMALISED, "scale"), "bias", where=_is_layer_norm)
 
 
-def _gelu(match: Match) -> Call:
+def _gelu(match: NodeMatch) -> Call:
     return _call(match, activation.fused_gelu, "x")
 
 
-_GATE = Pattern("Add", Pattern("Erf", [Pattern("Div", "x", math.sqrt(2)), Pattern("Mul", "x", math.sqrt(0.5))]), 1.0)
+_GATE = NodePattern(
+    "Add", NodePattern("Erf", [NodePattern("Div", "x", math.sqrt(2)), NodePattern("Mul", "x", math.sqrt(0.5))]), 1.0
+)
 
-_REPLACEMENTS: dict[Pattern, Callable[[Match], Call]] = {
+_REPLACEMENTS: dict[NodePattern, Callable[[NodeMatch], Call]] = {
     _ATTENTION: _attention,
     _LAYER_NORM: _layer_norm,
-    Pattern("Mul", Pattern("Mul", "x", _GATE), 0.5, where=_gives_floats): _gelu,
-    Pattern("Mul", Pattern("Mul", "x", 0.5), _GATE, where=_gives_floats): _gelu,
-    Pattern("Mul", Pattern("Mul", _GATE, 0.5), "x", where=_gives_floats): _gelu,
+    NodePattern("Mul", NodePattern("Mul", "x", _GATE), 0.5, where=_gives_floats): _gelu,
+    NodePattern("Mul", NodePattern("Mul", "x", 0.5), _GATE, where=_gives_floats): _gelu,
+    NodePattern("Mul", NodePattern("Mul", _GATE, 0.5), "x", where=_gives_floats): _gelu,
     _LINEAR: _linear,
 }
 

@@ -48,7 +48,7 @@ class Replays:
         self._work, self._on_host, self._record = work, on_host, record
         self._seen: dict[Hashable, None] = {}
         self._graphs: dict[Hashable, _Graph] = {}
-        self._lock = splice.Lock()
+        self._lock = splice.ForkSafeLock()
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         sides = list(zip(inputs, self._on_host, strict=True))

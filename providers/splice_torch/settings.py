@@ -20,7 +20,7 @@ def _note_fork() -> None:
     _forked = True
 
 
-_fork_watch = splice.Lock(in_child=_note_fork)  # It guards nothing, and is kept to be told of forks.
+_fork_watch = splice.ForkSafeLock(in_child=_note_fork)  # It guards nothing, and is kept to be told of forks.
 
 
 @cache
@@ -54,7 +54,7 @@ class Precision:
     def __init__(self, *switches: Any) -> None:
         self._switches = switches
         self._reset()
-        self._lock = splice.Lock(in_child=self._reset)
+        self._lock = splice.ForkSafeLock(in_child=self._reset)
 
     def _reset(self) -> None:
         self._users, self._setting = 0, ""

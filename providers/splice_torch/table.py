@@ -13,7 +13,7 @@ from torch import Tensor
 
 import splice
 from splice import axis_of as axis_of
-from splice import choose as choose
+from splice import option_of as option_of
 from splice_torch.types import FLOAT_TYPES, HALVES, TORCH_TYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])

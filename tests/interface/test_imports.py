@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import os
 import pkgutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import splice.runtime
+from support.models import model
 
 COMPILER = {"onnx", "onnx_ir", "onnx_shape_inference", "sympy", "llvmlite", "google", "torch"}
 RUNTIME = [f"splice.runtime.{module.name}" for module in pkgutil.iter_modules(splice.runtime.__path__)]
@@ -30,7 +32,10 @@ def test_importing_splice_loads_no_other_package():
 
 @pytest.mark.parametrize(
     "statement",
-    [f"import {', '.join(RUNTIME)}", "from splice import SessionOptions, ProviderSpec, Device, Lock, Explanation"],
+    [
+        f"import {', '.join(RUNTIME)}",
+        "from splice import SessionOptions, ProviderSpec, Device, ForkSafeLock, Explanation",
+    ],
     ids=["the runtime", "options, contract and report"],
 )
 def test_what_runs_a_plan_needs_numpy_alone(statement):
@@ -64,3 +69,41 @@ def test_no_module_is_in_an_import_circle(package):
     edges = {module: files.keys() & set(imported(path)) for module, path in files.items()}
     assert any(edges.values())
     assert sorted(graphlib.TopologicalSorter(edges).static_order()) == sorted(files)
+
+
+def output_of(script):
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    return done.stdout + done.stderr
+
+
+def test_threads_may_use_their_first_names_at_once():
+    script = """import threading, splice
+names = ["OrtValue", "IOBinding", "InferenceSession", "SessionOptions", "OpTable", "OrtMemType"]
+threads = [threading.Thread(target=getattr, args=(splice, name)) for name in names]
+for thread in threads: thread.start()
+for thread in threads: thread.join()
+print("done")"""
+    assert output_of(script) == "done\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system has no fork.")
+def test_a_child_that_is_forked_during_another_threads_first_use_can_use_the_name():
+    script = """import os, signal, sys, threading, time, warnings, splice
+warnings.simplefilter("ignore")
+threading.Thread(target=lambda: splice.InferenceSession).start()
+while "splice.session" not in sys.modules: time.sleep(0.001)
+if not (pid := os.fork()):
+    signal.alarm(60)
+    splice.InferenceSession
+    os._exit(0)
+print(os.waitpid(pid, 0)[1])"""
+    assert output_of(script) == "0\n"
+
+
+def test_a_thread_that_outlives_the_main_one_can_open_a_session():
+    script = f"""import threading, splice
+def work():
+    threading.main_thread().join()
+    print(splice.InferenceSession({model("(float[1] x) => (y) { y = Neg(x) }")!r}).run(None, {{"x": [2]}})[0])
+threading.Thread(target=work).start()"""
+    assert output_of(script) == "[-2.]\n"

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import splice
-from splice import Pattern, find_matches
+from splice import NodePattern, find_matches
 from support.models import graph, ints, model, placement, session
 
 X = np.float32([[1, -2], [-3, 4]])
 FEEDS = {"x": X, "z": X + 1, "go": np.array(True)}
-SWISH = Pattern("Mul", "x", Pattern("Sigmoid", "x"))
+SWISH = NodePattern("Mul", "x", NodePattern("Sigmoid", "x"))
 
 
 class Onlooker:
@@ -39,8 +39,8 @@ def found(patterns, body, outputs="y", **details):
 
 
 def test_a_match_tells_its_nodes_in_running_order_and_its_named_values():
-    left, right = Pattern("Neg", "first"), Pattern("Abs", "second")
-    pattern = Pattern("Sub", left, right)
+    left, right = NodePattern("Neg", "first"), NodePattern("Abs", "second")
+    pattern = NodePattern("Sub", left, right)
     (match,) = matches([SWISH, pattern], "b = Abs(z) a = Neg(x) y = Sub(a, b)")
     assert [node.op_type for node in match.nodes] == ["Abs", "Neg", "Sub"]
     assert {name: value.name for name, value in match.values.items()} == {"first": "x", "second": "z"}
@@ -49,14 +49,14 @@ def test_a_match_tells_its_nodes_in_running_order_and_its_named_values():
 
 def test_only_commutative_operators_match_in_either_order():
     assert found([SWISH], "s = Sigmoid(x) y = Mul(s, x)") == ["sy"]
-    assert found([Pattern("Div", "x", Pattern("Sigmoid", "x"))], "s = Sigmoid(x) y = Div(s, x)") == []
+    assert found([NodePattern("Div", "x", NodePattern("Sigmoid", "x"))], "s = Sigmoid(x) y = Div(s, x)") == []
 
 
 def test_one_name_is_one_value_and_one_pattern_is_one_node():
     assert found([SWISH], "s = Sigmoid(z) y = Mul(x, s)") == []
-    negated = Pattern("Neg", "x")
-    assert found([Pattern("Sub", negated, negated)], "a = Neg(x) y = Sub(a, a)") == ["ay"]
-    assert found([Pattern("Sub", negated, negated)], "a = Neg(x) b = Neg(x) y = Sub(a, b)") == []
+    negated = NodePattern("Neg", "x")
+    assert found([NodePattern("Sub", negated, negated)], "a = Neg(x) y = Sub(a, a)") == ["ay"]
+    assert found([NodePattern("Sub", negated, negated)], "a = Neg(x) b = Neg(x) y = Sub(a, b)") == []
 
 
 CAPTURE = "w = If(go)<then_branch = t () => (a) { a = Neg(s) }, else_branch = e () => (b) { b = Neg(x) }>"
@@ -76,14 +76,14 @@ def test_a_consumer_that_never_runs_does_not_count():
 
 
 def test_a_named_value_is_never_one_that_vanishes():
-    assert found([Pattern("Add", Pattern("Neg", "x"), "other")], "a = Neg(x) y = Add(a, a)") == []
+    assert found([NodePattern("Add", NodePattern("Neg", "x"), "other")], "a = Neg(x) y = Add(a, a)") == []
 
 
 def test_only_first_outputs_match_and_the_others_must_be_unused():
-    dropout = Pattern("Dropout", "x")
-    assert found([Pattern("Neg", dropout)], "a, mask = Dropout(x) y = Neg(a)") == ["ay"]
-    assert found([Pattern("Neg", dropout)], "a, mask = Dropout(x) y = Neg(a)", "y mask") == []
-    assert found([Pattern("Not", dropout)], "a, mask = Dropout(x) y = Not(mask)") == []
+    dropout = NodePattern("Dropout", "x")
+    assert found([NodePattern("Neg", dropout)], "a, mask = Dropout(x) y = Neg(a)") == ["ay"]
+    assert found([NodePattern("Neg", dropout)], "a, mask = Dropout(x) y = Neg(a)", "y mask") == []
+    assert found([NodePattern("Not", dropout)], "a, mask = Dropout(x) y = Not(mask)") == []
     assert found([dropout], "y, mask = Dropout(x)", "y mask") == []
 
 
@@ -96,7 +96,7 @@ def test_nodes_that_were_not_offered_are_not_matched():
 def test_an_operator_of_another_domain_is_another_operator():
     body = "s = test.Sigmoid(x) y = Mul(x, s)"
     assert found([SWISH], body) == []
-    assert found([Pattern("Mul", "x", Pattern("Sigmoid", "x", domain="test"))], body) == ["sy"]
+    assert found([NodePattern("Mul", "x", NodePattern("Sigmoid", "x", domain="test"))], body) == ["sy"]
 
 
 @pytest.mark.parametrize(
@@ -110,13 +110,13 @@ def test_an_operator_of_another_domain_is_another_operator():
     ],
 )
 def test_a_number_matches_only_a_0d_constant_of_that_value(wanted, constant, fits):
-    assert bool(found([Pattern("Pow", "x", wanted)], "y = Pow(x, c)", c=constant)) == fits
+    assert bool(found([NodePattern("Pow", "x", wanted)], "y = Pow(x, c)", c=constant)) == fits
 
 
 def test_a_feed_is_no_constant():
     nodes, ctx = offered(model("(float[2] x, float c) => (y) { y = Pow(x, c) }"))
-    assert find_matches([Pattern("Pow", "x", 2.0)], nodes, ctx) == []
-    (match,) = find_matches([Pattern("Pow", "x", "c")], nodes, ctx)
+    assert find_matches([NodePattern("Pow", "x", 2.0)], nodes, ctx) == []
+    (match,) = find_matches([NodePattern("Pow", "x", "c")], nodes, ctx)
     assert match.scalar("c") is None
 
 
@@ -132,41 +132,41 @@ def test_a_feed_is_no_constant():
     ],
 )
 def test_an_attribute_that_the_pattern_does_not_mention_must_have_its_default(attributes, setting, fits):
-    assert bool(found([Pattern("LeakyRelu", "x", attributes=attributes)], f"y = LeakyRelu{setting}(x)")) == fits
+    assert bool(found([NodePattern("LeakyRelu", "x", attributes=attributes)], f"y = LeakyRelu{setting}(x)")) == fits
 
 
 def test_an_attribute_without_a_default_matches_only_if_mentioned():
-    plain, swapping = Pattern("Transpose", "x"), Pattern("Transpose", "x", attributes={"perm": [1, 0]})
+    plain, swapping = NodePattern("Transpose", "x"), NodePattern("Transpose", "x", attributes={"perm": [1, 0]})
     assert [match.pattern for match in matches([plain, swapping], "y = Transpose<perm = [1, 0]>(x)")] == [swapping]
     assert [match.pattern for match in matches([swapping, plain], "y = Transpose(x)")] == [plain]
 
 
 def test_an_older_form_is_matched_by_its_newest_inputs_unless_since_excludes_it():
     body = "y = Unsqueeze<axes = [0]>(x)"
-    (match,) = matches([Pattern("Unsqueeze", "x", "axes")], body, opset=11)
+    (match,) = matches([NodePattern("Unsqueeze", "x", "axes")], body, opset=11)
     np.testing.assert_equal(match.ctx.constant(match.values["axes"]), ints(0))
-    assert found([Pattern("Unsqueeze", "x", "axes", since=13)], body, opset=11) == []
+    assert found([NodePattern("Unsqueeze", "x", "axes", since=13)], body, opset=11) == []
 
 
 def test_every_input_must_be_accounted_for_and_none_stands_for_one_left_out():
-    clip, bounds = Pattern("Clip", "x", ["low", None], ["high", None]), {"a": np.float32(0), "b": np.float32(6)}
+    clip, bounds = NodePattern("Clip", "x", ["low", None], ["high", None]), {"a": np.float32(0), "b": np.float32(6)}
     for inputs, names in (("x", ["x"]), ('x, "", b', ["high", "x"]), ("x, a, b", ["high", "low", "x"])):
         (match,) = matches([clip], f"y = Clip({inputs})", **bounds)
         assert sorted(match.values) == names
-    assert found([Pattern("Clip", "x", "low")], "y = Clip(x, a, b)", **bounds) == []
-    assert found([Pattern("Clip", "x", "low")], "y = Clip(x)") == []
+    assert found([NodePattern("Clip", "x", "low")], "y = Clip(x, a, b)", **bounds) == []
+    assert found([NodePattern("Clip", "x", "low")], "y = Clip(x)") == []
 
 
 def test_a_failed_guard_or_condition_leads_to_the_next_alternative():
-    scaled = Pattern("Mul", "x", "by", where=lambda match: match.scalar("by") is not None)
-    pattern, two = Pattern("Relu", [scaled, "x"]), np.float32(2)
+    scaled = NodePattern("Mul", "x", "by", where=lambda match: match.scalar("by") is not None)
+    pattern, two = NodePattern("Relu", [scaled, "x"]), np.float32(2)
     assert found([pattern], "a = Mul(two, x) y = Relu(a)", two=two) == ["ay"]
     assert found([pattern], "a = Mul(z, x) y = Relu(a)") == ["y"]
     assert found([pattern], "a = Mul(two, x) y = Relu(a)", "y a", two=two) == ["y"]
 
 
 def test_matches_share_no_node_and_the_later_end_and_the_earlier_pattern_win():
-    once, twice = Pattern("Neg", "x"), Pattern("Neg", Pattern("Neg", "x"))
+    once, twice = NodePattern("Neg", "x"), NodePattern("Neg", NodePattern("Neg", "x"))
     body = "a = Neg(x) b = Neg(a) c = Neg(b) d = Neg(c) y = Neg(d)"
     assert found([twice], body) == ["bc", "dy"]
     assert found([twice, once], body) == ["a", "bc", "dy"]

@@ -84,7 +84,8 @@ def test_multi_head_attention():
 )
 @pytest.mark.parametrize(("count", "past", "last"), [(5, 0, [4, 4]), (1, 4, [4, 2]), (3, 4, [6])])
 def test_group_query_attention(more, count, past, last):
-    n, angles = len(last), [normal(9, 8), normal(9, 8, seed=1)] * ("rotary" in more)
+    n = len(last)
+    angles = [normal(9, 8), normal(9, 8, seed=1)] if "rotary" in more else []
     parts = normal(n, count, 64), normal(n, count, 32), normal(n, count, 32, seed=1)
     rest = normal(n, 2, past, 16), normal(n, 2, past, 16, seed=1), int32(*last), np.int32(count + past), *angles
     node = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {more}>"

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 
 import splice
-from splice import axis_of, choose, errors
+from splice import axis_of, errors, option_of
 from splice.operators.inferred import infer_with
 from support.models import graph, ints, session
 
@@ -164,7 +164,7 @@ def test_a_compiling_provider_finds_its_traits_and_the_bound_attributes():
 
 def test_a_factory_that_refuses_its_attributes_makes_the_model_invalid():
     table = splice.OpTable("mine")
-    table.op("Op", domain="test", factory=True)(lambda *, mode: choose({"abs": np.abs}, mode, "mode"))
+    table.op("Op", domain="test", factory=True)(lambda *, mode: option_of({"abs": np.abs}, mode, "mode"))
     np.testing.assert_equal(run(table, 'y = test.Op<mode = "abs">(x)'), [np.abs(X)])
     with pytest.raises(errors.InvalidModel, match=r"malformed: mode must be one of \['abs'\], but is 'neg'"):
         run(table, 'y = test.Op<mode = "neg">(x)')

@@ -122,3 +122,12 @@ def test_a_plugin_serves_training_if_it_has_the_method(seen, plugins_file):
 def test_a_part_given_to_no_provider_is_named(seen, plugins_file, line):
     with pytest.raises(errors.UnknownProvider, match="Did you mean 'acme'"):
         session(MODEL, plugins_file=plugins_file(line))
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch"])
+def test_a_file_that_only_replaces_a_built_in_provider_changes_neither_folding_nor_training(plugins_file, name):
+    path = plugins_file(f'[[provider]]\nname = "{name}"\nmodule = "no_such_module"\noptions = {{ lanes = 2 }}')
+    options = splice.SessionOptions(plugins_file=path, allow_fallback=False)
+    assert placement(splice.InferenceSession(MODEL, options, ["fused"])) == [("fused", ["Add", "Relu"])]
+    data = graph("y = Mul(x, weight)", X, weight=np.float32([1, 1]))
+    assert TrainingSession(data, "l1", sess_options=options, providers=["fused"]).step(X, np.float32([0, 0])) == 1.5

@@ -110,3 +110,11 @@ def test_wiring_moves_only_what_is_not_where_it_is_needed():
     assert actions() == [Move("x", "cpu", "card"), 0, Move("sum", "card", "cpu"), 1]
     assert actions({"x": "card"}, ["card"]) == [0, Move("sum", "card", "cpu"), 1, Move("y", "cpu", "card")]
     assert actions({"x": "other"})[:2] == [Move("x", "other", "cpu"), Move("x", "cpu", "card")]
+
+
+def test_of_two_devices_with_one_name_a_tensor_passes_through_that_of_its_own_provider():
+    used, idle = FakeDevice("card"), FakeDevice("card")
+    providers = used.provider(Add=np.add), replace(idle.provider(Mul=np.multiply), name="idle")
+    opened = session(graph("y = Add(x, w)", {"x": X}, w=normal(3)), *providers, allow_fallback=False)
+    np.testing.assert_array_equal(opened.run(None, {"x": X})[0], X + normal(3))
+    assert (used.uploads, used.downloads, idle.uploads, idle.downloads) == (2, 1, 0, 0)

@@ -42,7 +42,7 @@ def while_held(lock, work):
 @needs_fork
 def test_a_child_finds_the_lock_open_and_its_state_reset():
     state, done = ["the parent's"], threading.Event()
-    lock = splice.Lock(in_child=state.clear)
+    lock = splice.ForkSafeLock(in_child=state.clear)
     thread = while_held(lock, done.wait)
 
     def is_empty():
@@ -59,7 +59,7 @@ def test_a_child_finds_the_lock_open_and_its_state_reset():
 
 @needs_fork
 def test_a_fork_waits_for_a_lock_that_delays_it_and_then_gives_it_back():
-    lock, steps = splice.Lock(delays_forks=True), []
+    lock, steps = splice.ForkSafeLock(delays_forks=True), []
     while_held(lock, lambda: (time.sleep(0.1), steps.append("finished")))
     assert holds_in_a_child(lambda: steps == ["finished"])
     while_held(lock, lambda: None).join()
@@ -68,14 +68,14 @@ def test_a_fork_waits_for_a_lock_that_delays_it_and_then_gives_it_back():
 @needs_fork
 def test_a_fork_waits_for_as_long_as_the_locks_function_says():
     busy = ["work"]
-    lock = splice.Lock(delays_forks=lambda: bool(busy))
+    lock = splice.ForkSafeLock(delays_forks=lambda: bool(busy))
     threading.Timer(0.1, busy.clear).start()
     assert holds_in_a_child(lambda: not busy)
     del lock
 
 
 def test_waiting_lets_another_thread_have_the_lock():
-    lock, steps = splice.Lock(), []
+    lock, steps = splice.ForkSafeLock(), []
     thread = while_held(lock, lambda: (lock.wait_for(lambda: bool(steps)), steps.append("waiter")))
     with lock:
         steps.append("other")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import splice
+from splice.plugins.config import built_in
 
 FOLDER = Path(__file__).parent / "digits"
 _SHADES = " .:*#@"
@@ -30,7 +31,7 @@ def show(_: argparse.Namespace) -> None:
 
     print(f"\nTime for {_BATCH} digits, with each provider first in line")
     feeds = {"image": np.resize(images, (_BATCH, 1, 8, 8))}
-    for provider in ("fused", "numpy"):
+    for provider in built_in().order:
         with splice.InferenceSession(FOLDER / "digits.onnx", providers=[provider]) as session:
             print(f"  {provider}  {statistics.median(_seconds(session, feeds) for _ in range(15)) * 1e3:7.2f} ms")
 

@@ -21,7 +21,7 @@ def axis_of(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
-def choose(options: Mapping[Any, Choice], key: Any, name: str) -> Choice:
+def option_of(options: Mapping[Any, Choice], key: Any, name: str) -> Choice:
     """`options[key]`, where `key` is the value of the attribute `name`. Raises InvalidArgument if it is no option."""
     if key not in options:
         raise _OutOfRange(f"{name} must be one of {list(options)}, but is {key!r}")

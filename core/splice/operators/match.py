@@ -16,10 +16,10 @@ _COMMUTATIVE = {"Add", "And", "Equal", "Mul", "Or", "Xor"}
 _TOLERANCE = 1e-6  # Relative. A float32 constant is rounded by less.
 
 
-class Pattern:
+class NodePattern:
     """A node of `op_type` whose inputs, in the newest opset's form, fit `operands`. An operand is one of:
 
-    a Pattern: the first output of a node that fits it. One Pattern used twice stands for one node.
+    a NodePattern: the first output of a node that fits it. One NodePattern used twice stands for one node.
     a string: any value, to which it gives a name. One name used twice stands for one value.
     a number: a 0-d constant of that value. One with axes might add them to the result by broadcasting.
     None: an input that is left out.
@@ -39,7 +39,7 @@ class Pattern:
         domain: str = "",
         since: int = 1,
         attributes: Mapping[str, Any] | None = None,
-        where: Callable[[Match], bool] | None = None,
+        where: Callable[[NodeMatch], bool] | None = None,
     ) -> None:
         self._operator = ("" if domain == "ai.onnx" else domain, op_type)
         self._operands = operands
@@ -48,12 +48,12 @@ class Pattern:
         self._where = where
 
 
-Operand = Pattern | str | float | list[Any] | None
-_Bindings = dict[Pattern | str, Any]
-"""Nodes by their Pattern, and values by their name."""
+Operand = NodePattern | str | float | list[Any] | None
+_Bindings = dict[NodePattern | str, Any]
+"""Nodes by their NodePattern, and values by their name."""
 
 
-class Match:
+class NodeMatch:
     """Nodes that fit a pattern. Nothing else consumes what they compute, except for `output`.
 
     pattern: the one that they fit, among those given to `find_matches`.
@@ -63,12 +63,14 @@ class Match:
     ctx: the Context, for `where` to read attributes and constants from.
     """
 
-    def __init__(self, pattern: Pattern, nodes: Sequence[Node], bindings: _Bindings, ctx: Context) -> None:
+    def __init__(self, pattern: NodePattern, nodes: Sequence[Node], bindings: _Bindings, ctx: Context) -> None:
         self.pattern = pattern
         self.nodes = nodes
         self.output: Value = nodes[-1].outputs[0]
         self.values: Mapping[str, Value] = {key: each for key, each in bindings.items() if isinstance(key, str)}
-        self.node_of: Mapping[Pattern, Node] = {key: each for key, each in bindings.items() if isinstance(key, Pattern)}
+        self.node_of: Mapping[NodePattern, Node] = {
+            key: each for key, each in bindings.items() if isinstance(key, NodePattern)
+        }
         self.ctx = ctx
 
     def scalar(self, name: str) -> float | None:
@@ -76,13 +78,13 @@ class Match:
         return _scalar(self.values[name], self.ctx)
 
 
-def find_matches(patterns: Iterable[Pattern], nodes: Sequence[Node], ctx: Context) -> list[Match]:
+def find_matches(patterns: Iterable[NodePattern], nodes: Sequence[Node], ctx: Context) -> list[NodeMatch]:
     """The matches among `nodes`, which are in running order: `free` in `claim`, or a partition's or a claim's nodes.
 
     Matches share no node, and come in running order. Of two that overlap, the one that ends later is taken;
     of two that end at one node, the one whose pattern comes first.
     """
-    by_operator: dict[tuple[str, str], list[Pattern]] = {}
+    by_operator: dict[tuple[str, str], list[NodePattern]] = {}
     for pattern in patterns:
         by_operator.setdefault(pattern._operator, []).append(pattern)
     search, matches = _Search(nodes, ctx), []
@@ -102,11 +104,11 @@ class _Search:
         self._ctx = ctx
         self._free = {node: position for position, node in enumerate(nodes)}
 
-    def take(self, pattern: Pattern, last: Node) -> Match | None:
+    def take(self, pattern: NodePattern, last: Node) -> NodeMatch | None:
         """The first match of the pattern that ends at `last`. Its nodes are then no longer free."""
         for bindings in self._fit_node(pattern, last, {}):
-            parts = {key: node for key, node in bindings.items() if isinstance(key, Pattern)}
-            match = Match(pattern, sorted(set(parts.values()), key=self._free.__getitem__), bindings, self._ctx)
+            parts = {key: node for key, node in bindings.items() if isinstance(key, NodePattern)}
+            match = NodeMatch(pattern, sorted(set(parts.values()), key=self._free.__getitem__), bindings, self._ctx)
             if _is_closed(match) and all(part._where(match) for part in parts if part._where):
                 for node in match.nodes:
                     del self._free[node]
@@ -124,14 +126,14 @@ class _Search:
         elif isinstance(operand, str):
             if bindings.get(operand, value) is value:
                 yield {**bindings, operand: value}
-        elif isinstance(operand, Pattern):
+        elif isinstance(operand, NodePattern):
             producer = value.producer()
             if producer is not None and value.index() == 0:
                 yield from self._fit_node(operand, producer, bindings)
         elif _is_number(_scalar(value, self._ctx), operand):
             yield bindings
 
-    def _fit_node(self, pattern: Pattern, node: Node, bindings: _Bindings) -> Iterator[_Bindings]:
+    def _fit_node(self, pattern: NodePattern, node: Node, bindings: _Bindings) -> Iterator[_Bindings]:
         if pattern in bindings:
             if bindings[pattern] is node:
                 yield bindings
@@ -157,7 +159,7 @@ class _Search:
             yield from self._fit_all(operands[1:], values[1:], extended)
 
 
-def _has_form(node: Node, pattern: Pattern, ctx: Context) -> bool:
+def _has_form(node: Node, pattern: NodePattern, ctx: Context) -> bool:
     """Whether the node has the opset's form and the attributes that the pattern asks for."""
     version, attributes = ctx.since_version(node), ctx.attributes(node)
     if version < pattern._since:
@@ -177,7 +179,7 @@ def _is_setting(setting: Any, wanted: Any) -> bool:
     return np.array_equal(setting, wanted)
 
 
-def _is_closed(match: Match) -> bool:
+def _is_closed(match: NodeMatch) -> bool:
     """Whether every value that would vanish with the match's nodes is needed by them alone.
 
     A node in a subgraph is among the consumers of what it captures, and is never one of the match's.

@@ -56,6 +56,8 @@ class Config:
     entries: Mapping[str, Entry]
     listed: tuple[str, ...]
     """The names of the entries, the user's before the built-in ones."""
+    own_keys: frozenset[str]
+    """The keys that this file sets itself."""
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
@@ -84,6 +86,7 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
         training=own.training or base.training,
         entries=entries,
         listed=tuple(dict.fromkeys([*own.listed, *base.listed])),
+        own_keys=own.own_keys,
     )
 
 
@@ -124,6 +127,7 @@ def _read(path: Path, origin: str) -> Config:
         training=table.get("training", ""),
         entries=entries,
         listed=tuple(entries),
+        own_keys=frozenset(table),
     )
 
 

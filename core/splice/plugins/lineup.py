@@ -44,11 +44,12 @@ def line_up(registry: Registry, requests: Sequence[Request], allow_fallback: boo
             started.append(start(spec, options))
         members = _named_apart(started)
         # A graph is folded alike whichever providers run it, so a line-up without the fallback starts it for that.
-        specs, fallback = [spec for spec, _ in chosen], registry.find_for_core(registry.config.fallback)
+        specs = [spec for spec, _ in chosen]
+        fallback, fallback_options = registry.for_part("fallback")
         if fallback in specs:
             folder = members[specs.index(fallback)]
         else:
-            folder = start(fallback, registry.options(fallback.name))
+            folder = start(fallback, fallback_options)
             started.append(folder)
     except BaseException:
         for member in started:

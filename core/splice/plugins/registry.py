@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal
 
 import pluggy
 
@@ -86,11 +86,14 @@ class Registry:
             raise PluginError(f"Provider {name!r} ({listing.origin}) is unavailable: {problem}")
         return listing.spec
 
-    def find_for_core(self, name: str) -> ProviderSpec:
-        """A provider that folding or training needs. Disabling a built-in one only keeps it out of line-ups."""
-        if not self.is_enabled(name) and name in built_in().entries:
-            return Registry(built_in()).find(name)
-        return self.find(name)
+    def for_part(self, part: Literal["fallback", "training"]) -> tuple[ProviderSpec, dict[str, Any]]:
+        """The provider that folds, or that trains, with its options.
+
+        Unless the plugins file gives the part away it is the built-in one, even if the file disables or replaces that.
+        """
+        registry = self if part in self.config.own_keys else Registry(built_in())
+        name = getattr(registry.config, part)
+        return registry.find(name), registry.options(name)
 
     def opener(self, kind: str) -> ProviderSpec | None:
         """The first provider in the plugins file that opens devices of that kind."""

@@ -10,7 +10,7 @@ from splice.errors import InvalidArgument, PluginError
 from splice.options import Request
 from splice.plugins.registry import Registry, spec_problem
 from splice.runtime.members import Member, blaming
-from splice.system.locks import Lock
+from splice.system.locks import ForkSafeLock
 from splice.system.wording import listed, suggestion
 
 
@@ -41,5 +41,5 @@ def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
     if not all(callable(getattr(provider, method, None)) for method in ("claim", "compile")):
         raise PluginError(f"Provider {spec.name!r} lacks claim or compile: its `create` returned {provider!r}.")
     device = getattr(provider, "device", None)
-    turn = None if spec.reentrant else Lock()
+    turn = None if spec.reentrant else ForkSafeLock()
     return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn)

@@ -16,7 +16,7 @@ from splice.runtime.ports import Port, Signature, resized_ports
 from splice.runtime.results import owned
 from splice.runtime.runner import Runner, Services
 from splice.runtime.values import FindDevice
-from splice.system.locks import Lock
+from splice.system.locks import ForkSafeLock
 from splice.system.log import Log, Warnings
 from splice.system.recent import Recent
 from splice.system.wording import listed, shape_text, suggestion
@@ -39,7 +39,7 @@ class Engine:
         self.warnings = Warnings(log)
         self._log = log
         self._extra: Recent[tuple[tuple[str, ...], frozenset[str]], Runner] = Recent(MAX_EXTRA_PLANS)
-        self._lock = Lock()
+        self._lock = ForkSafeLock()
         self._main = self._runner(signature.outputs, ())
         self.plan = self._main.plan
         self.outputs = self.plan.ports

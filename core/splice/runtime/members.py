@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from splice.contract import Device, Provider
 from splice.errors import OutOfMemory, ProviderError, SpliceError
-from splice.system.locks import Lock
+from splice.system.locks import ForkSafeLock
 from splice.system.wording import listed, memory_text
 
 
@@ -19,7 +19,7 @@ class Member:
     name: str
     provider: Provider
     device: Device
-    turn: Lock | None
+    turn: ForkSafeLock | None
     """The lock that is held while one of its kernels runs. None if the provider is reentrant."""
 
     def close(self) -> None:

@@ -14,8 +14,8 @@ from splice.runtime.plan import Compiler, Handover, Plan, PlannedPartition, Plan
 from splice.runtime.steps import Compute, Transfer
 from splice.runtime.supervision import supervision
 from splice.runtime.uploads import Uploads
-from splice.runtime.wiring import Move, Wiring
-from splice.system.locks import Lock
+from splice.runtime.wiring import Move, Step, Wiring
+from splice.system.locks import ForkSafeLock
 from splice.system.wording import listed
 
 MAX_WIRINGS = 16  # Kept for each plan. A program binds its tensors in few ways.
@@ -88,20 +88,29 @@ def _schedule(
 ) -> Schedule:
     targets = [device.name if device else None for device in wanted]
     wiring = Wiring(plan, {name: device.name for name, device in fed}, targets)
-    known = [*filter(None, wanted), *dict(fed).values(), *(member.device for member in services.members), HOST]
-    devices = {device.name: device for device in known}
+    # A plan names devices. A slot's tensor is handled by the very device of whoever makes it, or first needs it.
+    devices = {wiring.feeds[name]: device for name, device in fed if name in wiring.feeds}
+    for step in wiring.steps:
+        if not isinstance(step.action, Move):
+            partition, own = computes[step.action].partition, computes[step.action].member.device
+            for slot, name in zip((*step.reads, *step.writes), (*partition.inputs, *partition.outputs), strict=True):
+                devices.setdefault(slot, HOST if name in partition.on_host else own)
+    for slot, device in zip(wiring.outputs, wanted, strict=True):
+        devices.setdefault(slot, device or HOST)
 
     slots: list[Any] = [None] * wiring.slot_count
-    for slot, (name, device) in wiring.constants.items():
-        with blaming(device, f"uploading {name!r}"):
-            slots[slot] = services.uploads.of(plan.constants[name], devices[device])
+    for slot, name in wiring.constants.items():
+        with blaming(devices[slot].name, f"uploading {name!r}"):
+            slots[slot] = services.uploads.of(plan.constants[name], devices[slot])
 
-    def bound(action: Move | int) -> Transfer | Compute:
-        if isinstance(action, Move):
-            return Transfer(action.tensor, devices[action.source], devices[action.target])
-        return computes[action]
+    def bound(step: Step) -> Transfer | Compute:
+        if not isinstance(step.action, Move):
+            return computes[step.action]
+        source = HOST if step.action.source == HOST.name else devices[step.reads[0]]
+        target = HOST if step.action.target == HOST.name else devices[step.writes[0]]
+        return Transfer(step.action.tensor, source, target)
 
-    steps = [(bound(step.action), step.reads, step.writes, step.frees) for step in wiring.steps]
+    steps = [(bound(step), step.reads, step.writes, step.frees) for step in wiring.steps]
     return Schedule(slots, wiring.feeds, steps, wiring.outputs)
 
 
@@ -115,7 +124,7 @@ class _Fallback:
     services: Services
     warn: Warn
     runner: Runner | None = None
-    lock: Lock = field(default_factory=Lock)
+    lock: ForkSafeLock = field(default_factory=ForkSafeLock)
 
     def __call__(self, inputs: list[Any], refusal: Unsupported) -> Sequence[Any]:
         with self.lock:

@@ -42,8 +42,8 @@ class Wiring:
     ) -> None:
         self.slot_count = 1
         self.steps: list[Step] = []
-        self.constants: dict[int, tuple[str, str]] = {}
-        """The name and the device of the constant that a slot holds before a run."""
+        self.constants: dict[int, str] = {}
+        """The name of the constant that a slot holds before a run."""
         self._plan = plan
         self._copies: dict[str, dict[str, int]] = {}
 
@@ -79,7 +79,7 @@ class Wiring:
             return copies[device]
         if tensor in self._plan.constants:
             slot = self._new_slot(tensor, device)
-            self.constants[slot] = tensor, device
+            self.constants[slot] = tensor
             return slot
         source = next(iter(copies)) if device == HOST.name else HOST.name
         origin = self._fetch(tensor, source)

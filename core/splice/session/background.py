@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
-from splice.system.locks import Lock
+from splice.system.locks import ForkSafeLock
 
 
 class Background:
     """Starts its threads at the first call, and anew in a forked child, which inherits none."""
 
     def __init__(self) -> None:
-        self._executor: list[ThreadPoolExecutor] = []  # None or one. A list, so that the lock need not hold `self`.
-        self._lock = Lock(in_child=self._executor.clear)
+        self._executor: list[futures.Executor] = []  # None or one. A list, so that the lock need not hold `self`.
+        self._lock = ForkSafeLock(in_child=self._executor.clear)
 
     def submit(self, threads: int, run: Callable[[], list[Any]], answer: Callable[[list[Any], str], object]) -> None:
         """Call `answer` with the results of `run` and "", or with no results and the error's message."""
         with self._lock:
             if not self._executor:
-                self._executor.append(ThreadPoolExecutor(threads, "splice-async"))
+                # Only now is the class imported, which a thread that outlives the main one could not do.
+                self._executor.append(futures.ThreadPoolExecutor(threads, "splice-async"))
             self._executor[0].submit(_work, run, answer)
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ from splice.session.lifetime import Lifetime
 from splice.session.opening import Opened, Shapes, open_model
 from splice.session.pickling import Saved, packed, unpacked
 from splice.session.values import OrtValue
-from splice.system.locks import Lock
+from splice.system.locks import ForkSafeLock
 
 Result = TypeVar("Result")
 Feeds = Mapping[str, Any]
@@ -228,7 +228,7 @@ class InferenceSession(SessionExtras):
         self, options: SessionOptions, requests: list[Request], load: Callable[[], Source], shapes: Shapes
     ) -> None:
         self._sess_options = options
-        self._lock = Lock()
+        self._lock = ForkSafeLock()
         self._lifetime = Lifetime()
         self._background = Background()
         self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None

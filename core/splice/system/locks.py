@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+# Of two fork handlers the later runs first. logging's takes a lock that the holder of one of ours may need.
+import logging  # noqa: F401
 import os
 import threading
 import time
@@ -10,17 +12,17 @@ from collections.abc import Callable
 
 _POLL_SECONDS = 0.001
 
-_all: weakref.WeakSet[Lock] = weakref.WeakSet()
-_delaying: list[weakref.ref[Lock]] = []  # In the order in which a fork takes them.
+_all: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
+_delaying: list[weakref.ref[ForkSafeLock]] = []
 
 
-class Lock:
+class ForkSafeLock:
     """A reentrant lock that a forked child finds open, although the thread that held it is gone.
 
     What it guards must be whole at every moment, since a child may see it at any. Where it cannot be:
 
     delays_forks: a fork waits for the lock, and holds it meanwhile. If this is a function, the fork then goes on
-        waiting for as long as that returns True.
+        waiting for as long as that returns True. Its holder may take such locks that are older, and no newer one.
     in_child: is called in a forked child, to reset what the parent's other threads have left behind.
     """
 
@@ -57,8 +59,9 @@ class Lock:
         self._waiting = None
 
 
-def _delaying_locks() -> list[Lock]:
-    return [lock for reference in list(_delaying) if (lock := reference())]
+def _delaying_locks() -> list[ForkSafeLock]:
+    """The locks in the order in which a fork takes them: the newest first, since its holder may need older ones."""
+    return [lock for reference in _delaying[::-1] if (lock := reference())]
 
 
 def _before_fork() -> None:

@@ -6,7 +6,6 @@ import os
 import queue
 import re
 import shutil
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ import onnx
 
 from splice.contract import ProviderSpec
 from splice.errors import InvalidArgument
+from splice.system.locks import ForkSafeLock
 from splice.system.machine import usable_cores
 from splice.system.wording import suggestion
 from splice.testing.case import GRAPHS, Case, load_cases, save_case
@@ -86,7 +86,7 @@ class _Run:
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in workers:
             self._idle.put(worker)
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._deaths = Counter[str]()
         self._compiled: set[str] = set()
         self._types: dict[str, np.dtype[Any]] = {}

@@ -66,7 +66,8 @@ class TrainingGraph:
         self._runners: Recent[tuple[str, ...], Runner] = Recent(MAX_PLANS)
 
         registry = registry_of(options)
-        trainer = start(registry.find_for_core(registry.config.training), {"device": device})
+        spec, spec_options = registry.for_part("training")
+        trainer = start(spec, spec_options | {"device": device})
         self._closers = [weakref.finalize(self, trainer.close)]
         if not isinstance(trainer.provider, Trainable):
             raise PluginError(

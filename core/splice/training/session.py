@@ -21,7 +21,7 @@ from splice.options import ProviderArgument, SessionOptions, read_requests
 from splice.report.explanation import Explanation
 from splice.runtime.ports import NodeArg, resized_ports
 from splice.runtime.runner import Runner
-from splice.system.locks import Lock
+from splice.system.locks import ForkSafeLock
 from splice.system.memory import release_memory
 from splice.system.wording import listed
 from splice.training import checkpoint, reach
@@ -271,7 +271,7 @@ class TrainingSession:
         providers: Sequence[ProviderArgument] | None,
     ) -> None:
         """Set the session up, new or from a checkpoint, whose exact weights are `values`."""
-        self._settings, self._lock = settings, Lock()
+        self._settings, self._lock = settings, ForkSafeLock()
         changing = dict.fromkeys([*settings.trained, *statistics_of(source, settings)])
         requests = read_requests(providers) or options._providers
         graph = TrainingGraph(source, changing, settings.normalising, settings.device, options, requests)

@@ -11,12 +11,12 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from splice import Lock
+from splice import ForkSafeLock
 from splice_fused.generate import cache
 from splice_fused.generate.code import Code, Routine
 from splice_fused.generate.target import Target
 
-_lock = Lock(delays_forks=True)  # A child must not find LLVM halfway through a change.
+_lock = ForkSafeLock(delays_forks=True)  # A child must not find LLVM halfway through a change.
 _addresses: dict[tuple[Routine, Target], int] = {}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import Lock, reading
+from splice import ForkSafeLock, reading
 from splice_fused import pages
 from splice_fused.layout.views import Buffer
 
@@ -29,7 +29,7 @@ class Weights:
 
     def __init__(self, guarded: bool) -> None:
         self._guarded = guarded
-        self._lock = Lock()
+        self._lock = ForkSafeLock()
         self._made: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
         self._sources: weakref.WeakKeyDictionary[Buffer, object] = weakref.WeakKeyDictionary()
         self._room: NDArray[np.uint8] = np.empty(0, np.uint8)

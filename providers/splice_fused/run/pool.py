@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from splice import Lock
+from splice import ForkSafeLock
 from splice_fused import pages
 from splice_fused.generate import walk
 from splice_fused.generate.jit import address_of
@@ -110,7 +110,7 @@ class Pool:
         self._threads, self._bind, self._target = threads, bind, target
         self._lead = _function(walk.Lead(), target)
         self._crew = _Crew(threads, bind, target) if threads > 1 else None
-        self._restarting = Lock()
+        self._restarting = ForkSafeLock()
 
     def run(self, alone: State, parallel: bool, *job: int) -> int:
         """Make one native call, and return its result.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from splice_numpy.ops.arithmetic import erf
-from splice_numpy.table import MICROSOFT, Array, axis_of, choose, op
+from splice_numpy.table import MICROSOFT, Array, axis_of, op, option_of
 
 
 @op("Relu", widen=True)
@@ -133,7 +133,7 @@ NAMED: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
 def activate(x: Array, name: str, parameters: Sequence[float | None]) -> Array:
     if not name:
         return x
-    function, defaults = choose(NAMED, name.lower(), "the activation")
+    function, defaults = option_of(NAMED, name.lower(), "the activation")
     given = [*parameters, None, None]
     return function(x, *(default if value is None else value for value, default in zip(given, defaults, strict=False)))
 

@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from splice_numpy.table import Array, choose, op
+from splice_numpy.table import Array, op, option_of
 
 
 def _unary(name: str, function: Callable[[Array], Array]) -> None:
@@ -124,4 +124,4 @@ def mod(a: Array, b: Array, *, fmod: int) -> Array:
 
 @op("BitShift")
 def bit_shift(x: Array, y: Array, *, direction: str) -> Array:
-    return choose({"LEFT": np.left_shift, "RIGHT": np.right_shift}, direction, "direction")(x, y)
+    return option_of({"LEFT": np.left_shift, "RIGHT": np.right_shift}, direction, "direction")(x, y)

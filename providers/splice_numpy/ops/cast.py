@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from splice_numpy.table import Array, choose, numpy_type, op
+from splice_numpy.table import Array, numpy_type, op, option_of
 
 
 def convert(x: Array, dtype: np.dtype[Any], saturate: int = 1, round_mode: str = "up") -> Array:
@@ -46,7 +46,7 @@ def _text(x: Array) -> Array:
 
 def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
     fraction, exponent = np.frexp(np.abs(x))  # The fraction is from 0.5 to 1.
-    higher = choose({"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}, round_mode, "round_mode")
+    higher = option_of({"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}, round_mode, "round_mode")
     code = np.where(x == 0, -1, np.where(np.isinf(x), 255, exponent + 126 + higher))
     code = np.clip(code, 0, 254) if saturate else np.where((code < 0) | (code > 254), 255, code)
     return np.where(np.isnan(x), 255, code).astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splice_numpy.table import Array, axis_of, choose, op
+from splice_numpy.table import Array, axis_of, op, option_of
 
 
 @op("Slice")
@@ -55,7 +55,7 @@ def _scattered(x: Array, key: tuple[Array, ...], updates: Array, reduction: str)
         return (total // count if wide is object else total / count).astype(x.dtype)
     y = x.copy()
     functions: dict[str, Any] = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-    if function := choose(functions, reduction, "reduction"):
+    if function := option_of(functions, reduction, "reduction"):
         function.at(y, key, updates)
     else:
         y[key] = updates
@@ -79,7 +79,7 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "no
 def tensor_scatter(cache: Array, update: Array, starts: Array | None = None, *, axis: int, mode: str) -> Array:
     y = cache.copy()
     places = np.arange(update.shape[axis]) + (0 if starts is None else starts[:, None])
-    if choose({"linear": False, "circular": True}, mode, "mode"):
+    if option_of({"linear": False, "circular": True}, mode, "mode"):
         places %= cache.shape[axis]
     np.moveaxis(y, axis, 1)[np.arange(len(y))[:, None], places] = np.moveaxis(update, axis, 1)
     return y

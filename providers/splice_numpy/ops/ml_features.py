@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splice_numpy.table import ML, Array, choose, op
+from splice_numpy.table import ML, Array, op, option_of
 
 _TYPES = {"strings": object, "int64s": np.int64, "ints": np.int64, "floats": np.float32}
 
@@ -102,7 +102,7 @@ def scaler(x: Array, *, offset: Sequence[float] = (0,), scale: Sequence[float] =
 def normalizer(x: Array, *, norm: str) -> Array:
     x = x.astype(np.float32)
     norms = {"MAX": x.max(-1), "L1": np.abs(x).sum(-1), "L2": np.sqrt((x * x).sum(-1))}
-    divisor = choose(norms, norm, "norm")[..., None]
+    divisor = option_of(norms, norm, "norm")[..., None]
     return x / np.where(divisor == 0, 1, divisor)
 
 
@@ -146,7 +146,7 @@ def dict_vectorizer(
 
 @op("CastMap", domain=ML)
 def cast_map(x: Mapping[int, Any], *, cast_to: str, map_form: str, max_map: int) -> Array:
-    keys = choose({"DENSE": sorted(x), "SPARSE": list(range(max_map))}, map_form, "map_form")
-    dtype = choose({"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}, cast_to, "cast_to")
+    keys = option_of({"DENSE": sorted(x), "SPARSE": list(range(max_map))}, map_form, "map_form")
+    dtype = option_of({"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}, cast_to, "cast_to")
     values = np.array([[x.get(key, 0) for key in keys]])
     return values.astype(str).astype(object) if dtype is object else values.astype(np.float64).astype(dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from splice_numpy.ops.activation import sigmoid, softmax
 from splice_numpy.ops.arithmetic import erf
 from splice_numpy.ops.ml_features import listed
-from splice_numpy.table import ML, Array, choose, op
+from splice_numpy.table import ML, Array, op, option_of
 
 
 def _probit(p: Array) -> Array:
@@ -38,7 +38,7 @@ TRANSFORMS: dict[str, Callable[[Array], Array]] = {
 
 
 def transformed(scores: Array, post_transform: str) -> Array:
-    return choose(TRANSFORMS, post_transform, "post_transform")(scores).astype(np.float32)
+    return option_of(TRANSFORMS, post_transform, "post_transform")(scores).astype(np.float32)
 
 
 def _rows(x: Array) -> Array:
@@ -81,7 +81,7 @@ def _kernel(vectors: Sequence[float], kernel_type: str, kernel_params: Sequence[
         "SIGMOID": lambda x, v: np.tanh(gamma * (x @ v.T) + shift),
         "RBF": lambda x, v: np.exp(-gamma * ((x * x).sum(1)[:, None] - 2 * (x @ v.T) + (v * v).sum(1))),
     }
-    kernel = choose(kernels, kernel_type, "kernel_type")
+    kernel = option_of(kernels, kernel_type, "kernel_type")
     return lambda x: kernel(_rows(x).astype(np.float64), flat.reshape(-1, x.shape[-1]))
 
 

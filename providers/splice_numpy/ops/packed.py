@@ -12,12 +12,12 @@ from onnx_ir import Node
 import splice
 from splice_numpy.ops.index import gather
 from splice_numpy.ops.matmul import matmul
-from splice_numpy.table import MICROSOFT, Array, axis_of, choose, numpy_type, op, remembering
+from splice_numpy.table import MICROSOFT, Array, axis_of, numpy_type, op, option_of, remembering
 
 
 def _unpack(x: Array, bits: int) -> Array:
     """The numbers that the bytes hold, along the last axis, low bits first."""
-    shifts = choose({b: np.arange(0, 8, b, dtype=np.uint8) for b in (1, 2, 4, 8)}, bits, "bits")
+    shifts = option_of({b: np.arange(0, 8, b, dtype=np.uint8) for b in (1, 2, 4, 8)}, bits, "bits")
     return ((x[..., None] >> shifts) & (2**bits - 1)).reshape(*x.shape[:-1], x.shape[-1] * len(shifts))
 
 
@@ -116,5 +116,5 @@ def dequantize_packed(x: Array, *, format: str, shape: list[int], output_dtype: 
         import gguf
 
         kinds = {f"gguf:{kind.name.lower()}": kind for kind in gguf.GGMLQuantizationType}
-        y = gguf.dequantize(x, choose(kinds, format, "format"))
+        y = gguf.dequantize(x, option_of(kinds, format, "format"))
     return y.reshape(shape).astype(numpy_type(output_dtype))

@@ -11,7 +11,7 @@ import numpy as np
 
 from splice_numpy.ops.activation import NAMED, activate
 from splice_numpy.ops.quantize import dynamic_quantize_matmul
-from splice_numpy.table import MICROSOFT, Array, choose, op
+from splice_numpy.table import MICROSOFT, Array, op, option_of
 
 Product = Callable[[Array], Array]
 Weights = Callable[[int], Product]
@@ -38,7 +38,7 @@ def _activations(
     pools = iter(alphas), iter(betas)
     functions: list[Product] = []
     for name in names:
-        parameters = [next(pool, None) for pool in pools[: len(choose(NAMED, name.lower(), "an activation")[1])]]
+        parameters = [next(pool, None) for pool in pools[: len(option_of(NAMED, name.lower(), "an activation")[1])]]
         functions.append(partial(_clipped, name, parameters, clip))
     return functions
 
@@ -67,7 +67,7 @@ def _recur(
     output_sequence: int = 0,
 ) -> tuple[Array, ...]:
     orders = {"forward": [1], "foward": [1], "reverse": [-1], "bidirectional": [1, -1]}  # Opset 1's GRU has the typo.
-    ways, count = choose(orders, direction, "direction"), len(defaults)
+    ways, count = option_of(orders, direction, "direction"), len(defaults)
     functions = _activations(activations or defaults * len(ways), activation_alpha, activation_beta, clip)
     if layout:
         x = x.swapaxes(0, 1)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from splice_numpy.table import Array, choose, op
+from splice_numpy.table import Array, op, option_of
 
 
 def cubic_weight(distance: Array, a: float) -> Array:
@@ -46,7 +46,7 @@ def interpolate(
 @op("GridSample", widen=True)
 def grid_sample(x: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: int) -> Array:
     modes = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
-    mode, margin = choose(modes, mode, "mode"), 0 if align_corners else 0.5
+    mode, margin = option_of(modes, mode, "mode"), 0 if align_corners else 0.5
 
     def clamp(at: Array, size: int) -> Array:
         return np.clip(at, 0, size - 1)
@@ -55,7 +55,9 @@ def grid_sample(x: Array, grid: Array, *, mode: str, padding_mode: str, align_co
         span = size - 1 + 2 * margin
         return clamp(span - np.abs((at + margin) % (2 * span) - span) - margin, size) if span else at * 0
 
-    inward = choose({"zeros": lambda at, _: at, "border": clamp, "reflection": reflect}, padding_mode, "padding_mode")
+    inward = option_of(
+        {"zeros": lambda at, _: at, "border": clamp, "reflection": reflect}, padding_mode, "padding_mode"
+    )
     axes = zip(np.moveaxis(grid, -1, 0)[::-1], x.shape[2:], strict=True)
     places = [(at + 1) / 2 * (size - 1 + 2 * margin) - margin for at, size in axes]
     if mode != "cubic":
@@ -85,7 +87,7 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Array:
-    shift, min_extent = choose(
+    shift, min_extent = option_of(
         {"half_pixel": (0.5, -np.inf), "output_half_pixel": (0, 1)}, coordinate_transformation_mode, "mode"
     )
     y = np.zeros((len(rois), x.shape[1], output_height, output_width), x.dtype)
@@ -96,7 +98,7 @@ def roi_align(
             terms = x[image][:, rows][..., columns] * down[..., None, None, None] * across
             within, samples = (2, 3, 5, 6), rows.shape[1] * columns.shape[1]
             result[...] = (
-                terms.max(within) if choose({"avg": 0, "max": 1}, mode, "mode") else terms.sum(within) / samples
+                terms.max(within) if option_of({"avg": 0, "max": 1}, mode, "mode") else terms.sum(within) / samples
             )
     return y
 

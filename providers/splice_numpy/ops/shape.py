@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from splice_numpy.table import Array, axis_of, choose, op
+from splice_numpy.table import Array, axis_of, op, option_of
 
 
 @op("Identity")
@@ -93,7 +93,7 @@ def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = 
         raise ValueError(f"the pads {pads.tolist()} remove more than there is")
     blank = "" if x.dtype.kind == "O" else 0
     fill = {"constant_values": blank if value is None or not value.size else value.reshape(())}
-    extra: dict[str, Any] = choose({"constant": fill, "reflect": {}, "edge": {}, "wrap": {}}, mode, "mode")
+    extra: dict[str, Any] = option_of({"constant": fill, "reflect": {}, "edge": {}, "wrap": {}}, mode, "mode")
 
     def cropped(y: Array) -> Array:
         return y[tuple(slice(a, size - b) for (a, b), size in zip(np.maximum(-widths, 0), y.shape, strict=True))]
@@ -108,7 +108,7 @@ def pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = 
 @op("DepthToSpace")
 def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     (n, c, h, w), b = x.shape, blocksize
-    if choose({"DCR": True, "CRD": False}, mode, "mode"):
+    if option_of({"DCR": True, "CRD": False}, mode, "mode"):
         blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
         blocks = x.reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
@@ -118,7 +118,7 @@ def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 @op("SpaceToDepth")
 def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     (n, c, h, w), b = x.shape, blocksize
-    order = choose({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, mode, "mode")
+    order = option_of({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, mode, "mode")
     return x.reshape(n, c, h // b, b, w // b, b).transpose(order).reshape(n, c * b * b, h // b, w // b)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from splice_numpy.table import Array, choose, op
+from splice_numpy.table import Array, op, option_of
 
 
 def _each(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
@@ -50,7 +50,7 @@ def string_normalizer(
 ) -> Array:
     fold: Callable[[str], str] = str if is_case_sensitive else str.lower
     changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
-    change, dropped = choose(changes, case_change_action, "case_change_action"), set(map(fold, stopwords))
+    change, dropped = option_of(changes, case_change_action, "case_change_action"), set(map(fold, stopwords))
     words = [change(word) for word in x.flat if fold(word) not in dropped]
     return np.array(words or [""], object).reshape(*x.shape[:-1], -1)
 
@@ -73,7 +73,7 @@ def tf_idf_vectorizer(
     grams = [tuple(pool[i : i + n]) for n, (start, end) in spans for i in range(start, end, n)]
     columns = dict(zip(grams, ngram_indexes, strict=True))
     factors = np.ones(max(ngram_indexes) + 1, np.float32)
-    weighted = choose({"TF": False, "IDF": True, "TFIDF": True}, mode, "mode")
+    weighted = option_of({"TF": False, "IDF": True, "TFIDF": True}, mode, "mode")
     if weights and weighted:
         factors[ngram_indexes] = weights
     lengths = range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1)  # The pool has no others.

@@ -11,7 +11,7 @@ from onnx_ir import Node
 
 import splice
 from splice_numpy.ops.activation import log_softmax, sigmoid
-from splice_numpy.table import Array, choose, op
+from splice_numpy.table import Array, op, option_of
 
 TRAINING = "ai.onnx.preview.training"
 
@@ -24,7 +24,7 @@ def negative_log_likelihood(
     labels = np.where(counted, labels, 0)
     factor = (counted if weights is None else weights[labels] * counted).astype(x.dtype)
     losses = np.where(counted, -np.take_along_axis(x, labels[:, None], 1)[:, 0], 0) * factor
-    return choose({"none": losses, "sum": losses.sum(), "mean": losses.sum() / factor.sum()}, reduction, "reduction")
+    return option_of({"none": losses, "sum": losses.sum(), "mean": losses.sum() / factor.sum()}, reduction, "reduction")
 
 
 @op("SoftmaxCrossEntropyLoss", widen=True)
@@ -59,7 +59,7 @@ def momentum(
     def step(x: Array, g: Array, v: Array) -> tuple[Array, Array]:
         g = g + norm_coefficient * x
         v = alpha * v + (beta if count > 0 else 1) * g
-        return x - rate * choose({"standard": v, "nesterov": g + alpha * v}, mode, "mode"), v
+        return x - rate * option_of({"standard": v, "nesterov": g + alpha * v}, mode, "mode"), v
 
     return _optimized(inputs, 3, step)
 

@@ -7,7 +7,7 @@ import io
 
 import numpy as np
 
-from splice_numpy.table import Array, choose, op
+from splice_numpy.table import Array, op, option_of
 
 
 def _needs_pillow(*_: object) -> str | None:
@@ -18,7 +18,7 @@ def _needs_pillow(*_: object) -> str | None:
 def image_decoder(data: Array, *, pixel_format: str) -> Array:
     from PIL import Image
 
-    mode = choose({"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"}, pixel_format, "pixel_format")
+    mode = option_of({"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"}, pixel_format, "pixel_format")
     try:
         formats = ["BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"]  # The standard's.
         image = np.atleast_3d(np.array(Image.open(io.BytesIO(data.tobytes()), formats=formats).convert(mode)))

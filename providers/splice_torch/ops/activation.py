@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splice_torch.table import MICROSOFT, axis_of, choose, op
+from splice_torch.table import MICROSOFT, axis_of, op, option_of
 
 
 @op("Relu")
@@ -130,7 +130,7 @@ NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 def activate(x: Tensor, name: str, parameters: Sequence[float | None]) -> Tensor:
     if not name:
         return x
-    function, defaults = choose(NAMED, name.lower(), "the activation")
+    function, defaults = option_of(NAMED, name.lower(), "the activation")
     return function(x, *(d if p is None else p for p, d in zip([*parameters, None, None], defaults, strict=False)))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splice_torch.faults import ZERO_DIVISOR, refuse
-from splice_torch.table import choose, op
+from splice_torch.table import op, option_of
 from splice_torch.types import torch_type
 
 
@@ -109,7 +109,9 @@ def is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
 
 @op("BitShift")
 def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
-    return choose({"LEFT": torch.bitwise_left_shift, "RIGHT": torch.bitwise_right_shift}, direction, "direction")(x, y)
+    return option_of({"LEFT": torch.bitwise_left_shift, "RIGHT": torch.bitwise_right_shift}, direction, "direction")(
+        x, y
+    )
 
 
 @op("Cast", since=6)

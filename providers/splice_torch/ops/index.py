@@ -11,7 +11,7 @@ from torch import Tensor
 
 from splice.errors import Unsupported
 from splice_torch.faults import positions
-from splice_torch.table import Kind, axis_of, choose, op
+from splice_torch.table import Kind, axis_of, op, option_of
 
 Sizes = Sequence[int]
 
@@ -71,7 +71,7 @@ def _scattered(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction:
     if x.dtype == torch.bool or (reduction == "mean" and not x.is_floating_point()):
         raise Unsupported(f"torch has no exact {reduction} of {x.dtype}")
     names = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
-    return x.scatter_reduce(axis, places, updates, choose(names, reduction, "reduction"))
+    return x.scatter_reduce(axis, places, updates, option_of(names, reduction, "reduction"))
 
 
 @op("Scatter")
@@ -96,7 +96,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 def tensor_scatter(cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str) -> Tensor:
     size, rows = cache.shape[axis], update.movedim(axis, 1)
     places = torch.arange(rows.shape[1], device=cache.device)[None] + (0 if starts is None else starts[:, None])
-    places = places % size if choose({"linear": False, "circular": True}, mode, "mode") else positions(places, size)
+    places = places % size if option_of({"linear": False, "circular": True}, mode, "mode") else positions(places, size)
     places = places.reshape(places.shape + (1,) * (rows.ndim - 2)).expand(rows.shape)
     return cache.movedim(axis, 1).scatter(1, places, rows).movedim(1, axis)
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from splice.errors import Unsupported
 from splice_torch.ops.activation import NAMED, activate
-from splice_torch.table import Kind, choose, op
+from splice_torch.table import Kind, op, option_of
 
 _ABSENT: list[Any] = [None] * 8
 
@@ -68,7 +68,7 @@ def _layer(
 ) -> tuple[Tensor, ...]:
     """A recurrent layer of `cell`s. `native` is torch's own layer, if it has one, with ONNX's gates in its order."""
     x, w, r, b, lengths, *initial, peepholes = [*inputs, *_ABSENT][:8]
-    ways = choose({"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}, direction, "direction")
+    ways = option_of({"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}, direction, "direction")
     names, count = list(activations or defaults * len(ways)), len(defaults)
     x = x.transpose(0, 1) if layout else x
     if not x.numel():
@@ -98,7 +98,7 @@ def _layer(
         y = y.unflatten(2, (len(ways), -1)).transpose(1, 2)
     else:
         pools = iter(activation_alpha), iter(activation_beta)  # Only the functions that have one take an alpha or beta.
-        taken = [[next(p, None) for p in pools[: len(choose(NAMED, n.lower(), "an activation")[1])]] for n in names]
+        taken = [[next(p, None) for p in pools[: len(option_of(NAMED, n.lower(), "an activation")[1])]] for n in names]
         functions = [partial(activate, name=name, parameters=each) for name, each in zip(names, taken, strict=True)]
         runs = []
         for d, way in enumerate(ways):

@@ -14,7 +14,7 @@ from torch.nn import functional
 from splice import ResizeAxis, resize_axes
 from splice.errors import Unsupported
 from splice_torch.staging import staged
-from splice_torch.table import Kind, choose, op
+from splice_torch.table import Kind, op, option_of
 
 Numbers = Sequence[float] | None
 
@@ -62,7 +62,7 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_
         "cubic": "bicubic",
         "bicubic": "bicubic",
     }
-    name = choose(names, mode, "mode")
+    name = option_of(names, mode, "mode")
     if x.ndim not in ((4,) if name == "bicubic" else (4, 5)) or not x.numel():
         raise Unsupported(f"torch has no {name} sampling of a tensor of shape {list(x.shape)}")
     return functional.grid_sample(x, grid.to(x.dtype), name, padding_mode, bool(align_corners))

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from splice_torch.faults import positions
 from splice_torch.memory import from_array
-from splice_torch.table import Kind, axis_of, choose, op
+from splice_torch.table import Kind, axis_of, op, option_of
 from splice_torch.types import HALVES, torch_type
 
 Sizes = Sequence[int]
@@ -160,14 +160,14 @@ def pad(x: Tensor, pads: Sizes, value: Tensor | float | None = None, axes: Sizes
                 "wrap": lambda at=at, last=last: at % (last + 1),
                 "reflect": lambda at=at, last=last: last - (at % max(2 * last, 1) - last).abs(),
             }
-            x = x.index_select(axis, choose(ways, mode, "mode")())
+            x = x.index_select(axis, option_of(ways, mode, "mode")())
     return x
 
 
 @op("DepthToSpace", Kind.MOVE)
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (n, c, h, w), b = x.shape, blocksize
-    dims, order = choose(
+    dims, order = option_of(
         {"DCR": ((b, b, c // b**2), (0, 3, 4, 1, 5, 2)), "CRD": ((c // b**2, b, b), (0, 1, 4, 2, 5, 3))}, mode, "mode"
     )
     return x.reshape(n, *dims, h, w).permute(order).reshape(n, c // b**2, h * b, w * b)
@@ -177,7 +177,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (n, c, h, w), b = x.shape, blocksize
     blocks = x.reshape(n, c, h // b, b, w // b, b)
-    order = choose({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, mode, "mode")
+    order = option_of({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, mode, "mode")
     return blocks.permute(order).reshape(n, c * b * b, h // b, w // b)
 
 
