@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -102,8 +102,9 @@ class Builder:
         self, inputs: Sequence[tuple[Value, Side]], calls: Sequence[Call], outputs: Sequence[tuple[Value, Side]]
     ) -> Program:
         given = [self._make(value, side) for value, side in inputs]
+        wanted = {value for value, _ in outputs}
         for call in calls:
-            self._add(call)
+            self._add(call, wanted)
         results = [self._read(value, side) for value, side in outputs]
         last_use = {slot: step for step in self.steps for slot in (*step.reads, *step.writes)}
         for slot in last_use.keys() - self.measured - set(results):
@@ -123,7 +124,7 @@ class Builder:
             self.measured.add(len(self.slots) - 1)
         return len(self.slots) - 1
 
-    def _add(self, call: Call) -> None:
+    def _add(self, call: Call, wanted: Container[Value]) -> None:
         traits = call.traits
         side = Side.HOST if call.on_host else Side.DEVICE
         arrays = [self.ctx.constant(value) if value else None for value in call.inputs]
@@ -138,7 +139,7 @@ class Builder:
                 reads.append(next(iter(self.places[value].values())))
             else:
                 reads.append(self._read(value, Side.LIST if i in traits.sizes else side))
-        read = [i for i, value in enumerate(call.node.outputs) if value.uses() or value.is_graph_output()]
+        read = [i for i, value in enumerate(call.node.outputs) if value.uses() or value in wanted]
         needed = max(read, default=0) + 1
         writes = [self._make(value, side) for value in call.node.outputs[:needed]]
         function = call.function

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,15 +13,7 @@ import torch
 
 import splice
 
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-_fork_watch = splice.ForkSafeLock(in_child=_note_fork)  # It guards nothing, and is kept to be told of forks.
+_FIRST_PROCESS = os.getpid()  # Unlike a fork handler, comparing with it also notices a fork made by C code.
 
 
 @cache
@@ -34,7 +27,7 @@ def limited_threads(count: int) -> Iterator[None]:
 
     OpenMP and MKL keep a count per thread. torch.set_num_threads would reach others, and empty oneDNN's cache.
     """
-    if _forked:  # After a fork, OpenMP would wait for ever for the parent's threads.
+    if os.getpid() != _FIRST_PROCESS:  # After a fork, OpenMP would wait for ever for the parent's threads.
         count = 1
     before = torch.get_num_threads()
     set_openmp = getattr(_runtime(), "omp_set_num_threads", torch.set_num_threads)

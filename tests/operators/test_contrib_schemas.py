@@ -1,12 +1,14 @@
 """The schemas of the operators that are not in the standard. test_microsoft.py checks their bodies' answers."""
 
+import functools
+
 import numpy as np
 import onnx
 import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import splice
-from splice.errors import InvalidModel, UnsupportedOperator
+from splice.errors import InvalidArgument, InvalidModel, UnsupportedOperator
 from splice.operators.contrib import CONTRIB_SCHEMAS
 from splice.operators.schemas import find_schema, schema_defaults
 from splice_numpy.provider import table
@@ -72,8 +74,9 @@ def seen_by_a_provider(data, look):
 
 def test_a_provider_sees_the_defaults_and_the_opset_of_the_domain():
     data, _ = call("SimplifiedLayerNormalization<axis = 2>", X, ROW, domain="", opset=18)
-    seen = seen_by_a_provider(data, lambda node, ctx: (ctx.since_version(node), ctx.attributes(node)))
-    assert seen == (18, {"axis": 2, "epsilon": np.float32(1e-5), "stash_type": 1})
+    version, attributes = seen_by_a_provider(data, lambda node, ctx: (ctx.since_version(node), ctx.attributes(node)))
+    assert (version, attributes["epsilon"], attributes["stash_type"]) == (18, np.float32(1e-5), 1)
+    assert {**attributes} == {"axis": 2}  # A provider that passes them on gets no name that it does not know.
 
 
 @pytest.mark.parametrize(
@@ -204,3 +207,69 @@ def test_the_cores_own_operators_have_types_and_bodies():
     for opened in (session(data, "numpy"), on_standard_operators(data)):
         assert_close(opened.run(None, {"x": X}), [X + 1, np.zeros_like(X)])
     assert seen_by_a_provider(data, lambda node, _: node.outputs[0].dtype.numpy()) == np.float32
+
+
+def test_a_node_stays_whole_if_a_provider_takes_it_with_its_neighbour():
+    class Pairs:
+        def claim(self, free, ctx):
+            return [splice.Claim(free)] if [node.op_type for node in free] == ["Neg", "Gelu"] else []
+
+        def compile(self, partition, ctx):
+            return lambda inputs: inputs
+
+    data = graph("a = Neg(x) y = com.microsoft.Gelu(a)", {"x": X})
+    opened = session(data, splice.ProviderSpec("pairs", splice.API_VERSION, Pairs), allow_fallback=False)
+    assert placement(opened) == [("pairs", ["Neg", "Gelu"])]
+
+
+def defaulting(function):
+    @functools.wraps(function)
+    def wrapper(*inputs, alpha=3):
+        return function(*inputs, alpha=alpha)
+
+    return wrapper
+
+
+class Scaling:
+    @defaulting
+    def __call__(self, x, *, alpha):
+        return alpha * x
+
+
+@pytest.mark.parametrize(
+    ("node", "function"),
+    [
+        ("QuickGelu", defaulting(lambda x, *, alpha: alpha * x)),
+        ("QuickGelu", Scaling()),
+        ("Unknown", Scaling()),
+        ("Unknown", np.vectorize(lambda x: np.float32(3 * x))),
+        ("Unknown<x = 3>", lambda x, /, **attributes: attributes["x"] * x),
+    ],
+)
+def test_a_table_calls_a_function_as_its_decorator_and_signature_allow(node, function):
+    own = splice.OpTable("own")
+    own.op(node.partition("<")[0], domain="com.microsoft")(function)
+    data, feeds = call(node, X)
+    assert_close(session(data, own.spec(), allow_fallback=False).run(None, feeds), [3 * X])
+
+
+def test_a_body_goes_by_the_real_sizes_and_not_by_their_names():
+    text = "(float[N, T, 16] x, int32[N] m) => (y) { y = com.microsoft.Attention<num_heads = 2>(x, w, b, m) }"
+    data, feeds = model(text, w=normal(16, 48) / 4, b=normal(48)), {"x": X, "m": np.int32([4, 5, 2, 1])}
+    assert_close(on_standard_operators(data).run(None, feeds), oracle(data, feeds))
+    text = "(float[N, T, 16] x, int64[M, T] p) => (y) { y = com.microsoft.RotaryEmbedding(x, p, cos, sin) }"
+    opened = on_standard_operators(model(text, cos=normal(9, 4), sin=normal(9, 4, seed=1)))
+    with pytest.raises(InvalidArgument):
+        opened.run(None, {"x": X, "p": [[3]]})
+
+
+def test_a_body_scales_a_float16_product_before_it_rounds():
+    large = np.full((4, 4), 200, np.float16)
+    data, feeds = call("FusedMatMul<alpha = 0.001>", large, large)
+    assert_close(on_standard_operators(data).run(None, feeds), [np.full((4, 4), 160, np.float16)], 1e-3)
+
+
+def test_a_body_refuses_a_negative_id():
+    text = "(int32[1, 2] ids) => (y, m) { y, m = com.microsoft.EmbedLayerNormalization(ids, , w, w, , g, g) }"
+    with pytest.raises(InvalidArgument):
+        on_standard_operators(model(text, w=normal(5, 16), g=ROW)).run(None, {"ids": [[1, -1]]})

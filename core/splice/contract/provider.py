@@ -77,7 +77,10 @@ class Context(Protocol):
         """The node's inputs in the newest opset's form: attributes that later became inputs appear as constants."""
 
     def attributes(self, node: Node) -> Mapping[str, Any]:
-        """The remaining attributes as Python values and arrays, with the schema's defaults filled in."""
+        """The remaining attributes as Python values and arrays, with the schema's defaults filled in.
+
+        Outside the standard it lists only those that the node sets, and indexing it by another gives the default.
+        """
 
     def constant(self, value: Value) -> NDArray[Any] | None:
         """The value's read-only array, if it is the same in every run."""

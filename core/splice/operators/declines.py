@@ -9,7 +9,7 @@ from onnx_ir import DataType, Node
 
 from splice.contract import Context
 from splice.operators.entry import ANY_KEYWORD, Limits, OpEntry
-from splice.operators.schemas import is_standard, schema_defaults
+from splice.operators.schemas import all_attributes, is_standard, schema_defaults
 
 REASONS = {
     "operator": "{operator} is not implemented",
@@ -74,11 +74,11 @@ def _in_signature(entry: OpEntry, node: Node, ctx: Context) -> Obstacle | None:
     parameters = entry._parameters
     if not parameters.exact or is_standard(node):
         return None
-    attributes = ctx.attributes(node)
+    attributes = all_attributes(node, ctx)
     count = 0 if entry.factory else len(ctx.inputs(node))
     filled = parameters.positional[:count]
     for name in filled:
-        if name in attributes:
+        if name in node.attributes and name not in parameters.positional_only:
             return "attribute", {"name": name}
     for name in parameters.required:
         if name not in filled and name not in attributes:

@@ -13,7 +13,7 @@ from onnx_ir import Node
 
 from splice.contract import Context
 from splice.operators.inferred import Infer
-from splice.operators.schemas import is_standard
+from splice.operators.schemas import is_standard, schema_defaults
 
 Check = Callable[[Node, Context], str | None]
 """Gives a reason to decline a node, or None."""
@@ -26,6 +26,7 @@ class Parameters:
     """What a function needs from a node in order to be called."""
 
     positional: tuple[str, ...] = ()
+    positional_only: tuple[str, ...] = ()
     variadic: bool = False
     required: tuple[str, ...] = ()
     exact: bool = False
@@ -68,10 +69,11 @@ class OpEntry:
         chosen = {name: value for name, value in supplied.items() if name in keywords}
         if "num_outputs" in keywords:
             chosen["num_outputs"] = len(node.outputs)
-        for name, value in ctx.attributes(node).items():
-            taken = name in keywords or ANY_KEYWORD in keywords
-            if taken and (name in self._parameters.required or name in node.attributes or is_standard(node)):
-                chosen[name] = value
+        attributes = ctx.attributes(node)
+        chosen |= {name: value for name, value in attributes.items() if name in keywords or ANY_KEYWORD in keywords}
+        if not is_standard(node):
+            defaults = schema_defaults(node.domain, node.op_type, ctx.since_version(node))
+            chosen |= {n: defaults[n] for n in self._parameters.required if n in defaults and n not in chosen}
         return chosen
 
     def bind(self, node: Node, ctx: Context, **supplied: Any) -> Callable[..., Any]:
@@ -88,14 +90,28 @@ def read_signature(function: Callable[..., Any], supplied: Collection[str]) -> t
         return frozenset(), Parameters()
     every = inspect.signature(function).parameters.values()
     keywords = frozenset(ANY_KEYWORD if each.kind is each.VAR_KEYWORD else each.name for each in every)
-    positional, required, variadic = [], [], False
-    for each in every:
-        if each.kind is each.VAR_POSITIONAL:
-            variadic = True
-        elif each.kind is not each.VAR_KEYWORD and each.name not in supplied and each.name != "num_outputs":
-            if each.kind is not each.KEYWORD_ONLY:
-                positional.append(each.name)
-            if each.default is each.empty:
-                required.append(each.name)
-    decorated = hasattr(getattr(function, "func", function), "__wrapped__")
-    return keywords, Parameters(tuple(positional), variadic, tuple(required), exact=not decorated)
+    outer = function.func if isinstance(function, partial) else function
+    if not inspect.isroutine(outer) and not hasattr(outer, "__wrapped__"):  # An object that can be called.
+        outer = type(outer).__call__
+    decorated = hasattr(outer, "__wrapped__")
+    filled = {*supplied, "num_outputs"}
+    by_decorator = _with_defaults(outer) if decorated else set()
+    named = [
+        each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name not in filled
+    ]
+    return keywords, Parameters(
+        positional=tuple(each.name for each in named if each.kind is not each.KEYWORD_ONLY),
+        positional_only=tuple(each.name for each in named if each.kind is each.POSITIONAL_ONLY),
+        variadic=any(each.kind is each.VAR_POSITIONAL for each in every),
+        required=tuple(each.name for each in named if each.default is each.empty and each.name not in by_decorator),
+        exact=not decorated,
+    )
+
+
+def _with_defaults(wrapper: Callable[..., Any]) -> set[str]:
+    """The parameters to which a decorator's own function gives a default."""
+    try:
+        parameters = inspect.signature(wrapper, follow_wrapped=False).parameters.values()
+    except ValueError:  # It is written in C.
+        return set()
+    return {each.name for each in parameters if each.default is not each.empty}

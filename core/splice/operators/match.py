@@ -10,7 +10,7 @@ import numpy as np
 from onnx_ir import Node, Value
 
 from splice.contract import Context
-from splice.operators.schemas import schema_defaults
+from splice.operators.schemas import all_attributes, schema_defaults
 
 _COMMUTATIVE = {"Add", "And", "Equal", "Mul", "Or", "Xor"}
 _TOLERANCE = 1e-6  # Relative. A float32 constant is rounded by less.
@@ -161,7 +161,7 @@ class _Search:
 
 def _has_form(node: Node, pattern: NodePattern, ctx: Context) -> bool:
     """Whether the node has the opset's form and the attributes that the pattern asks for."""
-    version, attributes = ctx.since_version(node), ctx.attributes(node)
+    version, attributes = ctx.since_version(node), all_attributes(node, ctx)
     if version < pattern._since:
         return False
     if not attributes and not pattern._attributes:

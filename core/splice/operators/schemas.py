@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from splice.contract import Context
 from splice.errors import InvalidModel
 from splice.operators.contrib import CONTRIB_SCHEMAS, ContribSchema
 from splice.system.wording import node_text
@@ -74,9 +75,23 @@ def schema_defaults(domain: str, op_type: str, opset: int) -> Mapping[str, Any]:
     }
 
 
+class _OwnAttributes(dict[str, Any]):
+    """The attributes that a node outside the standard sets. Indexing it by another name gives the schema's default.
+
+    A provider that goes through them meets no name that it was not written for, however many a schema gains.
+    """
+
+    def __init__(self, defaults: Mapping[str, Any]) -> None:
+        self._defaults = defaults
+
+    def __missing__(self, name: str) -> Any:
+        return self._defaults[name]
+
+
 def form_of(node: ir.Node, opset: int) -> Form:
     schema = find_schema(node.domain, node.op_type, opset)
-    attributes = dict(schema_defaults(node.domain, node.op_type, opset))
+    defaults = schema_defaults(node.domain, node.op_type, opset)
+    attributes = _OwnAttributes(defaults) if isinstance(schema, ContribSchema) else dict(defaults)
     try:
         attributes.update((name, _plain(attribute)) for name, attribute in node.attributes.items())
     except (ValueError, TypeError, KeyError, AssertionError) as error:  # onnx-ir asserts what a tensor holds.
@@ -117,6 +132,13 @@ def _plain(attribute: ir.Attr) -> Any:
     if attribute.type == ir.AttributeType.TENSORS:
         return [tensor.numpy() for tensor in attribute.value]
     return list(attribute.value) if isinstance(attribute.value, tuple | list) else attribute.value
+
+
+def all_attributes(node: ir.Node, ctx: Context) -> dict[str, Any]:
+    """`ctx.attributes`, with the defaults listed for an operator outside the standard too."""
+    if is_standard(node):
+        return dict(ctx.attributes(node))
+    return {**schema_defaults(node.domain, node.op_type, ctx.since_version(node)), **ctx.attributes(node)}
 
 
 def is_standard(node: ir.Node) -> bool:

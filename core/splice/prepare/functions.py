@@ -13,7 +13,7 @@ from splice.errors import InvalidModel
 from splice.model.names import node_names
 from splice.model.source import FunctionKey, Source, function_key, graphs_of
 from splice.operators.contrib import ContribSchema
-from splice.operators.schemas import find_schema, form_of
+from splice.operators.schemas import find_schema, form_of, schema_defaults
 from splice.system.wording import node_text
 
 Functions = Mapping[FunctionKey, onnx.FunctionProto]
@@ -43,7 +43,8 @@ def function_of(node: ir.Node, opset: int, local: Functions) -> onnx.FunctionPro
     if schema is None:
         return None
     if isinstance(schema, ContribSchema):
-        return schema.body_of(node, form_of(node, opset).attributes, _standard_opset(node, local))
+        attributes = {**schema_defaults(node.domain, node.op_type, opset), **form_of(node, opset).attributes}
+        return schema.body_of(node, attributes, _standard_opset(node, local))
     if versions := [v for v in schema.function_opset_versions if v <= opset]:
         data = schema.get_function_with_opset_version(max(versions))
     elif versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:

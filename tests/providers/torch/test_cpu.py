@@ -123,3 +123,26 @@ def test_an_output_that_is_not_implemented_may_be_named_if_nothing_reads_it():
     data = graph("y, keys, values, scores = Attention(q, k, v)", feeds, opset=23)
     want = oracle(graph("y = Attention(q, k, v)", feeds, opset=23), feeds)
     assert_close(alone(data, "torch").run(None, feeds), want)
+
+
+def test_as_the_fallback_it_folds_a_node_with_an_unread_output(tmp_path):
+    (tmp_path / "plugins.toml").write_text('version = 1\nfallback = "torch"')
+    feeds = {"x": normal(2)}
+    data = graph("a, unread = Split<num_outputs = 2>(w) y = Add(x, a)", feeds, w=normal(4))
+    assert_close(alone(data, "torch", plugins_file=tmp_path / "plugins.toml").run(None, feeds), oracle(data, feeds))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It calls the C library's fork.")
+def test_it_runs_in_a_child_that_c_code_has_forked():
+    data = graph("y = Tanh(x)", {"x": normal(1000, 1000)})
+    script = f"""import ctypes, os, signal, numpy, splice
+options = splice.SessionOptions(intra_op_num_threads=2, allow_fallback=False)
+session = splice.InferenceSession({data!r}, options, ["torch"])
+feeds = {{"x": numpy.ones((1000, 1000), "f")}}
+session.run(None, feeds)
+if not (pid := ctypes.PyDLL(None).fork()):
+    signal.alarm(30)
+    session.run(None, feeds)
+    os._exit(0)
+print(os.waitpid(pid, 0)[1])"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "0\n"

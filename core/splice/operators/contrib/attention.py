@@ -52,10 +52,11 @@ def _visible(b: Builder, form: AttentionForm, keys: Term) -> Term:
     numbers = b.op("Unsqueeze", form.mask.cast(_INT64), axes=[1, 2, 3])
     batch = _size(b, form.query, 0)
     sequences = _count(b, batch)
-    visible = b.op("Less", keys, b.op("Gather", numbers, sequences))
-    if form.mask_form == "ends_and_starts":
-        visible = b.op("And", visible, b.op("Not", b.op("Less", keys, b.op("Gather", numbers, sequences + batch))))
-    return visible
+    # The mask's real length tells whether it has starts. The names of its sizes may be used loosely.
+    has_starts = b.op("Equal", _size(b, form.mask, 0), batch * 2).cast(_INT64)
+    starts = b.op("Gather", numbers, sequences + batch * has_starts) * has_starts
+    before_end = b.op("Less", keys, b.op("Gather", numbers, sequences))
+    return b.op("And", before_end, b.op("Not", b.op("Less", keys, starts)))
 
 
 def _attend(b: Builder, form: AttentionForm, q: Term, k: Term, v: Term, widths: Sequence[int]) -> Term:
@@ -127,6 +128,8 @@ def _rotary(b: Builder, x: Term, positions: Term, cos: Term, sin: Term, **attrib
     pairs = rotation.pairs
     if rotation.start:
         positions = b.op("Unsqueeze", _count(b, _size(b, heads, 2)) + rotation.start.scalar(), axes=[0])
+    else:  # Too few positions fail here, and are not broadcast.
+        positions = b.op("Reshape", positions, _size(b, heads, 2) * b.constant([0, 1], _INT64))
 
     def columns(of: Term, start: int, stop: int, step: int = 1) -> Term:
         return b.op("Slice", of, starts=[start], ends=[stop], axes=[3], steps=[step])

@@ -79,10 +79,10 @@ def _gather_blocks(
     by_rows = data.rank == 2 and gather_axis in (0, -2) and quantize_axis in (1, -1)
     if data.dtype != ir.DataType.UINT8 or not by_rows or min(bits, block_size) < 1:
         raise NoBody
-    same_rows = [0] * indices.rank + [-1]
     block_of_column = b.op("Range", start=0, limit=data.static_size(1) * 8 // bits, delta=1) / block_size
 
     def unpacked_rows(table: Term) -> Term:
+        same_rows = [0] * indices.rank + [table.static_size(1) * 8 // bits]
         return _unpacked(b, b.op("Gather", table, indices), bits, same_rows)
 
     def per_column(per_block: Term) -> Term:

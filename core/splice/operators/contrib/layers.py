@@ -46,8 +46,8 @@ def _fused_conv(
     activation_params: Sequence[float] = (),
     **window: Any,
 ) -> Term:
-    y = b.op("Conv", x, weights, bias, **window)
-    return _activated(b, y + residual if residual else y, activation, activation_params)
+    y = b.op("Conv", x.widened(), weights.widened(), bias and bias.widened(), **window)
+    return _activated(b, y + residual.widened() if residual else y, activation, activation_params)
 
 
 def _fused_gemm(
@@ -60,7 +60,8 @@ def _fused_gemm(
     **attributes: Any,
 ) -> Term:
     second = activation_gamma if activation == "Selu" else activation_beta
-    return _activated(b, b.op("Gemm", *inputs, **attributes), activation, [activation_alpha, second])
+    y = b.op("Gemm", *(x.widened() for x in inputs), **attributes)
+    return _activated(b, y, activation, [activation_alpha, second])
 
 
 def _factor(b: Builder, x: Term, transposed: int, batch_transposed: int) -> Term:
@@ -77,7 +78,9 @@ def _factor(b: Builder, x: Term, transposed: int, batch_transposed: int) -> Term
 def _fused_matmul(
     b: Builder, left: Term, right: Term, *, alpha: float, transA: int, transB: int, transBatchA: int, transBatchB: int
 ) -> Term:
-    y = b.op("MatMul", _factor(b, left, transA, transBatchA), _factor(b, right, transB, transBatchB))
+    y = b.op(
+        "MatMul", _factor(b, left, transA, transBatchA).widened(), _factor(b, right, transB, transBatchB).widened()
+    )
     return y if alpha == 1 else y * alpha
 
 
