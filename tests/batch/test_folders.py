@@ -160,6 +160,7 @@ def test_a_folder_is_refused_if_only_weights_outside_the_models_file_differ():
     with pytest.raises(InvalidArgument, match="another model"):
         score("inside.onnx", "rows", "first", sess_options=options)
     score("outside.onnx", "rows", "second")
-    Path("weights").write_bytes(bytes(Path("weights").stat().st_size))
+    with open("weights", "r+b") as file:
+        file.write(bytes(4))  # The first weight's first value.
     with pytest.raises(InvalidArgument, match="another model"):
         score("outside.onnx", "rows", "second")
