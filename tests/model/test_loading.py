@@ -36,6 +36,37 @@ def test_the_links_of_a_hugging_face_cache_are_followed(external, tmp_path):
     assert_runs(external)
 
 
+@pytest.mark.parametrize("model_in", ["snapshot", "own", "shared"])
+@pytest.mark.parametrize("data_in", ["snapshot", "own", "shared", "other"])
+def test_a_hugging_face_cache_may_keep_each_file_in_any_of_its_stores(external, tmp_path, model_in, data_in):
+    repository = tmp_path / "hub/models--some--net"
+    stores = {
+        "snapshot": repository / "snapshots/1234/onnx",
+        "own": repository / "blobs",
+        "shared": tmp_path / "hub/blobs/ab",
+        "other": tmp_path / "hub/models--other--net/blobs",
+    }
+    for store in stores.values():
+        store.mkdir(parents=True)
+    for name, store in ((external.name, model_in), ("net.data", data_in)):
+        moved = (external.parent / name).rename(stores[store] / name)
+        if store != "snapshot":
+            (stores["snapshot"] / name).symlink_to(moved)
+    if data_in == "other":
+        with pytest.raises(errors.InvalidModel, match="outside the model's folder"):
+            splice.InferenceSession(stores["snapshot"] / external.name)
+    else:
+        assert_runs(stores["snapshot"] / external.name)
+
+
+def test_a_length_of_zero_is_no_length(external):
+    proto = onnx.load(external, load_external_data=False)
+    (length,) = [entry for entry in proto.graph.initializer[0].external_data if entry.key == "length"]
+    length.value = "0"
+    external.write_bytes(proto.SerializeToString())
+    assert_runs(external)
+
+
 @pytest.mark.parametrize("way", ["relative", "absolute", "link"])
 def test_external_data_outside_the_models_folder_is_refused(external, tmp_path, way):
     outside = (external.parent / "net.data").rename(tmp_path / "net.data")

@@ -28,15 +28,13 @@ def read_external(
     try:
         offset = int(fields.get("offset", 0))
         size = (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
-        if offset < 0 or size < 0 or int(fields.get("length", size)) != size:
+        if offset < 0 or size < 0 or int(fields.get("length", 0)) not in (0, size):  # 0 means "not given".
             raise ValueError(f"its shape takes {size} bytes, and the record says {fields}")
         path = (model.parent / location).resolve()
         found = path.is_file()
     except (ValueError, TypeError, OSError, RuntimeError) as error:  # The last is for links that form a loop.
         raise InvalidModel(f"The external data record of tensor {tensor.name!r} is wrong: {error}.") from None
-    # A Hugging Face cache links both the model and its data into one folder of blobs, so the folder that the
-    # model's own link leads to counts as the model's too.
-    folders = (model.parent.resolve(), model.resolve().parent)
+    folders = _own_folders(model)
     if Path(location).is_absolute() or ".." in Path(location).parts or not any(map(path.is_relative_to, folders)):
         raise InvalidModel(
             f"Tensor {tensor.name!r} is stored in {location!r}, outside the model's folder. "
@@ -57,3 +55,17 @@ def read_external(
         return np.fromfile(path, np.uint8, size, offset=offset)
     except OSError as error:
         raise InvalidArgument(f"The model's external data cannot be read: {error}") from None
+
+
+def _own_folders(model: Path) -> list[Path]:
+    """The folders into which a link beside the model may lead.
+
+    They are the model's own, and the one that the model's link leads to. In a Hugging Face cache, whose snapshots are
+    links, they are also the blobs of the repository and those that the repositories share.
+    """
+    folder = model.parent.resolve()
+    folders = [folder, model.resolve().parent]
+    for above in folder.parents:
+        if above.name == "snapshots" and above.parent.name.startswith(("models--", "datasets--", "spaces--")):
+            folders += [(above.parent / "blobs").resolve(), (above.parent.parent / "blobs").resolve()]
+    return folders
