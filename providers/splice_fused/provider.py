@@ -28,13 +28,13 @@ class FusedProvider:
         return lower.claim(free, ctx)
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
+        fusing = ctx.optimization_level >= Level.ORT_ENABLE_EXTENDED
         if self._started is None:
             winograd = ctx.optimization_level >= Level.ORT_ENABLE_ALL
             self._started = (
-                Machine(self._target, ctx.threads, winograd, Weights(self._guarded)),
+                Machine(self._target, ctx.threads, winograd, Weights(self._guarded, flushing=fusing)),
                 Runtime(Pool(ctx.threads, ctx.bind_threads, self._target), ctx.arena, self._guarded),
             )
-        fusing = ctx.optimization_level >= Level.ORT_ENABLE_EXTENDED
         return FusedKernel(lower.recipe(partition, ctx), *self._started, fusing)
 
     def close(self) -> None:

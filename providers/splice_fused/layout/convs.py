@@ -19,7 +19,6 @@ from splice_fused.layout.products import CHUNK, emit_gemm
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
-from splice_fused.layout.weights import flush
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_strips, emit_window
 from splice_fused.layout.winograd import emit_winograd, winograd_size
 from splice_fused.sizes import ceil_div, product, same
@@ -51,7 +50,7 @@ def _emit_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
         with reading(weights):
             padded = np.pad(weights[:, 0], [(0, -channels % lanes), (0, 0), (0, 0)])
         target[...] = padded.reshape(-1, lanes, *shape[1:3]).transpose(0, 2, 3, 1)
-        flush(target)
+        stage.machine.weights.flush(target)
 
     buffer = stage.machine.weights.packed([weights], "depthwise", shape, fill)
     emit_strips(stage, op, "weighted", dense(buffer, shape, "float32"))

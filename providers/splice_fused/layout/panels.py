@@ -18,7 +18,7 @@ from splice_fused.generate.target import Target
 from splice_fused.layout.arguments import named
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
-from splice_fused.layout.weights import flush, pieces
+from splice_fused.layout.weights import Weights, pieces
 from splice_fused.sizes import Size, ceil_div, product, same
 
 _MIN_NARROWED = 1 << 16  # Elements. Fewer stay in the cache anyway.
@@ -70,8 +70,9 @@ def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]],
     known = [(format_, dtype) for format_, dtype in options if weights.known(factors, (form, format_), shape, dtype)]
     candidates = known or [(format_, dtype) for format_, dtype in options if _may_fit(first, format_.kind)]
     for format_, dtype in candidates:
+        fill = partial(_fill, weights, factors, format_.kind)
         try:
-            buffer = weights.packed(factors, (form, format_), shape, partial(_fill, factors, format_.kind), dtype)
+            buffer = weights.packed(factors, (form, format_), shape, fill, dtype)
         except _Inexact:
             continue
         return Panels(dense(buffer, shape, dtype), vectors, columns, format_)
@@ -107,7 +108,7 @@ def _narrowed(part: NDArray[Any], kind: str) -> NDArray[Any]:
     return halves.view(np.uint16)
 
 
-def _fill(factors: Sequence[NDArray[Any]], kind: str, panels: NDArray[Any]) -> None:
+def _fill(store: Weights, factors: Sequence[NDArray[Any]], kind: str, panels: NDArray[Any]) -> None:
     """Copy the factors' columns into the panels."""
     width, start = panels.shape[-1], 0
     for factor in factors:
@@ -124,7 +125,7 @@ def _fill(factors: Sequence[NDArray[Any]], kind: str, panels: NDArray[Any]) -> N
                     at += part.shape[-1]
         start += columns
     if kind == "float32":
-        flush(panels)
+        store.flush(panels)
 
 
 def byte_panels(stage: Stage, matrix: NDArray[np.int8]) -> Panels:

@@ -27,8 +27,8 @@ class Weights:
     They lie one after another in order of use, so prefetching past one layer's end warms the next.
     """
 
-    def __init__(self, guarded: bool) -> None:
-        self._guarded = guarded
+    def __init__(self, guarded: bool, flushing: bool) -> None:
+        self._guarded, self._flushing = guarded, flushing
         self._lock = ForkSafeLock()
         self._made: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
         self._sources: weakref.WeakKeyDictionary[Buffer, object] = weakref.WeakKeyDictionary()
@@ -50,9 +50,14 @@ class Weights:
                 with reading(source[piece]):
                     np.atleast_1d(target)[piece] = source[piece]
             if flushed:
-                flush(target)
+                self.flush(target)
 
         return self.packed([array], ("plain", flushed), array.shape, fill, dtype)
+
+    def flush(self, weights: NDArray[Any]) -> None:
+        """Zero the subnormal ones among packed weights, unless the session asks for no such rewrites."""
+        if self._flushing:
+            _flush(weights)
 
     def packed(
         self,
@@ -114,7 +119,7 @@ def sample(array: NDArray[Any]) -> NDArray[np.float32]:
     return array.flat[:: array.size // _SAMPLE | 1].astype(np.float32)
 
 
-def flush(weights: NDArray[Any]) -> None:
+def _flush(weights: NDArray[Any]) -> None:
     """Zero the subnormal ones among ordinary weights, if they are common: each costs a multiplication 150 cycles.
 
     Pruning by weight decay leaves them. They are then below 2**-100 of the largest.

@@ -17,7 +17,6 @@ from splice_fused.layout.panels import panel_vectors
 from splice_fused.layout.products import MULTIPLIES_PER_TASK
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import dense
-from splice_fused.layout.weights import flush
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last
 from splice_fused.sizes import ceil_div, hint, larger, round_up, smaller
 
@@ -62,7 +61,7 @@ def emit_winograd(stage: Stage, op: p.Conv, weights: NDArray[Any], size: int) ->
             with reading(part):
                 taps = part.transpose(2, 3, 1, 0).astype(np.float64, order="C").reshape(9, -1)
             panel[..., : len(part)] = (transform @ taps).reshape(points, channels, -1)
-        flush(target)
+        stage.machine.weights.flush(target)
 
     shape = (panels, points, channels, width)
     packed = dense(stage.machine.weights.packed([weights], "winograd", shape, fill), shape, "float32")

@@ -5,6 +5,7 @@ import pytest
 
 from splice.errors import InvalidArgument, UnsupportedOperator
 from support.models import (
+    Level,
     assert_both_match,
     assert_close,
     fused,
@@ -169,6 +170,8 @@ def test_subnormal_weights_count_unless_they_are_among_ordinary_ones():
     assert_close(fused(graph("y = MatMul(x, w)", feeds, w=tiny)).run(None, feeds), [feeds["x"] @ tiny])
     tiny[:, 0] = 1
     assert fused(graph("y = MatMul(x, w)", feeds, w=tiny)).run(None, feeds)[0][0, 1] == 0
+    exact = fused(graph("y = MatMul(x, w)", feeds, w=tiny), graph_optimization_level=Level.ORT_ENABLE_BASIC)
+    assert exact.run(None, feeds)[0][0, 1] == pytest.approx(4e-10, rel=1e-4, abs=0)
 
 
 @pytest.mark.parametrize(
