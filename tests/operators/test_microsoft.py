@@ -71,6 +71,32 @@ def test_multi_head_attention():
     agree("MultiHeadAttention<num_heads = 2, unidirectional = 1>", X, X, -X, None, None, None, *past, outputs="y, k, v")
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, 4), (2, 4), (3, 5), (3, 2), (4, 1)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_causal_attention_with_unequal_lengths(queries, keys, masked):
+    q, k, v = normal(2, queries, 16), normal(2, keys, 16, seed=1), normal(2, keys, 16, seed=2)
+    agree("MultiHeadAttention<num_heads = 2, unidirectional = 1>", q, k, v, None, int32(keys, 1) if masked else None)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 4), (3, 2)])
+def test_causal_attention_with_a_past_and_unequal_lengths(queries, keys):
+    q, k, v = normal(2, queries, 16), normal(2, keys, 16, seed=1), normal(2, keys, 16, seed=2)
+    past = normal(2, 2, 3, 8), normal(2, 2, 3, 8, seed=1)
+    agree("MultiHeadAttention<num_heads = 2, unidirectional = 1>", q, k, v, None, None, None, *past, outputs="y, k, v")
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize(("count", "last"), [(1, [5, 3]), (2, [5])])
+@pytest.mark.parametrize("rotary", [0, 1])
+def test_group_query_attention_reads_a_cache_that_another_layer_filled(provider, count, last, rotary):
+    n, angles = len(last), [normal(9, 8), normal(9, 8, seed=1)] if rotary else []
+    parts = normal(n, count, 64), normal(n, 0, 32), normal(n, 0, 32)
+    rest = normal(n, 2, 6, 16), normal(n, 2, 6, 16, seed=1), int32(*last), np.int32(6), *angles
+    node = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = {rotary}>"
+    data, feeds = call(node, *parts, *rest, outputs="y, k, v")
+    assert_close(session(data, provider).run(["y"], feeds), oracle(data, feeds)[:1])
+
+
 @pytest.mark.parametrize(
     "more",
     [

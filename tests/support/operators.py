@@ -27,10 +27,11 @@ the node is replaced by its schema's function, whose nodes may run on any provid
 ## Limits
 
 - ImageDecoder needs the extra `image`, and most formats of DequantizePacked the extra `gguf`.
-- RegexFullMatch uses Python's engine, and refuses RE2's Unicode and POSIX classes.
 - Gradient passes through arithmetic, common activations, MatMul, Gemm, sums, means and reshaping only.
 - The `com.microsoft` attention operators are refused with a shared past and present buffer, a quantised cache,
   normalised queries and keys, or (Attention alone) `do_rotary`.
+- Two things follow onnxruntime where the standard differs or is silent: a Loop ends when its body's condition is false
+  even if the node has no condition, and Cast writes a float as a string with eight significant digits.
 - Dropout before opset 12 always runs as at inference.
 - On numpy and torch, quantised and packed weights are kept unpacked, as floats, for as long as the session lives.
 
@@ -48,16 +49,17 @@ a sample, and `splice conform NAME` runs them all. These fail:
 OUTSIDE_THE_STANDARD = """
 ## Operators outside the standard
 
-The `com.microsoft` operators, onnxruntime's SimplifiedLayerNormalization and the `ai.splice` operators have schemas of
-Splice's own, which give their attributes' defaults and their outputs' types. They are not in onnx's registry. A node
-with an attribute that its schema does not know is valid, and providers decline it unless they know that attribute. The
-same holds for further inputs of the operators that gain them, such as attention.
+The `com.microsoft` operators, those that onnxruntime adds to the default domain (SimplifiedLayerNormalization, and
+early experiments such as ImageScaler) and the `ai.splice` operators have schemas of Splice's own, which give their
+attributes' defaults and their outputs' types. They are not in onnx's registry, and `com.microsoft` needs no opset
+import. A node with an attribute that its schema does not know is valid, and providers decline it unless they know that
+attribute. The same holds for further inputs of the operators that gain them, such as attention.
 
 A node that no provider of the session takes whole is replaced by standard operators, in the model's own opset. That
 needs opset 11 or later (or no default opset), known input types, and for some operators known ranks or widths. 16-bit
 floats are normalised, activated and attended in float32. Never replaced:
 
-- {without_body}.
+{without_body}
 - MultiHeadAttention with packed inputs, MatMulNBits with `g_idx`, GatherBlockQuantized of 8-bit floats or of bytes
   other than by rows, and a fused activation that is not a standard operator.
 
@@ -70,12 +72,13 @@ Splice rewrites Gradient into a copy of the forward nodes and these operators. n
 
 def outside_the_standard():
     without_body = ", ".join(sorted(name for (_, name), schema in CONTRIB_SCHEMAS.items() if not schema.has_body))
+    listed = textwrap.fill(f"- {without_body}.", 120, subsequent_indent="  ")
     entries = []
     for (domain, name), schema in CONTRIB_SCHEMAS.items():
         if domain == "ai.splice":
             inputs = ", ".join(each.name + ("..." if each.option.name == "Variadic" else "") for each in schema.inputs)
             entries.append(textwrap.fill(f"- `{name}({inputs})`: {schema.doc}", 120, subsequent_indent="  "))
-    return OUTSIDE_THE_STANDARD.format(without_body=without_body) + "\n".join(entries) + "\n"
+    return OUTSIDE_THE_STANDARD.format(without_body=listed) + "\n".join(entries) + "\n"
 
 
 def page():

@@ -69,7 +69,8 @@ class AttentionForm:
     """Both are [batch, head, token, size]. The new keys and values follow them."""
     last_positions: Any = None
     """[batch]: the place of each sequence's last token in the cache. What the past holds from the new tokens' places
-    on is dropped, and keys after the last are hidden. A first prompt, which has `total_length` tokens, starts at 0."""
+    on is dropped, and keys after the last are hidden. A first prompt, which has `total_length` tokens, starts at 0.
+    With no new keys, the past holds those of the queries already, and is read as it is."""
     total_length: Any = None
     """One number, which comes with `last_positions`: the length of the longest sequence, past included."""
     rotation: Rotation | None = None
@@ -92,14 +93,20 @@ class AttentionForm:
     mask_filler: float = _MASK_FILLER
     """What is added to the score of a key that `mask` hides."""
     causal: bool = False
-    """Whether a query sees no key after its own place. Without `last_positions`, the last query's place is the last
-    key's, unless there are fewer keys than queries: then the first query's place is the first key's."""
+    """Whether a query sees no key after its own place. Without `last_positions`, the first query's place is just
+    after the past, and the last query sees every key."""
     window: int | None = None
     """If set, a query sees only this many keys, its own included."""
     sinks: Any = None
     """[head]: one more score that takes part in the softmax, and has no value."""
     zero_sink: bool = False
     """Whether, without `sinks`, there is such a score of 0."""
+
+    @property
+    def past_length(self) -> Any:
+        """How many keys the past holds."""
+        past = self.past_key if self.past is None else self.past
+        return 0 if past is None else past.shape[-2]
 
 
 def read_attention(op_type: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> AttentionForm:

@@ -14,6 +14,7 @@ from splice.errors import InvalidModel
 from splice.model.names import node_names
 from splice.model.source import Source, graphs_of
 from splice.model.weights import detach_constants
+from splice.operators.contrib.schema import MICROSOFT
 from splice.prepare.context import GraphContext, Settings
 from splice.prepare.draft import Draft
 from splice.runtime.members import Member
@@ -96,4 +97,5 @@ def _opsets(model: ir.Model, warnings: list[str]) -> dict[str, int]:
     if "" not in opsets and model.ir_version < 3:
         warnings.append("The model names no opset; opset 1 is assumed.")
         opsets[""] = 1
+    opsets.setdefault(MICROSOFT, 1)  # It has one version, and onnxruntime asks for no import.
     return opsets

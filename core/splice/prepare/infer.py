@@ -16,7 +16,7 @@ import onnx
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, registry
 
-from splice.operators.schemas import find_schema
+from splice.operators.schemas import find_schema, is_standard
 from splice.prepare.order import bodies
 
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "MaxPool", "Resize"}
@@ -63,6 +63,7 @@ class Inference:
         if rule is None:
             self._types_from_schema(node)
             return None
+        by_schema = [value.type for value in node.outputs]
         inner = sum(1 for body in bodies(node) for _ in body.all_nodes())
         self._context.room = _MAX_SIZES * (len(node.inputs) + len(node.outputs) + inner)
         try:
@@ -73,6 +74,10 @@ class Inference:
             for value in node.outputs:
                 value.shape = None
             return " ".join(str(getattr(error, "message", error)).split())
+        finally:
+            if not is_standard(node):  # The library guesses these types, and a wrong one would refuse a later node.
+                for value, kind in zip(node.outputs, by_schema, strict=True):
+                    value.type = kind
         for value in node.outputs:
             _forget_extremes(value)
         shapes = [value.shape for value in node.inputs if value and value.shape is not None]

@@ -127,6 +127,8 @@ class Engine:
 
 
 def _checked_names(given: Iterable[str]) -> list[str]:
+    if isinstance(given, str) and not given:  # onnxruntime takes anything empty for all outputs.
+        return []
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else None
     if names is None or not all(isinstance(name, str) for name in names):
         raise InvalidArgument(f"output_names must be a list of names, or None for all outputs, but is {given!r:.80}.")

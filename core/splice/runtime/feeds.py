@@ -136,12 +136,25 @@ def _tensor(array: Any, port: Port, dtype: np.dtype[Any]) -> Any:
         if not is_text and array.dtype.newbyteorder("=") != dtype:
             raise _wrong_type(array, port, dtype)
         array = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(dtype)
+    if port.shape == () and array.shape == (1,):  # As onnxruntime allows.
+        array = array.reshape(())
     _check_shape(array.shape, port)
-    port.accepted[0] = array.shape
+    if dtype.kind == "O":
+        array = _strings(array)
+    else:
+        port.accepted[0] = array.shape
     flags = array.flags
     array = array.view() if flags.c_contiguous and flags.aligned else array.copy()
     array.flags.writeable = False
     return array
+
+
+def _strings(array: Any) -> Any:
+    """The objects as strings. A gap in a pandas column, NaN or None, is spelled out as on onnxruntime."""
+    if set(map(type, array.flat)) <= {str}:
+        return array
+    texts = [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in array.flat]
+    return np.array(texts, object).reshape(array.shape)
 
 
 def _wrong_type(array: Any, port: Port, dtype: np.dtype[Any]) -> InvalidArgument:

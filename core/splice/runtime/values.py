@@ -65,8 +65,23 @@ class DeviceValue:
                 self._device.wait(self._tensor)
 
 
+class _Capsule:
+    """A bare DLPack capsule, as an object that offers it. numpy refuses one that is not in the host's memory."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> object:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
+
+
 def share_dlpack(data: Any, find_device: FindDevice) -> tuple[Any, Device]:
     """A tensor that shares the memory of an object with `__dlpack__`, and its device."""
+    if type(data).__name__ == "PyCapsule":
+        data = _Capsule(data)
     if not hasattr(data, "__dlpack_device__"):
         raise InvalidArgument(f"from_dlpack takes an object with __dlpack__, but got {type(data).__name__}.")
     torch = sys.modules.get("torch")

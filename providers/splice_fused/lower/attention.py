@@ -17,7 +17,7 @@ from splice_fused.lower.index import position, scatter_rows
 from splice_fused.lower.products import matmul
 from splice_fused.lower.rules import MICROSOFT, rule
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Size, fixed, larger, product
+from splice_fused.sizes import Size, fixed, product
 
 _LOWEST = float(np.finfo(np.float32).min)
 _without_sinks = partial(check_attention, sinks=False)
@@ -191,7 +191,11 @@ def _attend_masked(b: Builder, form: AttentionForm, q: Tensor, k: Tensor, v: Ten
     if form.mask_form:
         extra = b.map(_visible(b, form, q.shape[0], total).where(RESULT.like(0), number(form.mask_filler))).load()
     if form.causal:
-        extra = _ahead(b, queries, total, larger(total - queries, 0)).where(RESULT.like(_LOWEST), extra or 0)
+        ahead = _ahead(b, queries, total, form.past_length)
+        if total - form.past_length != queries:
+            is_before_last = b.count(queries, 1, 1 - queries, "int32") < 0
+            ahead = is_before_last.where(ahead, ahead.like(0))
+        extra = ahead.where(RESULT.like(_LOWEST), extra or 0)
     if form.attention_bias:
         extra = form.attention_bias.load() if extra is None else extra + form.attention_bias.load()
     scores = _scaled(q, form.scale)
@@ -222,6 +226,8 @@ def group_query_attention(b: Builder, *inputs: Tensor | None, **attributes: Any)
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(b, form)
     batch, _, count, _ = q.shape
+    if k.shape[2] != count:
+        raise Unsupported("no kernel for GroupQueryAttention without a key for each query")
     require(product(form.last_positions.shape) == batch, "it needs one length for each sequence")
     require(product(form.total_length.shape) == 1, "its total length is wrong")
     (total,) = b.sizes(form.total_length)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,9 @@ def _attend(form: AttentionForm, q: Array, k: Array, v: Array) -> Array:
     if form.mask_form:
         extra = np.where(_visible(form, len(q), total), 0, form.mask_filler).astype(q.dtype)
     if form.causal and queries > 1:
-        extra = np.where(np.tri(queries, total, max(total - queries, 0), bool), extra, _LOWEST)
+        visible = np.tri(queries, total, form.past_length, bool)
+        visible[-1] = True
+        extra = np.where(visible, extra, _LOWEST)
     if form.attention_bias is not None:
         extra = extra + form.attention_bias
     return _joined(softmax(_scores(q, k, form.scale) + extra, axis=-1) @ v)
@@ -126,16 +129,22 @@ def group_query_attention(*inputs: Array | None, **attributes: Any) -> tuple[Arr
     if (before < 0).any():
         raise ValueError("seqlens_k is shorter than the query")
     places = before + np.arange(count)
+    shares_cache = k.shape[2] == 0
+    if not shares_cache and k.shape[2] != count:
+        raise ValueError("it needs a key for each query, or none")
     if rotation := form.rotation:
         at = places if rotation.positions is None else rotation.positions
-        q, k = (_rotated(x, rotation.cos[at], rotation.sin[at], rotation.interleaved) for x in (q, k))
+        turned = partial(_rotated, cos=rotation.cos[at], sin=rotation.sin[at], interleaved=rotation.interleaved)
+        q, k = turned(q), k if shares_cache else turned(k)
 
     def cache(past: Array | None, new: Array) -> Array:
         kept = 0 if past is None else past.shape[2]
+        filled = lengths if shares_cache else before
         present = np.zeros((batch, form.kv_heads, max(total, kept), size), new.dtype)
         if past is not None:
-            np.copyto(present[:, :, :kept], past, where=(np.arange(kept) < before)[:, None, :, None])
-        present.swapaxes(1, 2)[np.arange(batch)[:, None], places] = new.swapaxes(1, 2)
+            np.copyto(present[:, :, :kept], past, where=(np.arange(kept) < filled)[:, None, :, None])
+        if not shares_cache:
+            present.swapaxes(1, 2)[np.arange(batch)[:, None], places] = new.swapaxes(1, 2)
         return present
 
     k, v = cache(form.past_key, k), cache(form.past_value, v)

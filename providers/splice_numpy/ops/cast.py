@@ -36,12 +36,12 @@ def _parse(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _text(x: Array) -> Array:
-    text = (x.astype(np.uint8) if x.dtype == bool else x).astype(str).astype(object)
-    if x.dtype.kind == "f":
-        text[np.isnan(x)] = "NaN"
-        text[x == np.inf] = "INF"
-        text[x == -np.inf] = "-INF"
-    return text
+    """Numbers as strings. The standard leaves a float's digits open, so they are onnxruntime's: 1.0 is "1"."""
+    if x.dtype.kind != "f":
+        return (x.astype(np.uint8) if x.dtype == bool else x).astype(str).astype(object)
+    words = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
+    texts = [f"{number:.8g}" for number in x.ravel().tolist()]
+    return np.array([words.get(text, text) for text in texts], object).reshape(x.shape)
 
 
 def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:

@@ -38,8 +38,8 @@ def loop(trips: Array | None = None, condition: Array | None = None, *initial: A
     for trip in itertools.count() if trips is None else range(trips.item()):
         if not going.item():
             break
-        again, *results = body([np.array(trip, np.int64), going, *state])
-        going = going if condition is None and trips is not None else again
+        # As on onnxruntime, the body's condition counts even if the node has none: exporters write `break` so.
+        going, *results = body([np.array(trip, np.int64), going, *state])
         state = results[: len(initial)]
         if scanned := results[len(initial) :]:
             steps.append(scanned)

@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
+from splice import reserve
 from splice_numpy.ops.activation import activate
-from splice_numpy.table import MICROSOFT, Array, op
+from splice_numpy.table import MICROSOFT, Array, op, option_of
 
 
 def _swapped(x: Array) -> Array:
@@ -79,3 +80,22 @@ def einsum(*inputs: Array, equation: str) -> Array:
 @op("Det", widen=True, blas=True)
 def det(x: Array) -> Array:
     return np.linalg.det(x)
+
+
+@op("Inverse", domain=MICROSOFT, widen=True, blas=True)
+def inverse(x: Array) -> Array:
+    return np.linalg.inv(x)
+
+
+@op("CDist", domain=MICROSOFT)
+def pairwise_distances(a: Array, b: Array, *, metric: str) -> Array:
+    """Differences are squared one feature at a time. Expanding the square would cancel for near neighbours."""
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
+        raise ValueError("it takes two matrices with equally many columns")
+    take_root = option_of({"sqeuclidean": False, "euclidean": True}, metric, "metric")
+    reserve(2 * len(a) * len(b) * a.itemsize)
+    squares = np.zeros((len(a), len(b)), a.dtype)
+    for first, second in zip(a.T, b.T, strict=True):
+        difference = first[:, None] - second
+        squares += np.square(difference, out=difference)
+    return np.sqrt(squares) if take_root else squares

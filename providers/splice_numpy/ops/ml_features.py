@@ -100,10 +100,10 @@ def scaler(x: Array, *, offset: Sequence[float] = (0,), scale: Sequence[float] =
 
 @op("Normalizer", domain=ML)
 def normalizer(x: Array, *, norm: str) -> Array:
-    x = x.astype(np.float32)
+    x = x.astype(np.float64)  # The squares and sums of float32 values may leave its range.
     norms = {"MAX": x.max(-1), "L1": np.abs(x).sum(-1), "L2": np.sqrt((x * x).sum(-1))}
     divisor = option_of(norms, norm, "norm")[..., None]
-    return x / np.where(divisor == 0, 1, divisor)
+    return (x / np.where(divisor == 0, 1, divisor)).astype(np.float32)
 
 
 @op("FeatureVectorizer", domain=ML)

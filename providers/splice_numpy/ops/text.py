@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from splice_numpy.table import Array, op, option_of
+from splice import reserve
+from splice_numpy.table import MICROSOFT, Array, op, option_of
 
 
 def _each(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
@@ -21,18 +22,79 @@ def string_concat(x: Array, y: Array) -> Array:
     return np.asarray(x + y, object)
 
 
+def _compiled(pattern: str, longest: bool = False) -> Any:
+    """The pattern, whose syntax is RE2's. With `longest`, the longest of the leftmost matches wins."""
+    import re2  # Few models need it.
+
+    options = re2.Options()
+    options.longest_match, options.log_errors = longest, False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        raise ValueError(f"the pattern {pattern!r} is invalid: {error.args[0].decode()}") from None
+
+
 @op("RegexFullMatch", factory=True)
 def regex_full_match(*, pattern: str = "") -> Callable[[Array], Array]:
-    """Match by Python's engine. It shares most of the standard's syntax, RE2's, where classes like \\w are ASCII."""
-    if re.search(r"\\[pPQC]|\[:\^?\w+:\]", pattern.replace("\\\\", "")):
-        raise ValueError(
-            f"the pattern {pattern!r} uses Unicode or POSIX classes, or quoting, which are not implemented"
-        )
-    try:
-        compiled = re.compile(pattern, re.ASCII)
-    except re.error as error:
-        raise ValueError(f"the pattern {pattern!r} is invalid: {error}") from None
+    compiled = _compiled(pattern)
     return lambda x: _each(lambda text: compiled.fullmatch(text) is not None, x, bool)
+
+
+def _matches(pattern: Any, text: str, min_length: int) -> list[str]:
+    """The matches that are long enough. After one that is not, the search goes on from its second character."""
+    tokens, at = [], 0
+    while at <= len(text) and (found := pattern.search(text, at)):
+        if len(found[0]) >= min_length:
+            tokens.append(found[0])
+            at = found.end()
+        else:
+            at = found.start() + 1
+    return tokens
+
+
+def _separated(separators: Sequence[Any], text: str, min_length: int) -> list[str]:
+    """What is left, and long enough, once each separator in turn has cut the pieces."""
+    pieces = [text]
+    for separator in separators:
+        cut = []
+        for piece in pieces:
+            at = 0
+            while at <= len(piece) and (found := separator.search(piece, at)):
+                cut.append(piece[at : found.start()])
+                at = max(found.end(), found.start() + 1)
+            cut.append(piece[at:])
+        pieces = [piece for piece in cut if len(piece) >= min_length]
+    return pieces
+
+
+@op("Tokenizer", domain=MICROSOFT, factory=True)
+def tokenizer(
+    *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (), tokenexp: str = ""
+) -> Callable[[Array], Array]:
+    split: Callable[[str], list[str]]
+    if not separators and not tokenexp:
+        raise ValueError("it needs separators or a tokenexp")
+    if list(separators) == [""] or (not separators and tokenexp == "."):
+        split = list
+    elif separators:
+        split = partial(_separated, [_compiled(each, longest=True) for each in separators], min_length=mincharnum)
+    else:
+        split = partial(_matches, _compiled(tokenexp, longest=True), min_length=mincharnum)
+
+    def run(x: Array) -> Array:
+        if x.ndim not in (1, 2):
+            raise ValueError("it takes one row of strings, or a batch of rows")
+        rows = [split(text) for text in x.flat]
+        if mark and any(rows):
+            rows = [["\x02", *tokens, "\x03"] for tokens in rows]
+        width = max(map(len, rows), default=0)
+        reserve(8 * len(rows) * width)
+        y = np.full((len(rows), width), pad_value, object)
+        for result, tokens in zip(y, rows, strict=True):
+            result[: len(tokens)] = tokens
+        return y.reshape(*x.shape, width)
+
+    return run
 
 
 @op("StringSplit")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splice import AttentionForm, check_attention, read_attention
+from splice import AttentionForm, Unsupported, check_attention, read_attention
 from splice_torch.faults import OUT_OF_RANGE, positions, refuse
 from splice_torch.ops.matmul import linear
 from splice_torch.ops.shape import padded
@@ -201,7 +201,8 @@ def _attend_masked(form: AttentionForm, q: Tensor, k: Tensor, v: Tensor) -> Tens
         hidden = _hidden(form, len(q), total)
         extra = q.new_zeros(hidden.shape).masked_fill(hidden, max(form.mask_filler, lowest))
     if form.causal and queries > 1:
-        visible = _causal(q, total, max(total - queries, 0))
+        visible = _causal(q, total, form.past_length)
+        visible[-1].fill_(True)
         extra = torch.where(visible, q.new_zeros(()) if extra is None else extra, lowest)
     if form.attention_bias is not None:
         extra = form.attention_bias if extra is None else extra + form.attention_bias
@@ -232,6 +233,8 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(form)
     count = q.shape[2]
+    if k.shape[2] != count:
+        raise Unsupported("torch has GroupQueryAttention only with a key for each query")
     (total,) = form.total_length
     room = max(total, 0 if form.past_key is None else form.past_key.shape[2])
     keys = torch.arange(room, device=q.device)

@@ -4,12 +4,34 @@ To add an operator, add a `ContribSchema` to its family's `SCHEMAS`. None of the
 it would change what onnx's checker and inference do for the rest of the program.
 """
 
-from splice.operators.contrib import activations, attention, blocks, gradients, layers, norms, quantized
+from splice.operators.contrib import (
+    activations,
+    attention,
+    blocks,
+    classical,
+    experimental,
+    gradients,
+    layers,
+    norms,
+    quantized,
+    quantized_layers,
+)
 from splice.operators.contrib.schema import ContribSchema
 
 __all__ = ["CONTRIB_SCHEMAS", "ContribSchema"]
 
-_FAMILIES = (activations, attention, blocks, gradients, layers, norms, quantized)
+_FAMILIES = (
+    activations,
+    attention,
+    blocks,
+    classical,
+    experimental,
+    gradients,
+    layers,
+    norms,
+    quantized,
+    quantized_layers,
+)
 
 CONTRIB_SCHEMAS: dict[tuple[str, str], ContribSchema] = {
     (schema.domain, schema.name): schema for family in _FAMILIES for schema in family.SCHEMAS

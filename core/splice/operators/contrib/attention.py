@@ -69,7 +69,10 @@ def _attend(b: Builder, form: AttentionForm, q: Term, k: Term, v: Term, widths: 
         extra = b.op("Where", _visible(b, form, keys), extra, b.constant(form.mask_filler, _FLOAT32))
     if form.causal:
         queries = _size(b, q, 2)
-        places = _count(b, queries) + b.op("Max", total - queries, b.constant(0, _INT64))
+        past = form.past or form.past_key
+        rows = _count(b, queries)
+        is_last = b.op("Equal", rows, queries - b.constant(1, _INT64))
+        places = b.op("Where", is_last, total, rows + _size(b, past, past.rank - 2) if past else rows)
         ahead = b.op("Less", b.op("Unsqueeze", places, axes=[1]), keys)
         extra = b.op("Where", ahead, b.constant(np.finfo(np.float32).min, _FLOAT32), extra)
     if form.attention_bias:
@@ -80,10 +83,15 @@ def _attend(b: Builder, form: AttentionForm, q: Term, k: Term, v: Term, widths: 
 
 
 def _attention(b: Builder, x: Term, weights: Term, *rest: Term | None, **attributes: Any) -> list[Term]:
-    weights.static_size(-1)  # The form divides it.
-    form = _read("Attention", [x, weights, *rest], attributes)
     projected = b.op("MatMul", x.widened(), weights.widened())
-    projected = projected + form.bias.widened() if form.bias else projected
+    bias = rest[0] if rest else None
+    return attend_projected(b, projected + bias.widened() if bias else projected, [x, weights, *rest], attributes)
+
+
+def attend_projected(b: Builder, projected: Term, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Term]:
+    """The outputs of an Attention node with these inputs, from its queries, keys and values side by side."""
+    inputs[1].static_size(-1)  # The form divides it.
+    form = _read("Attention", inputs, attributes)
     columns = list(filter(None, form.columns))
     q, k, v = (
         _heads(b, b.op("Slice", projected, starts=[start], ends=[stop], axes=[2]), form.heads, stop - start)

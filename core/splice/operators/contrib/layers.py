@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from splice.operators.contrib.builder import Builder, NoBody, Term
@@ -123,5 +124,14 @@ SCHEMAS = [
         attributes={"alpha": 1.0, "transA": 0, "transB": 0, "transBatchA": 0, "transBatchB": 0},
         fixed_inputs=True,
         body=_fused_matmul,
+    ),
+    ContribSchema(
+        "TransposeMatMul",
+        "FusedMatMul's earlier name.",
+        inputs="A: T, B: T",
+        outputs="Y: T",
+        types={"T": ALL_FLOATS},
+        attributes={"alpha": 1.0, "transA": 0, "transB": 0},
+        body=partial(_fused_matmul, transBatchA=0, transBatchB=0),
     ),
 ]

@@ -76,7 +76,7 @@ def _rows(b: Builder, table: Term, ids: Term) -> Term:
     return b.op("Gather", table, b.op("Where", negative, b.constant(2**31 - 1, ids.dtype), ids))
 
 
-def _embed(
+def embed(
     b: Builder,
     ids: Term,
     segment_ids: Term | None,
@@ -150,6 +150,6 @@ SCHEMAS = [
         types={"T": "float16 float", "T1": "int32"},
         attributes={"epsilon": 1e-12, "mask_index_type": INT},
         fixed_inputs=True,
-        body=_embed,
+        body=embed,
     ),
 ]
