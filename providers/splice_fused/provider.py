@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Sequence
 
 from onnx_ir import Node
@@ -9,12 +10,15 @@ from onnx_ir import Node
 import splice
 from splice import GraphOptimizationLevel as Level
 from splice_fused import lower
+from splice_fused.generate.jit import can_execute
 from splice_fused.generate.target import host_target
 from splice_fused.layout.schedule import Machine
 from splice_fused.layout.weights import Weights
 from splice_fused.run.kernel import FusedKernel
 from splice_fused.run.pool import Pool
 from splice_fused.run.runtime import Runtime
+
+_NOT_EXECUTABLE = "this process may not make memory executable"
 
 
 class FusedProvider:
@@ -23,8 +27,16 @@ class FusedProvider:
     def __init__(self, target: str | None, guard_pages: bool) -> None:
         self._target, self._guarded = host_target(target), guard_pages
         self._started: tuple[Machine, Runtime] | None = None
+        self._can_execute = can_execute()
+        if not self._can_execute:
+            logging.getLogger("splice").warning(
+                f"The fused provider is not used: {_NOT_EXECUTABLE}. For its speed, allow that (in systemd, "
+                f"MemoryDenyWriteExecute=no)."
+            )
 
     def claim(self, free: Sequence[Node], ctx: splice.Context) -> Iterable[splice.Claim | splice.Decline]:
+        if not self._can_execute:
+            return [splice.Decline(node, _NOT_EXECUTABLE) for node in free]
         return lower.claim(free, ctx)
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:

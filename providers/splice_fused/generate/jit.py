@@ -20,6 +20,15 @@ _lock = ForkSafeLock(delays_forks=True)  # A child must not find LLVM halfway th
 _addresses: dict[tuple[Routine, Target], int] = {}
 
 
+def can_execute() -> bool:
+    """Whether this process may run code that it has made. systemd and SELinux can forbid it."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return False
+    return True
+
+
 def address_of(routine: Routine, target: Target) -> int:
     """The address of the routine's machine code, which is loaded or compiled if need be."""
     if (routine, target) not in _addresses:

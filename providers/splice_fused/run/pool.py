@@ -57,7 +57,8 @@ class _Crew:
 
     def __init__(self, threads: int, bind: bool, target: Target) -> None:
         self.pid, self.state = os.getpid(), State(threads)
-        self.busy = threading.Lock()
+        self.busy, self._stopped = threading.Lock(), False
+        self._starter = threading.get_native_id()
         self._serve = _function(walk.Serve(), target)
         self._workers = [_Worker() for _ in range(threads - 1)]
         cores = sorted(os.sched_getaffinity(0)) if bind and hasattr(os, "sched_getaffinity") else []
@@ -69,13 +70,17 @@ class _Crew:
                 thread.start()
             except RuntimeError:  # The system has no more threads. The others take over this one's tasks.
                 break
+            if thread.native_id == self._starter:
+                break
             self._threads.append(thread)
             if cores and thread.native_id:
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(thread.native_id, {cores[next(_next_core) % len(cores)]})
 
     def _work(self, number: int, worker: _Worker) -> None:
-        while self.state.words[walk.OPEN] >= 0:
+        if threading.get_native_id() == self._starter:  # gevent has made it a greenlet, which would block the caller.
+            return
+        while not self._stopped:
             self._serve(self.state.address, number)
             worker.asleep = True
             if not self.busy.locked():  # Else a run began while this thread was on its way here, and rang no alarm.
@@ -89,10 +94,10 @@ class _Crew:
                 worker.alarm.put(None)
 
     def stop(self) -> None:
-        """End the workers once the current run is over. In a forked child there are none to end."""
+        """End the workers, which first finish the current run. In a forked child there are none to end."""
         if self.pid == os.getpid():
-            with self.busy:
-                self.state.words[walk.OPEN] = -1
+            self._stopped = True
+            self.state.words[walk.OPEN] = -1  # This ends their spinning, unless a run writes over it.
             for worker in self._workers:
                 worker.alarm.put(None)
             for thread in self._threads:
@@ -120,13 +125,11 @@ class Pool:
         crew = self._crew if parallel else None
         if crew and crew.pid != os.getpid():  # Unlike a fork handler, this also notices a fork made by C code.
             crew = self._restart()
-        if crew is None or not crew.busy.acquire(blocking=False):
+        if crew is None or crew.busy.locked():
             return self._lead(alone.address, *job)
-        try:
+        with crew.busy:  # Ctrl-C can land between `acquire` and `try`, but not here. Rarely, this waits for a run.
             crew.wake()
             return self._lead(crew.state.address, *job)
-        finally:
-            crew.busy.release()
 
     def _restart(self) -> _Crew | None:
         """The crew of a forked child. Threads do not survive a fork, so the child's first run starts new ones."""

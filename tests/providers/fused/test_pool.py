@@ -77,3 +77,72 @@ def test_a_session_works_on_both_sides_of_a_fork_and_python_exits_cleanly(tmp_pa
         sys.exit(0 if child else os.waitstatus_to_exitcode(os.wait()[1]))
     """
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.onnx"], check=True, timeout=120)
+
+
+def child(tmp_path, script):
+    """Run a script that has `splice`, `open_session` and `feeds`, and give what it wrote to stderr."""
+    (tmp_path / "model.onnx").write_bytes(MODEL)
+    start = """if True:
+        import sys, numpy as np, splice
+        open_session = lambda: splice.InferenceSession(sys.argv[1], splice.SessionOptions(intra_op_num_threads=2))
+        feeds = {"x": np.ones((8, 256), np.float32)}
+    """
+    command = [sys.executable, "-c", start + script, tmp_path / "model.onnx"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    if done.returncode == 77:
+        pytest.skip("this kernel cannot forbid executable memory")
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@linux
+def test_ctrl_c_during_runs_leaves_the_pool_free(tmp_path):
+    script = """
+        import random, signal
+        session, delays = open_session(), random.Random(0)
+        (want,) = session.run(None, feeds)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-4, 6e-4))
+                while True:
+                    session.run(None, feeds)
+            except KeyboardInterrupt:
+                pass
+        assert not session._opened.lineup.members[0].provider._started[1]._pool._crew.busy.locked()
+        assert np.array_equal(session.run(None, feeds)[0], want)
+        session.close()
+    """
+    child(tmp_path, script)
+
+
+@linux
+def test_a_forked_child_may_turn_to_gevent(tmp_path):
+    script = """
+        import os, signal
+        session = open_session()
+        (want,) = session.run(None, feeds)
+        if not (pid := os.fork()):
+            from gevent import monkey
+            monkey.patch_all()
+            signal.alarm(60)
+            same = np.array_equal(session.run(None, feeds)[0], want)
+            session.close()
+            os._exit(not same)
+        assert os.waitpid(pid, 0)[1] == 0
+    """
+    child(tmp_path, script)
+
+
+@linux
+def test_without_executable_memory_numpy_answers(tmp_path):
+    script = """
+        import ctypes
+        SET_MEMORY_DENY_WRITE_EXECUTE = 65
+        if ctypes.CDLL(None).prctl(SET_MEMORY_DENY_WRITE_EXECUTE, 1, 0, 0, 0):
+            sys.exit(77)
+        session = open_session()
+        assert {each["provider"] for each in session.explain().to_dict()["partitions"]} == {"numpy"}
+        assert session.run(None, feeds)[0].shape == (8, 256)
+    """
+    assert "may not make memory executable" in child(tmp_path, script)
