@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -133,3 +137,24 @@ def test_a_mistake_gives_a_short_message_and_a_failure(splice, command, message)
     np.save("pickled.npy", np.array([{}]))
     np.save("turned.npy", X.T)
     assert message in splice(command, status=1)
+
+
+def test_a_first_row_with_gaps_is_no_title_and_a_header_of_numbers_is_told(splice, caplog):
+    Path("gaps.csv").write_text("?,?,3\n1,2,3\n")
+    assert "line 1: '?' is not a number" in splice("run one.onnx --input gaps.csv", 1)
+    Path("pandas.csv").write_text("0,1,2\n5.1,3.5,1.4\n")
+    splice("run one.onnx --input pandas.csv")
+    assert "line 1 is read as numbers" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and a shell")
+@pytest.mark.parametrize(
+    ("redirection", "status", "said"), [(">&-", 0, ""), (">/dev/full", 1, "No space left on device"), ("", 0, "")]
+)
+def test_output_that_is_closed_full_or_in_a_legacy_code_page(splice, redirection, status, said):
+    Path("語.onnx").write_bytes(model('(float[1, 3] x) => ("語") { "語" = Neg(x) }'))
+    script = f'"$0" -c "import sys, splice.cli; sys.exit(splice.cli.main())" explain 語.onnx {redirection}'
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(["sh", "-c", script, sys.executable], capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stderr.count("\n")) == (status, status)
+    assert said in done.stderr

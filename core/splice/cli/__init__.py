@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -20,12 +22,15 @@ _PROVIDER = "a name, or NAME:KEY=VALUE,... with options"
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that the arguments name, and return the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A legacy code page lacks most characters.
     arguments = _parser().parse_args(argv)
     status = 0
     try:
         if arguments.command(arguments) is False:
             status = 1
-        sys.stdout.flush()
+        if sys.stdout:  # It is None if the command was started with it closed.
+            sys.stdout.flush()
     except SpliceError as error:
         print(f"splice: error: {error}", file=sys.stderr)
         return 1
@@ -34,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except BrokenPipeError:  # The reader has seen enough, as with `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        print(f"splice: error: The output cannot be written: {error.strerror}. Free some space.", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         return 130
     return status
@@ -71,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
 
     _training(_model(command("train", commands.train, "fine-tune a model on the arrays of an .npz file")))
 
-    _batch(_model(command("batch", commands.batch, "score every row of a Parquet file or folder")))
+    _batch(_model(command("batch", commands.batch, "score every row of a file or folder")))
 
     command("providers", providers.show, "list the installed providers")
 
@@ -131,13 +142,21 @@ def _training(parser: argparse.ArgumentParser) -> None:
 
 
 def _batch(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", metavar="INPUT", help="a Parquet file or folder, with a column for each input")
+    parser.add_argument("input", metavar="INPUT", help="Parquet, CSV or JSON Lines: a file, or a folder of them")
     parser.add_argument("output", metavar="OUTPUT", help="a new folder, or one that this command left unfinished")
     parser.add_argument("--batch-size", type=_positive, default=32, metavar="N", help="default: %(default)s")
     parser.add_argument(
         "--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy it to the output"
     )
-    parser.add_argument("--column", action="extend", nargs="+", default=[], type=_pair, metavar="INPUT=COLUMN")
+    parser.add_argument(
+        "--column",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=_pair,
+        metavar="INPUT=COLUMN",
+        help="or a column for each feature: X=a,b,c or X=f*",
+    )
     parser.add_argument("--ray", metavar="local|ADDRESS", help="run on Ray (default: in this process)")
     parser.add_argument("--workers", type=_positive, metavar="N", help="on Ray (default: enough to fill the cluster)")
 

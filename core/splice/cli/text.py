@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import logging
 import math
 import re
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument
 from splice.runtime.ports import Port
+from splice.system.text import encoding_of
 from splice.system.wording import shape_text
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|nan|inf|infinity)|true|false", re.IGNORECASE | re.ASCII)
@@ -27,7 +28,7 @@ _COMMA_IN_NUMBER = re.compile(r"[^\s;|\"]*\d,\d[^\s;|\"]*")
 _PAIR = re.compile(r"(?<![\d.])[+-]?\d+,\d+(?![\d.])")
 _OTHER_SEPARATOR = re.compile(r"""\d"?(\s*[;|]\s*|\s+)"?[+-]?\d|"[+-]?[\d.]+,\d[\d,.]*"\s*,|,\s*"[+-]?[\d.]+,\d""")
 _EMPTY_CELL = re.compile(r"(^|[,;|])\s*[,;|]|(^|\t) *\t(?=.*\t)")
-_SPOILT_NUMBER = re.compile(r"[\d+.]|-\d|#\S*[!?]$|(#?n/?a|null|none)$", re.IGNORECASE)
+_SPOILT_NUMBER = re.compile(r"[\d+.]|-\d|#\S*[!?]$|(#?n/?a|null|none|\?)$", re.IGNORECASE)
 _OPENING, _CLOSING = "[({", "])}"
 
 
@@ -136,6 +137,9 @@ def read_table(path: Path, data: bytes) -> Table:
     numbers = [token for _, tokens in rows for token in tokens if token not in _OPENING + _CLOSING]
     if not numbers:
         raise InvalidArgument(f"{path} holds no numbers. Give a .npy, .npz or .pb file, or numbers as text.")
+    first = rows[0][1]
+    if not titles and len(first) > 1 and first == list(map(str, range(len(first)))) and "." in "".join(numbers):
+        logging.getLogger("splice").warning(f"{rows[0][0]} is read as numbers. Delete it if it is pandas' header.")
     bracketed = len(numbers) < sum(len(tokens) for _, tokens in rows)
     shape = _nesting(rows if bracketed else [(where, ["[", *tokens, "]"]) for where, tokens in rows])
     pair = pairs[0] if 2 * len(pairs) == len(numbers) and shape[-1] == 2 else ""
@@ -154,11 +158,10 @@ def _is_title(line: str, tokens: list[str], words: list[str]) -> bool:
 
 
 def _decode(path: Path, data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data:
+    text = data.decode(encoding_of(data), "replace")
+    if "\0" in text:
         raise InvalidArgument(f"{path} is not text. Give a .npy, .npz or .pb file, or numbers as UTF-8 text.")
-    return data.decode("utf-8-sig", "replace")
+    return text
 
 
 def _nesting(rows: list[tuple[str, list[str]]]) -> tuple[int, ...]:

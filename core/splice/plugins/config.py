@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import tomllib
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from splice.errors import NoSuchFile, PluginError
+from splice.system.text import encoding_of
 from splice.system.wording import listed, suggestion
 
 VERSION = 1
@@ -100,8 +100,7 @@ def built_in() -> Config:
 def _read(path: Path, origin: str) -> Config:
     try:
         data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(encoding_of(data))
         table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except FileNotFoundError:
         raise NoSuchFile(f"The plugins file {path} does not exist. Check plugins_file or {VARIABLE}.") from None
