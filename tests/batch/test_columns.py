@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -90,6 +91,47 @@ def test_scalars_strings_and_an_input_without_axes(scored):
     }
 
 
+@pytest.mark.parametrize("choice", ["b,a,c1,c2", "B, A ,c*", ["b", "a", "c1", "c2"]])
+@pytest.mark.parametrize(("dims", "shape"), [("4", [4]), ("k", [4]), ("2, k", [2, 2])])
+def test_a_column_for_each_feature(scored, choice, dims, shape):
+    columns = {"a": [1, 2], "c1": [True, None], "b": [0.5, None], "c2": pa.nulls(2)}
+    found = scored(f"(float[n, {dims}] x) => (y) {{ y = Identity(x) }}", columns, columns={"x": choice})
+    np.testing.assert_array_equal(
+        found["y"], np.reshape([[0.5, 1, 1, np.nan], [np.nan, 2, np.nan, np.nan]], [2, *shape])
+    )
+
+
+def test_a_column_of_exactly_that_name_wins(scored):
+    columns = {"a": [1], "b": [2], "a,b": [[3, 4]], "A,B": [[5, 6]]}
+    assert scored("(float[n, 2] x) => (y) { y = Neg(x) }", columns, columns={"x": "a,b"}) == {"y": [[-3, -4]]}
+
+
+def test_a_null_among_floats_is_nan(scored):
+    np.testing.assert_array_equal(scored(MATRICES, {"x": [[[1.0, None]]]})["y"], [[[-1, np.nan]]])
+
+
+def test_rounding_a_whole_number_is_told_once(scored, caplog):
+    scored("(float[n] a, float[n] b) => (y) { y = Add(a, b) }", {"a": [0.1] * 9, "b": [2**24 + 1] * 9})
+    assert caplog.messages == ["Whole numbers in 'b' are rounded to fit the float32 input."]
+
+
+def test_a_variable_shape_tensor_is_permuted(scored):
+    kind = pa.struct([("data", pa.list_(pa.float32())), ("shape", pa.list_(pa.int32(), 2))])
+    marks = {"ARROW:extension:name": "arrow.variable_shape_tensor", "ARROW:extension:metadata": '{"permutation":[1,0]}'}
+    rows = [{"data": x.T.ravel().tolist(), "shape": [3, 2]} for x in X]
+    assert scored(MATRICES, pa.table([rows], pa.schema([pa.field("x", kind, metadata=marks)]))) == {"y": (-X).tolist()}
+
+
+def test_row_groups_may_have_dictionaries_of_their_own(tmp_path):
+    words = [f"w{i}" for i in range(300)]
+    groups = [
+        pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), words[i : i + 100]) for i in (0, 100, 200)
+    ]
+    pq.write_table(pa.table({"x": pa.chunked_array(groups)}), tmp_path / "in.parquet", row_group_size=100)
+    score(model("(string[n] x) => (y) { y = Identity(x) }"), tmp_path / "in.parquet", tmp_path / "out", keep=["x"])
+    assert pq.read_table(tmp_path / "out").to_pydict() == {"x": words, "y": words}
+
+
 def test_a_classifiers_maps_become_a_map_column(scored):
     text = "(float[n, 2] x) => (seq(map(int64, float)) y) { y = ai.onnx.ml.ZipMap<classlabels_int64s = [5, 7]>(x) }"
     assert scored(text, {"x": [[1, 2], [3, 4]]}) == {"y": [[(5, 1), (7, 2)], [(5, 3), (7, 4)]]}
@@ -124,6 +166,10 @@ def test_no_rows_give_an_empty_table_with_its_columns(scored):
         (TOKENS, {"x": [[1]], "y": [1]}, {"keep": ["y"]}, "name of an output"),
         (TOKENS, {"x": [[1]]}, {"columns": {"z": "x"}}, "no input 'z'"),
         (TOKENS, {"x": [[1]]}, {"batch_size": 0}, "batch_size must be"),
+        (FIXED, {"a": [1], "b": [1]}, {"columns": {"x": "*"}}, "gives it 2 columns: 'a', 'b'"),
+        (FIXED, {"a": [1], "b": [[1]]}, {"columns": {"x": "a,b"}}, "'b' holds more than one value"),
+        (FIXED, {"a": [1]}, {"columns": {"x": "a,f*"}}, "no column 'f*'"),
+        (FIXED, {"a": [1]}, {"columns": {"x": []}}, "columns must be"),
         (TOKENS, {"x": [[1]]}, {"workers": 2}, "Add --ray"),
     ],
 )

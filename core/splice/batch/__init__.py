@@ -1,4 +1,4 @@
-"""Score a Parquet data set, in this process or on Ray. docs/batch.md is the manual."""
+"""Score a data set, in this process or on Ray. docs/batch.md is the manual."""
 
 from splice.system.extras import require
 

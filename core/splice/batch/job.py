@@ -15,11 +15,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splice.batch.inputs import Cut, File, Part, find_files, read_parts
+from splice.batch.inputs import Cut, File, Part, find_paths, open_files, read_parts
 from splice.batch.manifest import Job
 from splice.batch.outputs import Folder
 from splice.batch.scorer import Recipe, Scorer, write_tables
-from splice.batch.survey import needed_columns, survey
+from splice.batch.survey import choices_for, needed_columns, survey
 from splice.errors import InvalidArgument
 from splice.model.load import ModelArgument
 from splice.options import ProviderArgument, SessionOptions, check_options, read_requests
@@ -58,15 +58,16 @@ def score(
     batch_size: int = 32,
     providers: Sequence[ProviderArgument] | None = None,
     keep: Sequence[str] = (),
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
     ray: str | None = None,
     workers: int | None = None,
     sess_options: SessionOptions | None = None,
     progress: bool = False,
 ) -> Summary:
-    """Run the model on every row of a Parquet file or folder, and write the results to the folder `output`.
+    """Run the model on every row of a file or folder, and write the results to the folder `output`.
 
-    `columns` maps inputs to columns of other names. `ray` is "local" or a cluster's address. Calling it again goes on
+    The input is Parquet, CSV or JSON Lines. `columns` maps an input to a column of another name, or to a column for
+    each feature: `["a", "b"]`, `"a,b"` or `"f*"`. `ray` is "local" or a cluster's address. Calling it again goes on
     where it stopped.
     """
     options = SessionOptions() if sess_options is None else sess_options
@@ -74,7 +75,7 @@ def score(
     _check(input, output, batch_size, columns, ray, workers)
     keep = list(dict.fromkeys([keep] if isinstance(keep, str) else keep or ()))
     requests = read_requests(providers) or options._providers
-    files = find_files(Path(input))
+    paths = find_paths(Path(input))
     if ray:
         from splice.batch import cluster
 
@@ -83,9 +84,11 @@ def score(
         own = cluster.without_gpus(options, requests) if ray else requests
         session = stack.enter_context(InferenceSession(model, options, own))
         start, source, folder = time.perf_counter(), session._open().source, Folder(Path(output))
-        recipe, cut = survey(session, files, columns or {}, keep, int(batch_size))
+        choices = choices_for(session, columns or {})
+        files = open_files(Path(input), paths, [*choices.values(), *([name] for name in keep)])
+        recipe, cut = survey(session, files, choices, keep, int(batch_size))
         given = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
-        stack.enter_context(folder.claimed(Job(given, source, files, recipe.columns, recipe.schema)))
+        stack.enter_context(folder.claimed(Job(given, source, files, choices, recipe.schema)))
         total = sum(file.rows for file in files)
         spans = _spans(files, folder.missing(total))
         left = sum(end - begin for _, begin, end in spans)
@@ -133,6 +136,12 @@ def _spans(files: Sequence[File], gaps: Sequence[tuple[int, int]]) -> list[Span]
     return [(file, start, end) for file, start, end in bounds if start < end]
 
 
+def _is_choice(value: Any) -> bool:
+    return (
+        isinstance(value, str | list | tuple) and value not in ([], ()) and all(isinstance(each, str) for each in value)
+    )
+
+
 def _check(input: Any, output: Any, batch_size: Any, columns: Any, ray: Any, workers: Any) -> None:
     for name, path in (("input", input), ("output", output)):
         if not isinstance(path, str | os.PathLike) or "://" in str(path):
@@ -142,7 +151,7 @@ def _check(input: Any, output: Any, batch_size: Any, columns: Any, ray: Any, wor
     for name, count in (("batch_size", batch_size), ("workers", 1 if workers is None else workers)):
         if not isinstance(count, Integral) or count < 1:
             raise InvalidArgument(f"{name} must be a whole number from 1, but is {count!r}.")
-    if not isinstance(columns, Mapping | None):
+    if not isinstance(columns, Mapping | None) or not all(map(_is_choice, (columns or {}).values())):
         raise InvalidArgument(f"columns must be a dict from input name to column name, but is {columns!r}.")
     if ray is not None and (not isinstance(ray, str) or not ray or ray.startswith(("ray://", "http"))):
         raise InvalidArgument(f"ray must be 'local', 'auto' or HOST:PORT, on a node of the cluster, but is {ray!r}.")

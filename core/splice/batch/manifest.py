@@ -17,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from splice.batch.inputs import File
+from splice.batch.names import Choice
 from splice.model.source import Source
 from splice.runtime.mapped import reading
 
@@ -32,7 +33,7 @@ class Job:
     model: Path | bytes
     source: Source
     files: Sequence[File]
-    columns: Mapping[str, str]
+    columns: Mapping[str, Choice]
     schema: pa.Schema
 
     def manifest(self, version: int = VERSION) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from splice.system.files import atomic_write
 MANIFEST, DONE = "_splice.json", "_SUCCESS"
 _PART = re.compile(r"part-(\d{12})-(\d{12})\.parquet")
 _UNFINISHED = re.compile(r"\.(part-.*|_splice\.json|_SUCCESS)\.[0-9a-f]{8}\.part")
+_NARROW_INDICES = re.compile(r'("dictionary<values=[^"]*, indices=)u?int(?:8|16)')
 _DIFFERENCES = {
     "model": "for another model",
     "input": "for another input, or the input has changed",
@@ -88,6 +89,8 @@ class Folder:
         """Raise unless the folder is this job's. A folder keeps the version of the format with which it was begun."""
         saved = self._saved_manifest()
         wanted = job.manifest(saved["version"])
+        # A folder may have been begun with a kept column's own narrow dictionary.
+        saved["schema"] = json.loads(_NARROW_INDICES.sub(r"\1int32", json.dumps(saved["schema"])))
         for key, difference in _DIFFERENCES.items():
             if saved[key] != wanted[key]:
                 raise InvalidArgument(f"{self._path} was written {difference}. Name a new folder, or delete this one.")
@@ -127,5 +130,7 @@ def _rows_in(path: Path) -> int | None:
     """The number of rows in a part, or None if it is damaged."""
     try:
         return pq.read_metadata(path).num_rows
-    except pa.ArrowInvalid:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        if getattr(error, "errno", None):  # The system's, and not Arrow's word for a footer that makes no sense.
+            raise InvalidArgument(f"{path} cannot be read: {error}. Make it readable, or delete it.") from None
         return None

@@ -13,8 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from splice.batch.features import InputReader, text_type
+from splice.batch.formats.base import BadRow
 from splice.batch.inputs import Part
-from splice.batch.tensors import BadRow, Reader, Rows, Tensors, to_column
+from splice.batch.tensors import Rows, Tensors, to_column
 from splice.errors import InvalidArgument
 from splice.session import InferenceSession
 
@@ -25,8 +27,8 @@ _ROW_GROUP = 2 << 20  # Bytes of results.
 class Recipe:
     """How a job feeds the model and stores its results."""
 
-    columns: Mapping[str, str]
-    """The column for each input."""
+    columns: Mapping[str, Sequence[str]]
+    """The columns for each input."""
     keep: Sequence[str]
     batch_size: int
     fixed: bool
@@ -43,7 +45,7 @@ class Scorer:
 
     def __init__(self, session: InferenceSession, recipe: Recipe) -> None:
         self._session, self._recipe = session, recipe
-        self._ports = session._open().engine.inputs
+        self._ports, self._warn = session._open().engine.inputs, session._open().engine.warnings.add
 
     def score(self, part: Part, advance: Callable[[int], object] = int) -> Iterator[pa.Table]:
         """The part's results, as one table for each row group. `advance` is told the rows of each batch that is done.
@@ -52,20 +54,23 @@ class Scorer:
         """
         results, size = [list[tuple[Rows, Any]]() for _ in self._recipe.axes], 0
         with naming_rows(part):
-            tensors = self.read(part)
+            tensors, schema = self.read(part), self._recipe.schema
+            kept = [part.column(name, schema.field(name).type)[1] for name in self._recipe.keep]
             for rows in self._batches(tensors):
                 for found, output in zip(results, self._stacks(tensors, rows), strict=True):
                     found.append((rows, output))
                     size += getattr(output, "nbytes", 0)
                 advance(len(rows))
         step = max(len(part.table) * _ROW_GROUP // max(size, 1), 1)
-        return (self._table(part.table, at, step, results) for at in range(0, len(part.table), step))
+        total = len(part.table)
+        return (self._table(kept, total, at, step, results) for at in range(0, total, step))
 
-    def _table(self, given: pa.Table, start: int, step: int, results: list[list[tuple[Rows, Any]]]) -> pa.Table:
+    def _table(
+        self, kept: list[pa.ChunkedArray], total: int, start: int, step: int, results: list[list[tuple[Rows, Any]]]
+    ) -> pa.Table:
         """One row group: up to `step` rows from `start`, with the kept columns and then the outputs."""
-        recipe, total = self._recipe, len(given)
-        count = min(step, total - start)
-        columns = [given[name].slice(start, count) for name in recipe.keep]
+        recipe, count = self._recipe, min(step, total - start)
+        columns = [column.slice(start, count) for column in kept]
         for batches, kind in zip(results, recipe.schema.types[len(columns) :], strict=True):
             if count < total:
                 cuts = ((rows, stack, *rows.searchsorted([start, start + count])) for rows, stack in batches)
@@ -75,8 +80,12 @@ class Scorer:
 
     def read(self, part: Part) -> dict[str, Tensors]:
         """The part's tensors, by input."""
-        table, columns = part.table, self._recipe.columns
-        return {name: Reader(table.field(c), self._ports[name]).read(table[c]) for name, c in columns.items()}
+        tensors = {}
+        for name, wanted in self._recipe.columns.items():
+            port = self._ports[name]
+            fields, columns = zip(*(part.column(each, text_type(port)) for each in wanted), strict=True)
+            tensors[name] = InputReader(fields, port, self._warn).read(columns)
+        return tensors
 
     def feeds(self, tensors: Mapping[str, Tensors], rows: Rows) -> dict[str, NDArray[Any]]:
         """The feeds for some rows.

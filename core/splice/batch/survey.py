@@ -5,14 +5,17 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from splice.batch.features import InputReader, text_type
 from splice.batch.inputs import Cut, File, Part, read_parts
+from splice.batch.names import Choice, chosen, named, plain
 from splice.batch.scorer import Recipe, Scorer, naming_rows
-from splice.batch.tensors import Reader, column_type
+from splice.batch.tensors import column_type
 from splice.errors import InvalidArgument
 from splice.runtime.ports import Port, no_such_input
 from splice.session import InferenceSession
@@ -24,28 +27,35 @@ _SAMPLE, _COPIES = 4, 3
 _MAP_KEYS = {"seq(map(int64,tensor(float)))": pa.int64(), "seq(map(string,tensor(float)))": pa.string()}
 
 
+def choices_for(session: InferenceSession, given: Mapping[str, Choice]) -> dict[str, Choice]:
+    """The columns for each input: those that the user gave, or the one of its name."""
+    inputs = session._open().engine.inputs
+    if not inputs:
+        raise InvalidArgument("The model has no inputs, so it cannot score rows.")
+    if unknown := [name for name in given if name not in inputs]:
+        raise no_such_input(unknown[0], inputs)
+    choices = {name: given.get(name, name) for name in inputs}
+    return {name: choice if isinstance(choice, str) else list(choice) for name, choice in choices.items()}
+
+
 def survey(
-    session: InferenceSession, files: Sequence[File], named: Mapping[str, str], keep: Sequence[str], batch_size: int
+    session: InferenceSession,
+    files: Sequence[File],
+    choices: Mapping[str, Choice],
+    keep: Sequence[str],
+    batch_size: int,
 ) -> tuple[Recipe, Cut]:
     """Check the files against the model, and try a few rows, to learn how to score and how to cut them."""
     inputs, outputs = session._open().engine.inputs, session._open().engine.outputs
-    if not inputs:
-        raise InvalidArgument("The model has no inputs, so it cannot score rows.")
-    if unknown := [name for name in named if name not in inputs]:
-        raise no_such_input(unknown[0], inputs)
     if clashes := [port.name for port in outputs if port.name in keep]:
         raise InvalidArgument(
             f"The kept column {clashes[0]!r} has the name of an output. Rename it, or do not keep it."
         )
-    columns = {name: named.get(name, name) for name in inputs}
+    columns = {name: chosen(choice, files[0].schema.names) for name, choice in choices.items()}
     kept = _kept_fields(files, keep)
     for file in files:
-        for name, column in columns.items():
-            field = _field(file, column, f"Name the column for input {name!r} with --column {name}=COLUMN.")
-            try:
-                Reader(field, inputs[name])
-            except InvalidArgument as error:
-                raise InvalidArgument(f"{file.path}: {error}") from None
+        for name, wanted in columns.items():
+            _check_columns(file, inputs[name], choices[name], wanted)
 
     fixed = _fixed_batch(inputs)
     recipe, cut = Recipe(columns, keep, fixed or batch_size, bool(fixed)), Cut(_SAMPLE, _SAMPLE, 0)
@@ -61,25 +71,51 @@ def survey(
 
 
 def needed_columns(recipe: Recipe) -> list[str]:
-    return list(dict.fromkeys([*recipe.columns.values(), *recipe.keep]))
+    return list(dict.fromkeys([*chain.from_iterable(recipe.columns.values()), *recipe.keep]))
+
+
+def _check_columns(file: File, port: Port, choice: Choice, wanted: Sequence[str]) -> None:
+    """Raise unless the file has the columns that the choice means in the first file, and they suit the input."""
+    advice = f"Name the column for input {port.name!r} with --column {port.name}=COLUMN, or several as A,B,C."
+    fields = [_field(file, name, advice) for name in wanted]
+    if more := set(map(plain, chosen(choice, file.schema.names))) - set(map(plain, wanted)):
+        raise InvalidArgument(
+            f"{file.path}: {choice!r} also matches {listed(sorted(more))}, which the first file lacks. Name each."
+        )
+    fields = [field.with_type(text_type(port)) if file.cells_of(field.name) else field for field in fields]
+    try:
+        InputReader(fields, port, warn=lambda warning: None)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{file.path}: {error}") from None
 
 
 def _field(file: File, name: str, advice: str) -> pa.Field:
     names = file.schema.names
-    if names.count(name) != 1:
+    found = named(name, names)
+    if len(found) != 1:
         raise InvalidArgument(
-            f"{file.path} has {'more than one' if name in names else 'no'} column {name!r}.{suggestion(name, names)} "
+            f"{file.path} has {'more than one' if found else 'no'} column {name!r}.{suggestion(name, names)} "
             f"Its columns are {listed(names, 20)}. {advice}"
         )
-    return file.schema.field(name)
+    return file.schema.field(found[0])
 
 
 def _kept_fields(files: Sequence[File], keep: Sequence[str]) -> list[pa.Field]:
-    schemas = [pa.schema([_field(file, name, "Correct --keep.") for name in keep]) for file in files]
+    schemas = [
+        pa.schema([_roomy(_field(file, name, "Correct --keep.")).with_name(name) for name in keep]) for file in files
+    ]
     try:
         return list(pa.unify_schemas(schemas, promote_options="permissive"))
     except pa.ArrowException as error:
         raise InvalidArgument(f"A kept column's type differs between the files: {error}. Convert it.") from None
+
+
+def _roomy(field: pa.Field) -> pa.Field:
+    """The field, with room in its dictionary for the values of several row groups."""
+    kind = field.type
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+    return field
 
 
 def _fixed_batch(inputs: Mapping[str, Port]) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from splice.batch.formats.base import BadRow
 from splice.errors import InvalidArgument
 from splice.runtime.ports import Port
 from splice.system.wording import shape_text
 
 Rows = NDArray[np.int64]
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-
-
-class BadRow(Exception):
-    """A row that cannot be scored, by its number within the part."""
-
-    def __init__(self, row: int, problem: str) -> None:
-        self.row, self.problem = int(row), problem
 
 
 @dataclass(frozen=True)
@@ -53,8 +48,8 @@ class Tensors:
 class Reader:
     """Reads one column for one input. Making it checks their types against each other."""
 
-    def __init__(self, field: pa.Field, port: Port) -> None:
-        self._name, self._port = field.name, port
+    def __init__(self, field: pa.Field, port: Port, warn: Callable[[str], None]) -> None:
+        self._name, self._port, self._warn = field.name, port, warn
         if port.dtype is None:
             raise InvalidArgument(f"Input {port.name!r} is a {port.type}. Only tensors can come from a column.")
         self._dtype = port.dtype
@@ -75,17 +70,19 @@ class Reader:
             if rank > 1 or len(sizes) < len(wanted) or (not rank and math.prod(sizes) != 1):
                 raise InvalidArgument(
                     f"{wrong} of shape {shape_text(port.shape)}. Its first axis counts rows, so a row needs "
-                    f"{len(wanted)} axes, and has {rank}. Reshape the column."
+                    f"{len(wanted)} axes, and has {rank}. Reshape the column, or name one for each feature "
+                    f"with --column {port.name}=A,B,C."
                 )
             self._shape = sizes
 
     def read(self, column: pa.ChunkedArray) -> Tensors:
         """The column's tensors, in the input's type."""
-        array, count = _unwrapped(column.combine_chunks()), len(column)
+        # Chunks are decoded first: together, their dictionaries may not fit their indices.
+        array, count = pa.concat_arrays([_unwrapped(chunk) for chunk in column.chunks]), len(column)
         declared = None
         if self._shaped:
             self._refuse_nulls(array, np.ones(count, np.int64))
-            sizes, ranks = self._flatten(array.field("shape"), 1)
+            sizes, ranks = self._flatten(array.field("shape"), 1, exact=True)
             if (row := _first(ranks[:, 0] != ranks[0, 0])) is not None:
                 raise BadRow(row, f"{self._name!r} has another number of axes than the rows before it")
             array, declared = array.field("data"), sizes.to_numpy().astype(np.int64).reshape(count, ranks[0, 0])
@@ -100,8 +97,8 @@ class Reader:
             shapes = declared
         return Tensors(self._converted(leaves.to_numpy(zero_copy_only=False), bounds), shapes, bounds, self._order)
 
-    def _flatten(self, array: pa.Array, depth: int) -> tuple[pa.Array, NDArray[np.int64]]:
-        """The elements under `depth` levels of lists, and each row's shape."""
+    def _flatten(self, array: pa.Array, depth: int, exact: bool = False) -> tuple[pa.Array, NDArray[np.int64]]:
+        """The elements under `depth` levels of lists, and each row's shape. A null float is NaN unless `exact`."""
         counts, shapes = np.ones(len(array), np.int64), np.zeros((len(array), depth), np.int64)
         for axis in range(depth):
             self._refuse_nulls(array, counts)
@@ -110,6 +107,8 @@ class Reader:
             if (at := _first(lengths != shapes[owners, axis])) is not None:
                 raise BadRow(int(owners[at]), f"{self._name!r} holds lists of different lengths, which make no tensor")
             array, counts = _unwrapped(array.flatten()), counts * shapes[:, axis]
+        if array.null_count and "float" in self._dtype.name and not exact:
+            return array.cast(pa.float64(), safe=False).fill_null(np.nan), shapes
         self._refuse_nulls(array, counts)
         return array, shapes
 
@@ -125,7 +124,14 @@ class Reader:
             return values
         with np.errstate(all="ignore"):
             made = values.astype(self._dtype)
-            lost = np.isfinite(values) & ~np.isfinite(made) if "float" in self._dtype.name else made != values
+            lost = made != values
+            if "float" in self._dtype.name:
+                changed = values[lost]
+                if ((changed % 1 == 0) & (np.abs(changed) < 2**53)).any() or (
+                    changed.size and values.dtype.kind in "iu"
+                ):
+                    self._warn(f"Whole numbers in {self._name!r} are rounded to fit the {self._dtype} input.")
+                lost = (np.isfinite(values) & ~np.isfinite(made)) | (np.isnan(values) & ~np.isnan(made))
         if (at := _first(lost)) is not None:
             row = int(np.searchsorted(bounds, at, "right")) - 1
             raise BadRow(row, f"{self._name!r} holds {values[at]}, which does not fit {self._dtype}")
@@ -152,8 +158,12 @@ def _tensor_layout(field: pa.Field) -> tuple[Sequence[int] | None, Sequence[int]
         kind = field.type.storage_type
         flat = isinstance(kind, _LISTS) and not isinstance(kind.value_type, _LISTS)
         shape = getattr(field.type, "shape", None) if flat else None
-        return shape, getattr(field.type, "permutation", None) or ()
+        # Only its text tells the permutation of a type for which pyarrow has no class.
+        spelled = re.search(r"permutation=(\[[\d,]*\])", str(field.type))
+        return shape, json.loads(spelled[1]) if spelled else ()
     with contextlib.suppress(LookupError, TypeError, ValueError):
+        if field.metadata[b"ARROW:extension:name"] == b"arrow.variable_shape_tensor":
+            return None, json.loads(field.metadata[b"ARROW:extension:metadata"])["permutation"]
         if field.metadata[b"ARROW:extension:name"].startswith(b"ray.data.arrow_tensor"):
             return list(map(int, json.loads(field.metadata[b"ARROW:extension:metadata"]))), ()
     return None, ()
@@ -161,6 +171,8 @@ def _tensor_layout(field: pa.Field) -> tuple[Sequence[int] | None, Sequence[int]
 
 def _converts(kind: pa.DataType, dtype: np.dtype[Any]) -> bool:
     """Whether a column with elements of this kind may feed an input of that type."""
+    if pa.types.is_null(kind):
+        return "float" in dtype.name
     if dtype.kind == "O":
         return kind in (pa.string(), pa.large_string(), pa.string_view())
     whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)

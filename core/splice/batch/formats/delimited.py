@@ -1,0 +1,181 @@
+"""CSV files, as programs and spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from splice.batch.formats.base import reading
+from splice.batch.formats.cells import INTEGER, WITH_COMMA, WITH_POINT, Cells, shows_decimal_comma
+from splice.batch.formats.header import Header, find_header
+from splice.batch.names import Choice, chosen, plain, present
+from splice.errors import InvalidArgument
+from splice.system.text import encoding_of
+
+_HEAD_BYTES, _BLOCK_BYTES = 1 << 20, 2 << 20
+_ADVICE = "Save it as CSV UTF-8, with rows of under 2 MiB."
+_EMPTY = "^$"
+_NUMBER = re.compile(r"\s*[+-]?[\d.,]+(e[+-]?\d+)?\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Delimited:
+    """Its batches hold bytes, which `cells` reads. Its schema has the types in which columns are kept."""
+
+    path: Path
+    encoding: str
+    header: Header
+    rows: int
+    cells: Cells
+    types: Mapping[str, Sequence[pa.DataType]]
+    """For each wanted column, the types that hold all its cells, best first."""
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(name, self.types.get(name, [pa.string()])[0]) for name in self.header.names])
+
+    def batches(self, start: int, end: int, columns: Sequence[str], step: int) -> Iterator[pa.RecordBatch]:
+        at = 0
+        for block, _ in self.blocks():
+            stop = min(end - at, len(block))
+            for first in range(max(start - at, 0), stop, step):
+                # A copy, so that a part does not keep a whole block alive.
+                yield block.select(columns).take(pa.array(range(first, min(first + step, stop))))
+            at += len(block)
+            if at >= end:
+                return
+
+    def blocks(self) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Each block's rows, and the number of others in it whose cells are all empty."""
+        if self.header.is_last:
+            return
+        names, ragged = self.header.names, list[Any]()
+
+        def on_ragged(row: Any) -> str:
+            if not row.text.replace(self.header.separator, "").strip():
+                return "skip"
+            ragged.append(row)
+            return "error"
+
+        encoding = "utf8" if self.encoding == "utf-8-sig" else self.encoding  # Arrow skips the mark itself.
+        options = (
+            pyarrow.csv.ReadOptions(
+                use_threads=False,
+                block_size=_BLOCK_BYTES,
+                skip_rows=self.header.lines,
+                column_names=names,
+                encoding=encoding,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.header.separator, newlines_in_values=True, invalid_row_handler=on_ragged
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
+        )
+        with reading(self.path, "CSV", _ADVICE):
+            try:
+                with pyarrow.csv.open_csv(self.path, *options) as reader:
+                    for block in reader:
+                        rows = block if len(names) == 1 else _without_blanks(block)
+                        yield rows, len(block) - len(rows)
+            except pa.ArrowInvalid:
+                if not ragged:
+                    raise
+                raise InvalidArgument(
+                    f"{self.path}: the row {ragged[0].text[:60]!r} has {ragged[0].actual_columns} cells, and the "
+                    f"header has {len(names)}. Give each row as many, and quote a cell that holds the separator."
+                ) from None
+
+
+def open_delimited(path: Path, wanted: Sequence[Choice]) -> Delimited:
+    """Find the header, and read the file through to count its rows and to see how the wanted columns are written."""
+    with reading(path, "CSV", _ADVICE), pa.input_stream(path) as stream:
+        head = stream.read(_HEAD_BYTES)
+    encoding = encoding_of(head)
+    text = head.decode(encoding, "replace")
+    if "\0" in text:
+        raise InvalidArgument(f"{path} is not Parquet, CSV or JSON Lines. Save it as one of those.")
+    header = find_header(text, wanted)
+    if header is None:
+        raise InvalidArgument(f"{path} is empty. It needs a line that names its columns.")
+    columns = [name for name in present(wanted, header.names) if header.names.count(name) == 1]
+    _check_header(path, header, columns, wanted)
+    file = Delimited(path.absolute(), encoding, header, 0, Cells(decimal_comma=False), {})
+    return _scanned(file, columns) if columns else file
+
+
+def agreeing(files: Sequence[Delimited]) -> list[Delimited]:
+    """The files, with each column in a type that holds its cells in all of them."""
+    shared: dict[str, list[pa.DataType]] = {}
+    for file in files:
+        for name, kinds in file.types.items():
+            key = plain(name)
+            shared[key] = [kind for kind in shared.get(key, kinds) if kind in kinds]
+    return [replace(file, types={name: shared[plain(name)] for name in file.types}) for file in files]
+
+
+def _check_header(path: Path, header: Header, columns: Sequence[str], wanted: Sequence[Choice]) -> None:
+    """Raise if a pattern has taken a row for the header, and warn of what looks like a row above it."""
+    counting = list(map(str, range(len(header.names))))  # What pandas calls columns without names.
+    is_numbers = columns and all(map(_NUMBER.fullmatch, columns)) and columns != counting[: len(columns)]
+    if is_numbers and not present(columns, [name for choice in wanted for name in chosen(choice, [])]):
+        raise InvalidArgument(
+            f"{path} starts with numbers. Add a first line that names its columns or, if the numbers are their names, "
+            f"list them in --column."
+        )
+    for cells in header.above:
+        if len(cells) == len(header.names) > 1 and all(map(str.strip, cells)):
+            logging.getLogger("splice").warning(f"{path}: {cells} stands above the header, and is not scored.")
+
+
+def _scanned(file: Delimited, columns: Sequence[str]) -> Delimited:
+    rows, blank, decimal_comma, last_cell = 0, 0, False, b""
+    forms = {name: [_EMPTY, INTEGER, WITH_POINT, WITH_COMMA] for name in columns}
+    for block, skipped in file.blocks():
+        rows, blank = rows + len(block), blank + skipped
+        last_cell = block.columns[-1][-1].as_py() if len(block) else last_cell
+        for name in columns:
+            cells = block[name]
+            decimal_comma = decimal_comma or shows_decimal_comma(cells)
+            forms[name] = [each for each in forms[name] if _all_match(cells, each)]
+    if b"\n" in last_cell or b"\r" in last_cell:
+        _check_quotes(file)
+    if blank:
+        logging.getLogger("splice").warning(f"{file.path}: rows whose cells are all empty are not scored: {blank:,}.")
+    kinds = {_EMPTY: pa.null(), INTEGER: pa.int64(), WITH_COMMA if decimal_comma else WITH_POINT: pa.float64()}
+    types = {name: [*(kinds[each] for each in found if each in kinds), pa.string()] for name, found in forms.items()}
+    return replace(file, rows=rows, cells=Cells(decimal_comma), types=types)
+
+
+def _all_match(cells: pa.Array, pattern: str) -> bool:
+    return pc.all(pc.match_substring_regex(cells, pattern), min_count=0).as_py()
+
+
+def _without_blanks(block: pa.RecordBatch) -> pa.RecordBatch:
+    if _all_match(block.column(0), r"\S"):
+        return block
+    return block.filter(reduce(pc.or_, (pc.match_substring_regex(cells, r"\S") for cells in block.columns)))
+
+
+def _check_quotes(file: Delimited) -> None:
+    """Raise if a quote is never closed. Arrow would take all the rows after it for one cell."""
+    with pa.input_stream(file.path) as stream:
+        lines = io.TextIOWrapper(stream, file.encoding, "replace", newline="")
+        reader, line = csv.reader(lines, delimiter=file.header.separator, strict=True), 1
+        try:
+            for _ in reader:
+                line = reader.line_num + 1
+        except csv.Error:
+            raise InvalidArgument(
+                f'{file.path}, line {line}: a quote is not closed where its cell ends. Write a quote in a cell as "".'
+            ) from None
