@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import onnx.parser
 import pytest
 
 from splice.errors import InvalidArgument, InvalidModel
@@ -50,6 +51,17 @@ def body_agrees(node, *inputs, **details):
 )
 def test_early_experiments(node):
     agree(node, IMAGES, domain="", opset=9)
+
+
+@pytest.mark.parametrize("name", ["Scale", "Crop", "DynamicSlice"])
+def test_a_models_own_function_wins_over_an_experiment_of_its_name(name):
+    branch = f"() => (float[2] p) {{ p = {name}(a) }}"
+    proto = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+        g (float[2] x, bool c) => (float[2] y) {{
+            a = {name}(x) y = If(c)<then_branch = one {branch}, else_branch = other {branch}> }}
+        <domain: "", opset_import: ["": 18]> {name}(a) => (b) {{ b = Add(a, a) }}""")
+    found = session(proto.SerializeToString()).run(None, {"x": np.float32([1, 2]), "c": np.array(True)})
+    assert found[0].tolist() == [4, 8]
 
 
 def test_dynamic_slice():

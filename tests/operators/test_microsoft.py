@@ -95,6 +95,9 @@ def test_group_query_attention_reads_a_cache_that_another_layer_filled(provider,
     node = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = {rotary}>"
     data, feeds = call(node, *parts, *rest, outputs="y, k, v")
     assert_close(session(data, provider).run(["y"], feeds), oracle(data, feeds)[:1])
+    data, feeds = call(node, *parts, None, None, *rest[2:], outputs="y, k, v")
+    with pytest.raises(InvalidArgument, match="needs a past"):
+        session(data, provider).run(None, feeds)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from splice.errors import InvalidModel
 from splice.model.names import node_names
 from splice.model.source import FunctionKey, Source, function_key, graphs_of
-from splice.operators.contrib import ContribSchema
+from splice.operators.contrib import CONTRIB_SCHEMAS, ContribSchema
 from splice.operators.schemas import find_schema, form_of, schema_defaults
 from splice.system.wording import node_text
 
@@ -73,6 +73,23 @@ def _standard_opset(node: ir.Node, local: Functions) -> int:
             return 1
         imported = [(each.domain, each.version) for function in local.values() for each in function.opset_import]
     return next((version for domain, version in imported if domain in _DEFAULT_DOMAINS), _OPSET_IF_NONE)
+
+
+def namesakes(local: Functions) -> Functions:
+    """The model's functions that share a name, such as Scale, with an operator that the standard does not define."""
+    return {key: function for key, function in local.items() if not key[0] and key[:2] in CONTRIB_SCHEMAS}
+
+
+def without_calls(source: Source, functions: Functions) -> Source:
+    """The model with every call of these functions in its main graph inlined."""
+    while functions:
+        nodes = source.skeleton.graph.node
+        named = zip(node_names(nodes), map(function_key, nodes), strict=True)
+        calls = {name: functions[key] for name, key in named if key in functions}
+        if not calls:
+            break
+        source = inline(source, calls)
+    return source
 
 
 def inline(source: Source, functions: Mapping[str, onnx.FunctionProto]) -> Source:

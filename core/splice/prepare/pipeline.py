@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from splice.model.source import Source
+from splice.model.source import Source, functions_of
 from splice.prepare.captures import check_captures
 from splice.prepare.context import Settings
 from splice.prepare.deserialize import draft_of
 from splice.prepare.draft import Draft, Prepared
-from splice.prepare.functions import inline
+from splice.prepare.functions import inline, namesakes, without_calls
 from splice.prepare.order import subgraph
 from splice.prepare.prune import prune
 from splice.prepare.sort import sort_nodes
@@ -48,6 +48,7 @@ class Preparer:
         """
         check_files(source.weights.values())
         while True:
+            source = without_calls(source, namesakes(functions_of(source.skeleton)))  # They mean the model's own.
             draft = draft_of(
                 source,
                 shapes,

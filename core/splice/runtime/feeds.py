@@ -151,9 +151,9 @@ def _tensor(array: Any, port: Port, dtype: np.dtype[Any]) -> Any:
 
 def _strings(array: Any) -> Any:
     """The objects as strings. A gap in a pandas column, NaN or None, is spelled out as on onnxruntime."""
-    if set(map(type, array.flat)) <= {str}:
+    if set(map(type, array.flat)) <= {str, bytes}:
         return array
-    texts = [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in array.flat]
+    texts = [each if isinstance(each, bytes) else str(each) for each in array.flat]
     return np.array(texts, object).reshape(array.shape)
 
 

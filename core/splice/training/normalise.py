@@ -10,15 +10,15 @@ import onnx
 from numpy.typing import NDArray
 
 from splice.model.names import node_names
-from splice.model.source import Source, function_key, functions_of
+from splice.model.source import Source, functions_of
 from splice.model.weights import detach_constants
-from splice.prepare.functions import inline
+from splice.prepare.functions import without_calls
 from splice.training.roles import FLOATS, find_weights, is_statistic
 from splice.training.wiring import Wiring
 
 
 def normalised(source: Source) -> Source:
-    source = _without_functions(source)
+    source = without_calls(source, functions_of(source.skeleton))
     model, weights = source.skeleton, dict(source.weights)
     graph = model.graph
     for node, name in zip(graph.node, node_names(graph.node), strict=True):
@@ -43,17 +43,6 @@ def unused_name(name: str, *taken: Container[str]) -> str:
     while any((found := f"{name}_{number}") in each for each in taken):
         number += 1
     return found
-
-
-def _without_functions(source: Source) -> Source:
-    functions = functions_of(source.skeleton)
-    while True:
-        nodes = source.skeleton.graph.node
-        named = zip(node_names(nodes), map(function_key, nodes), strict=True)
-        calls = {name: functions[key] for name, key in named if key in functions}
-        if not calls:
-            return source
-        source = inline(source, calls)
 
 
 def _to_inference_mode(graph: onnx.GraphProto) -> None:

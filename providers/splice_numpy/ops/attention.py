@@ -132,6 +132,8 @@ def group_query_attention(*inputs: Array | None, **attributes: Any) -> tuple[Arr
     shares_cache = k.shape[2] == 0
     if not shares_cache and k.shape[2] != count:
         raise ValueError("it needs a key for each query, or none")
+    if shares_cache and (form.past_key is None or (lengths > form.past_key.shape[2]).any()):
+        raise ValueError("with no keys, it needs a past that holds them all")
     if rotation := form.rotation:
         at = places if rotation.positions is None else rotation.positions
         turned = partial(_rotated, cos=rotation.cos[at], sin=rotation.sin[at], interleaved=rotation.interleaved)
