@@ -99,6 +99,52 @@ def test_integers_never_pass_through_floats():
     assert scored("a\n9007199254740993\n3.0\n", data=identity("int64"), keep=[], columns="a")["y"] == [2**53 + 1, 3]
 
 
+@pytest.mark.parametrize(
+    ("text", "cells", "warning"),
+    [
+        ("a\nhello\na;b\nc;d\n", ["hello", "a;b", "c;d"], ""),
+        ("a\none, two\nthree, four\n\n", ["one, two", "three, four"], ""),
+        ('a\none\n\n""\n', ["one", ""], "all empty are not scored: 1"),
+        ("title\nA\none\n", ["one"], "stands above the header"),
+        (f'a\n"{"x" * 200_000}\ny"\n', ["x" * 200_000 + "\ny"], ""),
+    ],
+    ids=["separators", "commas", "empty line", "title", "long cell"],
+)
+def test_a_file_of_one_column(caplog, text, cells, warning):
+    assert scored(text, data=identity("string"), keep=[], columns="a") == {"y": cells}
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_one_feature_fills_an_open_width():
+    data = model("(float[n, k] x) => (y) { y = Identity(x) }")
+    assert scored("a\n1,5\n2,5\n", data=data, keep=[], columns="a") == {"y": [[1.5], [2.5]]}
+
+
+def test_hexadecimal_is_no_number():
+    with pytest.raises(InvalidArgument, match="is not a whole number"):
+        scored("a\n0xFFFFFFFFFFFFFFFF\n", data=identity("int64"), keep=[], columns="a")
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.csv", "a,b\n1,2\n3,4\n"), ("a.jsonl", '{"a": 1}\n{"\\ud800": 2}')])
+def test_rows_count_if_only_a_folders_column_is_wanted(name, text):
+    Path("in/x=k").mkdir(parents=True)
+    Path("in/x=k", name).write_text(text)
+    Path("in/empty.jsonl").touch()
+    score(identity("string"), "in", "out")
+    assert pq.read_table("out").to_pydict() == {"y": ["k", "k"]}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"), [("{}", "{}", "cannot hold"), (2**53 + 1, 0.5, "does not fit")]
+)
+def test_a_column_that_cannot_be_kept(first, second, message):
+    Path("in").mkdir()
+    for i, value in enumerate([first, second]):
+        Path(f"in/{i}.jsonl").write_text(f'{{"x": 1, "k": {value}}}')
+    with pytest.raises(InvalidArgument, match=message):
+        score(identity("float"), "in", "out", keep=["k"])
+
+
 def test_a_header_alone_gives_no_rows():
     assert scored("id,note,a,b") == {"id": [], "note": [], "y": []}
 
@@ -112,6 +158,9 @@ def test_a_header_alone_gives_no_rows():
         (SEMICOLONS.replace(".", ",") + "9;x;1.234;1\n", "row 2 .*'1.234', whose mark"),
         (CLEAN + "9,x,1\n", "'9,x,1' has 3 cells, and the header has 4"),
         (CLEAN + '9,x,1,"2\n10,y,3,4\n', "line 4: a quote is not closed"),
+        (CLEAN + '9,"x,1,2\n10,"y",3,4\n', "line 4: a quote is not closed"),
+        (CLEAN + '9,"Jaws" was good,1,2\n', "line 4: a quote is not closed"),
+        (CLEAN + '9,"1,5","1,234",2\n', "row 2 .*'1,234', whose mark"),
         (CLEAN.encode("cp1252"), "row 0 .*'note' .* is not UTF-8"),
         (CLEAN.replace("a,b", "a,a"), "more than one column 'a'"),
         ("Title\n" + SEMICOLONS.replace(";b", ";c"), "no column 'b'.* 'id', 'note', 'a', 'c'"),
@@ -157,13 +206,14 @@ def test_json_lines_hold_lists_and_keep_their_strings():
     ("line", "message"),
     [
         ('{"a": 1, "b"', "is not a whole JSON object"),
+        ('{"a": 1, "B": 2}', "has 'B' for 'b'"),
         ("[1, 2]", "is not a whole JSON object"),
         ('{"a": "one", "b": 2}', "'a' holds 'one'"),
         ('{"a": 1, "b": 123456789012345678901234567890}', "'b' holds 1234"),
     ],
 )
 def test_a_bad_line_is_named(line, message):
-    with pytest.raises(InvalidArgument, match=rf"in\.jsonl, line 3: .*{message}"):
+    with pytest.raises(InvalidArgument, match=rf"in\.jsonl, line 3.*{message}"):
         scored('{"a": 1, "b": 2}\n\n' + line, "in.jsonl", keep=[])
 
 

@@ -28,7 +28,9 @@ class InputReader:
     """Reads an input's columns. Making it checks them against the input."""
 
     def __init__(self, fields: Sequence[pa.Field], port: Port, warn: Callable[[str], None]) -> None:
-        if len(fields) == 1:
+        has_open_width = port.shape is not None and len(port.shape) == 2 and not isinstance(port.shape[1], int)
+        is_scalar = pa.types.is_primitive(fields[0].type) or pa.types.is_string(fields[0].type)
+        if len(fields) == 1 and not (has_open_width and is_scalar):
             self._readers, self._shape = [Reader(fields[0], port, warn)], []
             return
         if nested := [field.name for field in fields if field.type.num_fields]:
@@ -41,7 +43,7 @@ class InputReader:
 
     def read(self, columns: Sequence[pa.ChunkedArray]) -> Tensors:
         features = [reader.read(column) for reader, column in zip(self._readers, columns, strict=True)]
-        if len(features) == 1:
+        if not self._shape:
             return features[0]
         values = np.stack([each.values for each in features], axis=1)
         count, width = values.shape

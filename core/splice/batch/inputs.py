@@ -103,9 +103,9 @@ def find_paths(root: Path) -> list[Path]:
     return data
 
 
-def open_files(root: Path, paths: Sequence[Path], wanted: Sequence[Choice]) -> list[File]:
-    """The files under `root`, for a job that wants these columns."""
-    opened: Sequence[Contents] = [_open(path, wanted) for path in paths]
+def open_files(root: Path, paths: Sequence[Path], wanted: Sequence[Choice], numbers: Sequence[Choice]) -> list[File]:
+    """The files under `root`, for a job that wants these columns, and some of them as numbers."""
+    opened: Sequence[Contents] = [_open(path, wanted, numbers) for path in paths]
     opened = agreeing([each for each in opened if isinstance(each, Delimited)]) or opened
     files, first = [], 0
     for path, contents in zip(paths, opened, strict=True):
@@ -115,13 +115,15 @@ def open_files(root: Path, paths: Sequence[Path], wanted: Sequence[Choice]) -> l
         schema = pa.schema([*schema, *(pa.field(key, pa.string()) for key in extra)])
         files.append(File(path.absolute(), inner.as_posix(), first, contents, schema, extra))
         first += contents.rows
-    return files
+    return [
+        file for file in files if file.rows or file.contents.schema.names
+    ] or files  # An empty shard has no columns.
 
 
-def _open(path: Path, wanted: Sequence[Choice]) -> Contents:
+def _open(path: Path, wanted: Sequence[Choice], numbers: Sequence[Choice]) -> Contents:
     if _is_parquet(path):
         return open_parquet(path)
-    return open_json_lines(path, wanted) if _suffix(path) in _JSON else open_delimited(path, wanted)
+    return open_json_lines(path, wanted) if _suffix(path) in _JSON else open_delimited(path, wanted, numbers)
 
 
 def _suffix(path: Path) -> str:

@@ -85,7 +85,8 @@ def score(
         session = stack.enter_context(InferenceSession(model, options, own))
         start, source, folder = time.perf_counter(), session._open().source, Folder(Path(output))
         choices = choices_for(session, columns or {})
-        files = open_files(Path(input), paths, [*choices.values(), *([name] for name in keep)])
+        numbers = [choices[each.name] for each in session.get_inputs() if each.type != "tensor(string)"]
+        files = open_files(Path(input), paths, [*choices.values(), *([name] for name in keep)], numbers)
         recipe, cut = survey(session, files, choices, keep, int(batch_size))
         given = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
         stack.enter_context(folder.claimed(Job(given, source, files, choices, recipe.schema)))

@@ -55,7 +55,7 @@ class Scorer:
         results, size = [list[tuple[Rows, Any]]() for _ in self._recipe.axes], 0
         with naming_rows(part):
             tensors, schema = self.read(part), self._recipe.schema
-            kept = [part.column(name, schema.field(name).type)[1] for name in self._recipe.keep]
+            kept = [_kept(part, name, schema.field(name).type) for name in self._recipe.keep]
             for rows in self._batches(tensors):
                 for found, output in zip(results, self._stacks(tensors, rows), strict=True):
                     found.append((rows, output))
@@ -142,6 +142,18 @@ class Scorer:
                 name = self._session.get_outputs()[i].name
                 raise BadRow(rows[0], f"the output {name!r} has {len(stack)} rows for the {size} of its batch")
             yield stack[: len(rows)]
+
+
+def _kept(part: Part, name: str, kind: pa.DataType) -> pa.ChunkedArray:
+    """A kept column, in the type that it has in the output."""
+    _, column = part.column(name, kind)
+    try:
+        return column if column.type == kind else column.cast(kind)
+    except pa.ArrowException as error:
+        raise InvalidArgument(
+            f"{part.path}: the kept column {name!r} does not fit the {kind} that other files make it: {error}. "
+            f"Give it one type in all files."
+        ) from None
 
 
 def _column(batches: list[tuple[Rows, Any]], count: int, kind: pa.DataType) -> pa.Array:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from splice.batch.features import InputReader, text_type
 from splice.batch.inputs import Cut, File, Part, read_parts
@@ -105,9 +106,14 @@ def _kept_fields(files: Sequence[File], keep: Sequence[str]) -> list[pa.Field]:
         pa.schema([_roomy(_field(file, name, "Correct --keep.")).with_name(name) for name in keep]) for file in files
     ]
     try:
-        return list(pa.unify_schemas(schemas, promote_options="permissive"))
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException as error:
         raise InvalidArgument(f"A kept column's type differs between the files: {error}. Convert it.") from None
+    try:
+        pq.ParquetWriter(pa.BufferOutputStream(), schema).close()
+    except pa.ArrowException as error:
+        raise InvalidArgument(f"Parquet cannot hold a kept column: {str(error).rstrip('.')}. Do not keep it.") from None
+    return list(schema)
 
 
 def _roomy(field: pa.Field) -> pa.Field:

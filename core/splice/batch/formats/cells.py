@@ -12,7 +12,7 @@ from splice.batch.formats.base import BadRow
 
 _GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "null", "none"])
 
-# What a kept column must look like to become numbers: those of its digits that matter then survive. "007" stays text.
+# What a kept column must look like to become numbers. "007" and whole numbers that would be rounded stay text.
 INTEGER = r"^(0|-?[1-9]\d{0,17})?$"
 _DECIMAL = r"^(-?(0|[1-9]\d{0,14})(MARK\d{1,20})?([eE][+-]\d\d?)?)?$"
 WITH_POINT, WITH_COMMA = _DECIMAL.replace("MARK", r"\."), _DECIMAL.replace("MARK", ",")
@@ -69,6 +69,8 @@ class Cells:
 
 def _parsed(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     numbers = texts.cast(kind)
+    if pa.types.is_integer(kind) and pc.any(pc.match_substring_regex(texts, "[xX]"), min_count=0).as_py():
+        raise pa.ArrowInvalid("Hexadecimal numbers would wrap around.")
     if pa.types.is_floating(kind):
         infinite = texts.filter(pc.is_inf(numbers))
         if not pc.all(pc.match_substring(infinite, "inf", ignore_case=True), min_count=0).as_py():

@@ -8,7 +8,8 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -97,8 +98,11 @@ class Delimited:
                 ) from None
 
 
-def open_delimited(path: Path, wanted: Sequence[Choice]) -> Delimited:
-    """Find the header, and read the file through to count its rows and to see how the wanted columns are written."""
+def open_delimited(path: Path, wanted: Sequence[Choice], numbers: Sequence[Choice]) -> Delimited:
+    """Find the header, and read the file through to count its rows and to see how the wanted columns are written.
+
+    `numbers` are those of them that feed numeric inputs. They alone decide on the decimal mark.
+    """
     with reading(path, "CSV", _ADVICE), pa.input_stream(path) as stream:
         head = stream.read(_HEAD_BYTES)
     encoding = encoding_of(head)
@@ -111,7 +115,7 @@ def open_delimited(path: Path, wanted: Sequence[Choice]) -> Delimited:
     columns = [name for name in present(wanted, header.names) if header.names.count(name) == 1]
     _check_header(path, header, columns, wanted)
     file = Delimited(path.absolute(), encoding, header, 0, Cells(decimal_comma=False), {})
-    return _scanned(file, columns) if columns else file
+    return _scanned(file, columns, present(numbers, header.names))
 
 
 def agreeing(files: Sequence[Delimited]) -> list[Delimited]:
@@ -134,22 +138,23 @@ def _check_header(path: Path, header: Header, columns: Sequence[str], wanted: Se
             f"list them in --column."
         )
     for cells in header.above:
-        if len(cells) == len(header.names) > 1 and all(map(str.strip, cells)):
+        if len(cells) == len(header.names) and all(map(str.strip, cells)):
             logging.getLogger("splice").warning(f"{path}: {cells} stands above the header, and is not scored.")
 
 
-def _scanned(file: Delimited, columns: Sequence[str]) -> Delimited:
-    rows, blank, decimal_comma, last_cell = 0, 0, False, b""
+def _scanned(file: Delimited, columns: Sequence[str], numbers: Sequence[str]) -> Delimited:
+    rows, blank, decimal_comma = 0, 0, False
+    if len(file.header.names) == 1:  # Then an empty line may be meant as an empty cell.
+        blank = _check_lines(file)
+    elif _has_quotes(file.path):
+        _check_lines(file)
     forms = {name: [_EMPTY, INTEGER, WITH_POINT, WITH_COMMA] for name in columns}
     for block, skipped in file.blocks():
         rows, blank = rows + len(block), blank + skipped
-        last_cell = block.columns[-1][-1].as_py() if len(block) else last_cell
         for name in columns:
             cells = block[name]
-            decimal_comma = decimal_comma or shows_decimal_comma(cells)
+            decimal_comma = decimal_comma or (name in numbers and shows_decimal_comma(cells))
             forms[name] = [each for each in forms[name] if _all_match(cells, each)]
-    if b"\n" in last_cell or b"\r" in last_cell:
-        _check_quotes(file)
     if blank:
         logging.getLogger("splice").warning(f"{file.path}: rows whose cells are all empty are not scored: {blank:,}.")
     kinds = {_EMPTY: pa.null(), INTEGER: pa.int64(), WITH_COMMA if decimal_comma else WITH_POINT: pa.float64()}
@@ -167,15 +172,29 @@ def _without_blanks(block: pa.RecordBatch) -> pa.RecordBatch:
     return block.filter(reduce(pc.or_, (pc.match_substring_regex(cells, r"\S") for cells in block.columns)))
 
 
-def _check_quotes(file: Delimited) -> None:
-    """Raise if a quote is never closed. Arrow would take all the rows after it for one cell."""
-    with pa.input_stream(file.path) as stream:
-        lines = io.TextIOWrapper(stream, file.encoding, "replace", newline="")
-        reader, line = csv.reader(lines, delimiter=file.header.separator, strict=True), 1
+def _check_lines(file: Delimited) -> int:
+    """Raise if a quote is not closed where its cell ends: Arrow would join rows, or drop the quote.
+
+    The result is the number of empty lines between the rows.
+    """
+    blank, pending, limit = 0, 0, csv.field_size_limit(_BLOCK_BYTES)
+    with reading(file.path, "CSV", _ADVICE), pa.input_stream(file.path) as stream:
+        lines = islice(io.TextIOWrapper(stream, file.encoding, "replace", newline=""), file.header.lines, None)
+        reader, done = csv.reader(lines, delimiter=file.header.separator, strict=True), 0
         try:
-            for _ in reader:
-                line = reader.line_num + 1
+            for cells in reader:
+                blank, pending = (blank + pending, 0) if cells else (blank, pending + 1)
+                done = reader.line_num
         except csv.Error:
             raise InvalidArgument(
-                f'{file.path}, line {line}: a quote is not closed where its cell ends. Write a quote in a cell as "".'
+                f"{file.path}, line {file.header.lines + done + 1}: a quote is not closed where its cell ends. "
+                f'Put the whole cell in quotes, and write a quote within it as "".'
             ) from None
+        finally:
+            csv.field_size_limit(limit)
+    return blank
+
+
+def _has_quotes(path: Path) -> bool:
+    with reading(path, "CSV", _ADVICE), pa.input_stream(path) as stream:
+        return any(b'"' in block for block in iter(partial(stream.read, _BLOCK_BYTES), b""))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Header:
     """The lines before the first row: its own, and any title."""
     is_last: bool
     """Whether nothing follows it."""
+    fits: bool
+    """Whether most lines have as many cells as it has."""
     above: Sequence[Sequence[str]]
     """The records before it that are not blank."""
 
@@ -34,7 +37,14 @@ def find_header(text: str, wanted: Sequence[Choice]) -> Header | None:
     `text` is the start of the file. The result is None if that is blank.
     """
     candidates = [header for separator in _SEPARATORS if (header := _best(text, separator, wanted))]
-    return max(candidates, key=lambda header: (_found(wanted, header.names), len(header.names)), default=None)
+
+    def merit(header: Header) -> tuple[int, float, int, bool]:
+        # A pattern may match a title. A name that is spelled out makes its first line the header.
+        is_spelled_out = any(named(name, header.names) for choice in wanted for name in chosen(choice, []))
+        earliness = -header.lines if is_spelled_out else -math.inf
+        return _found(wanted, header.names), earliness, len(header.names), header.fits
+
+    return max(candidates, key=merit, default=None)
 
 
 def _best(text: str, separator: str, wanted: Sequence[Choice]) -> Header | None:
@@ -55,7 +65,7 @@ def _best(text: str, separator: str, wanted: Sequence[Choice]) -> Header | None:
     index = max(range(len(records)), key=merit)
     names, lines = records[index]
     is_last = not "".join(io.StringIO(text, newline="").readlines()[lines:]).strip()
-    return Header(separator, names, lines, is_last, [cells for cells, _ in records[:index]])
+    return Header(separator, names, lines, is_last, len(names) == usual_width, [cells for cells, _ in records[:index]])
 
 
 def _found(wanted: Sequence[Choice], names: Sequence[str]) -> int:

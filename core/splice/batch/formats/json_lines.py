@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 
 from splice.batch.formats.base import reading
-from splice.batch.names import Choice, present
+from splice.batch.names import Choice, named, present
 from splice.errors import InvalidArgument
 from splice.system.text import encoding_of
 
@@ -46,8 +46,11 @@ def open_json_lines(path: Path, wanted: Sequence[Choice]) -> JsonLines:
     while some := list(islice(rows, _SCAN_STEP)):
         count += len(some)
         for name in dict.fromkeys(name for _, row in some for name in row):
-            kinds.setdefault(name, pa.null())
+            kinds.setdefault(name.encode(errors="replace").decode(), pa.null())  # JSON can spell half a character.
         for name in present(wanted, list(kinds)):
+            for number, row in some:
+                if name not in row and (others := named(name, list(row))):
+                    raise InvalidArgument(f"{path}, line {number} has {others[0]!r} for {name!r}. Spell it one way.")
             try:
                 kinds[name] = _common(kinds[name], pa.array([row.get(name) for _, row in some]).type)
             except _MISFITS:
