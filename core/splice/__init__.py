@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from splice.operators.entry import OpEntry as OpEntry
     from splice.operators.forests import Forest as Forest
     from splice.operators.forests import read_forest as read_forest
+    from splice.operators.halves import widened_nodes as widened_nodes
     from splice.operators.match import NodeMatch as NodeMatch
     from splice.operators.match import NodePattern as NodePattern
     from splice.operators.match import find_matches as find_matches
@@ -99,6 +100,7 @@ _HOMES = {
     "OpEntry": "operators.entry",
     "Forest": "operators.forests",
     "read_forest": "operators.forests",
+    "widened_nodes": "operators.halves",
     "NodeMatch": "operators.match",
     "NodePattern": "operators.match",
     "find_matches": "operators.match",

@@ -24,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 
-table = splice.OpTable("numpy")
+table = splice.OpTable("numpy", widen=True)
 
 _HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
@@ -40,7 +40,7 @@ def op(
 ) -> Callable[[Function], Function]:
     """`splice.OpTable.op`, with numpy's errors made Splice's.
 
-    widen: compute 16-bit floats in float32, and round once at the end.
+    widen: compute 16-bit floats in float32 even if their types were not known when the model was loaded.
     blas: it multiplies matrices.
     """
 

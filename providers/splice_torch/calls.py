@@ -27,6 +27,8 @@ class Call:
     inputs: Sequence[Value | None]
     on_host: bool = False
     fused: bool = False
+    widened: bool = False
+    """Whether it gets 16-bit floats as float32."""
 
 
 def label_of(node: Node) -> str:

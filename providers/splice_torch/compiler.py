@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ import splice
 import splice_torch.ops  # noqa: F401  Fills the table.
 from splice_torch import patterns
 from splice_torch.calls import Call
-from splice_torch.memory import typed_exhaustion
+from splice_torch.memory import CPU, typed_exhaustion
 from splice_torch.program import Builder, Program, Side
 from splice_torch.reuse import reusing
 from splice_torch.settings import limited_threads
+from splice_torch.table import Kind
 
 Weights = MutableMapping[Hashable, Tensor]
 """The constants that a provider has on its device. All its partitions and plans share one copy of each form."""
@@ -38,6 +40,7 @@ def compile_calls(
 ) -> Compiled:
     if ctx.optimization_level >= splice.GraphOptimizationLevel.ORT_ENABLE_EXTENDED:
         calls = list(reusing(patterns.fuse(calls, ctx), partition.outputs))
+    calls = _widening(calls, partition, ctx, device)
     fed = []
     for i, value in enumerate(partition.inputs):
         if ctx.constant(value) is None:
@@ -53,6 +56,15 @@ def compile_calls(
     with limited_threads(ctx.threads), typed_exhaustion(device), torch.inference_mode(False):
         program = Builder(device, ctx, partial(_upload, device, weights)).program(sided(inputs), calls, sided(outputs))
     return Compiled(program, fed, [value in hosted for value in inputs], [value in hosted for value in outputs])
+
+
+def _widening(
+    calls: Sequence[Call], partition: splice.Partition, ctx: splice.Context, device: torch.device
+) -> list[Call]:
+    """The calls, with those marked that compute 16-bit floats in float32. A GPU multiplies them as they are."""
+    excepted = {call.node for call in calls if call.traits.kind is Kind.HEAVY and device != CPU}
+    widened = splice.widened_nodes(partition.nodes, ctx, excepted)
+    return [replace(call, widened=call.node in widened) for call in calls]
 
 
 def _upload(

@@ -21,6 +21,7 @@ from splice_torch.calls import Call, label_of
 from splice_torch.memory import CPU, exhausted, fetch, from_array
 from splice_torch.staging import staged
 from splice_torch.table import Kind
+from splice_torch.types import HALVES, TORCH_TYPES
 
 Upload = Callable[[NDArray[Any], Hashable, Callable[[], Tensor]], Tensor]
 """From a constant, the name of one of its forms and a way to make that on the host, to the device's copy."""
@@ -97,6 +98,8 @@ class Builder:
     measured: set[int] = field(default_factory=lambda: {0})
     """The slots that hold constants, or host values made of shapes and constants alone."""
     repeatable: bool = True
+    unrounded: set[Value] = field(default_factory=set)
+    """The results of widened calls. Those of a 16-bit type may be held in float32."""
 
     def program(
         self, inputs: Sequence[tuple[Value, Side]], calls: Sequence[Call], outputs: Sequence[tuple[Value, Side]]
@@ -105,7 +108,7 @@ class Builder:
         wanted = {value for value, _ in outputs}
         for call in calls:
             self._add(call, wanted)
-        results = [self._read(value, side) for value, side in outputs]
+        results = [self._read_as(value, side, wide=False) for value, side in outputs]
         last_use = {slot: step for step in self.steps for slot in (*step.reads, *step.writes)}
         for slot in last_use.keys() - self.measured - set(results):
             last_use[slot].frees.append(slot)
@@ -137,11 +140,15 @@ class Builder:
                 reads.append(self._hold(from_array(array).item()))
             elif traits.kind is Kind.MEASURE and value in self.places:
                 reads.append(next(iter(self.places[value].values())))
+            elif i in traits.sizes:
+                reads.append(self._read(value, Side.LIST))
             else:
-                reads.append(self._read(value, Side.LIST if i in traits.sizes else side))
+                reads.append(self._read_as(value, side, call.widened))
         read = [i for i, value in enumerate(call.node.outputs) if value.uses() or value in wanted]
         needed = max(read, default=0) + 1
         writes = [self._make(value, side) for value in call.node.outputs[:needed]]
+        if call.widened:
+            self.unrounded.update(call.node.outputs)
         function = call.function
         if (call.on_host or self.device == CPU) and not call.fused:
             function = self.ctx.metered(call.node, function)
@@ -154,8 +161,9 @@ class Builder:
     def _arranged(self, call: Call, arrays: Sequence[NDArray[Any] | None]) -> dict[int, Tensor]:
         assert call.traits.arrange
         attributes = self.ctx.attributes(call.node)
-        forms = call.traits.arrange([None if each is None else from_array(each) for each in arrays], attributes)
-        name = (call.node.op_type, *map(id, arrays), repr(attributes))
+        as_tensor = _as_wide_tensor if call.widened else from_array
+        forms = call.traits.arrange([None if each is None else as_tensor(each) for each in arrays], attributes)
+        name = (call.node.op_type, *map(id, arrays), repr(attributes), call.widened)
         return {
             i: self.upload(array, name, forms[i]) for i, array in enumerate(arrays) if i in forms and array is not None
         }
@@ -167,6 +175,18 @@ class Builder:
             function = _remembering(function)
             self.measured.update(writes)
         self.steps.append(Step(label, function, reads, writes, []))
+
+    def _read_as(self, value: Value, side: Side, wide: bool) -> int:
+        """The slot that holds the value in its declared type, or if it is `wide` and has 16 bits, in float32."""
+        declared = TORCH_TYPES.get(value.dtype) if value.dtype else None
+        if declared not in HALVES or not (wide or value in self.unrounded):
+            return self._read(value, side)
+        if (array := self.ctx.constant(value)) is not None and self._side(side) is Side.DEVICE:
+            return self._hold(self.upload(array, "float32", partial(_as_wide_tensor, array)))
+        source, slot = self._read(value, side), self._hold(None)
+        convert = partial(Tensor.to, dtype=torch.float32 if wide else declared)
+        self._step(f"the use of {value.name!r}", convert, [source], [slot], side is Side.HOST)
+        return slot
 
     def _read(self, value: Value, side: Side) -> int:
         side, places = self._side(side), self.places.get(value, {})
@@ -187,6 +207,11 @@ class Builder:
             source = self._read(value, Side.HOST)
         self._step(f"the use of {value.name!r}", function, [source], [self._make(value, side)], side is Side.LIST)
         return len(self.slots) - 1
+
+
+def _as_wide_tensor(array: NDArray[Any]) -> Tensor:
+    tensor = from_array(array)
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def _listed(tensor: Tensor) -> list[Any]:

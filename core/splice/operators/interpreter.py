@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,8 @@ from onnx_ir import AttributeType, Node, Value
 from splice.contract import HOST, Body, Context, Device, Kernel, Partition
 from splice.errors import InvalidArgument, InvalidModel, OutOfMemory, ProviderError, SpliceError, Unsupported
 from splice.operators.entry import OpEntry
+from splice.operators.halves import HALVES, widened_nodes
+from splice.runtime.mapped import reading
 from splice.system.wording import memory_text, node_text
 
 _ABSENT = 0  # The slot that holds None, for inputs that are left out.
@@ -28,38 +30,77 @@ class _Call:
 
 
 def interpreter(
-    provider: str, device: Device, partition: Partition, entries: Sequence[OpEntry], ctx: Context
+    provider: str, device: Device, partition: Partition, entries: Sequence[OpEntry], ctx: Context, widen: bool
 ) -> Kernel:
-    """The kernel for a partition, given the entry of each of its nodes."""
+    """The kernel for a partition, given the entry of each of its nodes. `OpTable` says what `widen` means."""
     on_host = device == HOST
-    slots: dict[Value | None, int] = {None: _ABSENT}
-    slots.update((value, i + 1) for i, value in enumerate(partition.inputs))
-    preset: dict[int, Any] = {}
-    calls = []
+    widened = widened_nodes(partition.nodes, ctx) if widen else set()
+    tape = _Tape(partition.inputs, widened, device, ctx)
     for node, entry in zip(partition.nodes, entries, strict=True):
-        inputs = ctx.inputs(node)
-        for value in inputs:
-            if value is not None and value not in slots:  # An older opset's attribute.
-                slots[value] = len(slots)
-                preset[slots[value]] = device.upload(ctx.bake(value))
-        reads = [slots[value] for value in inputs]
-        writes = [slots.setdefault(value, len(slots)) for value in node.outputs]
+        reads = [tape.read(value, node in widened) for value in ctx.inputs(node)]
+        writes = [tape.write(value) for value in node.outputs]
         computed = node.outputs[: entry._limits.max_outputs]
         needed = max((i + 1 for i, value in enumerate(computed) if value.name), default=0)
         function = _bound(entry, node, ctx)
         bodies = {name: ctx.body(node, name) for name, a in node.attributes.items() if a.type == AttributeType.GRAPH}
         if bodies:
             function = partial(_with_bodies, function, len(reads), bodies, device)
-            reads += [slots[value] for body in bodies.values() for value in body.captures]
+            reads += [tape.read(value) for body in bodies.values() for value in body.captures]
         if on_host:
             function = ctx.metered(node, function)
-        calls.append(_Call(node_text(node), function, reads, writes[:needed], []))
-    outputs = [slots[value] for value in partition.outputs]
-    last_use = {slot: call for call in calls for slot in (*call.reads, *call.writes)}
+        tape.calls.append(_Call(node_text(node), function, reads, writes[:needed], []))
+    outputs = [tape.read(value) for value in partition.outputs]
+    last_use = {slot: call for call in tape.calls for slot in (*call.reads, *call.writes)}
     for slot in last_use.keys() - {_ABSENT, *outputs}:
         last_use[slot].frees.append(slot)
-    blank = [preset.get(slot) for slot in range(len(partition.inputs) + 1, len(slots))]
-    return partial(_run, provider, on_host, calls, blank, outputs)
+    for slot, value in enumerate(partition.inputs, 1):
+        if slot not in last_use and slot not in outputs and value.dtype in HALVES and ctx.constant(value) is not None:
+            ctx.bake(value, copy=False)  # Only its widened copy is read.
+    return partial(_run, provider, on_host, tape.calls, tape.contents[len(partition.inputs) + 1 :], outputs)
+
+
+class _Tape:
+    """The calls so far, and the slots that they read and write."""
+
+    def __init__(self, inputs: Sequence[Value], widened: Container[Node], device: Device, ctx: Context) -> None:
+        self.calls: list[_Call] = []
+        self.contents: list[Any] = [None]
+        """What each slot holds before a run."""
+        self._widened, self._device, self._ctx = widened, device, ctx
+        self._slots: dict[Value, int] = {}
+        self._converted: dict[tuple[Value, bool], int] = {}
+        for value in inputs:
+            self.write(value)
+
+    def write(self, value: Value, content: Any = None) -> int:
+        self._slots[value] = self._new_slot(content)
+        return self._slots[value]
+
+    def read(self, value: Value | None, wide: bool = False) -> int:
+        """The slot that holds the value in its declared type, or if it is `wide` and has 16 bits, in float32."""
+        if value is None:
+            return _ABSENT
+        if value not in self._slots:  # An older opset's attribute.
+            self.write(value, self._device.upload(self._ctx.bake(value)))
+        if value.dtype not in HALVES or not (wide or value.producer() in self._widened):
+            return self._slots[value]
+        if (value, wide) not in self._converted:
+            self._converted[value, wide] = self._convert(value, np.dtype(np.float32) if wide else value.dtype.numpy())
+        return self._converted[value, wide]
+
+    def _convert(self, value: Value, dtype: np.dtype[Any]) -> int:
+        if (constant := self._ctx.constant(value)) is not None:
+            with reading(constant):
+                converted = constant.astype(dtype)
+            converted.flags.writeable = False
+            return self._new_slot(converted)
+        slot, function = self._new_slot(None), partial(np.asarray, dtype=dtype)
+        self.calls.append(_Call(f"the use of {value.name!r}", function, [self._slots[value]], [slot], []))
+        return slot
+
+    def _new_slot(self, content: Any) -> int:
+        self.contents.append(content)
+        return len(self.contents) - 1
 
 
 def _bound(entry: OpEntry, node: Node, ctx: Context) -> Callable[..., Any]:

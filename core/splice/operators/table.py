@@ -37,12 +37,14 @@ class OpTable:
     check: may return a reason to decline a node of any of the table's operators, before their own limits are tried.
     reasons: the provider's own words for some kinds of reason, as in `{"operator": "no kernel for {operator}"}`.
     supplied: the parameters that such a provider fills itself when it calls a function.
+    widen: on the host, compute 16-bit floats in float32 across a partition, as `widened_nodes` describes.
     """
 
     # Released pickles lack these, and get them from the class.
     _check: Check | None = None
     _reasons: Mapping[str, str] | None = None
     _supplied: Collection[str] = ()
+    _widen = False
 
     def __init__(
         self,
@@ -52,7 +54,10 @@ class OpTable:
         check: Check | None = None,
         reasons: Mapping[str, str] | None = None,
         supplied: Collection[str] = (),
+        widen: bool = False,
     ) -> None:
+        if widen and device != HOST:
+            raise InvalidArgument("widen converts numpy arrays, so it is for the host. Use splice.widened_nodes.")
         if reasons and not reasons.keys() <= REASONS.keys():
             unknown = sorted(reasons.keys() - REASONS.keys())
             raise InvalidArgument(f"There is no kind of reason {listed(unknown)}. The kinds are {list(REASONS)}.")
@@ -61,6 +66,7 @@ class OpTable:
         self._check = check
         self._reasons = reasons
         self._supplied = supplied
+        self._widen = widen
         self._entries: dict[tuple[str, str], dict[int, OpEntry]] = {}
 
     def op(
@@ -145,7 +151,7 @@ class OpTable:
     def compile(self, partition: Partition, ctx: Context) -> Kernel:
         """A kernel that calls the nodes' functions one after another."""
         entries = [self.find(node, ctx) for node in partition.nodes]
-        return interpreter(self._name, self.device, partition, entries, ctx)
+        return interpreter(self._name, self.device, partition, entries, ctx, self._widen)
 
     def infer_outputs(self, node: Node, ctx: Context) -> Sequence[OutputType] | None:
         """What the operator's `infer` says of the node's outputs, or None if it has none."""

@@ -20,7 +20,7 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
     "less": operator.lt, "less_equal": operator.le, "equal": Val.equals, "where": Val.select,
     "max": functions.maximum, "min": functions.minimum,
     "exp": functions.exp, "log": functions.log, "erf": functions.erf, "tanh": functions.tanh,
-    "sigmoid": functions.sigmoid, "softplus": functions.softplus,
+    "sigmoid": functions.sigmoid, "softplus": functions.softplus, "pow": functions.power,
     "abs": lambda x: x.call("fabs") if x.dtype == "float32" else (x < 0).select(-x, x),
     "round": functions.nearest, "floor": functions.floor, "ceil": lambda x: -functions.floor(-x),
     "sqrt": lambda x: x.call("sqrt"), "gelu": functions.gelu, "expm1": functions.expm1, "shift": operator.rshift,
@@ -28,7 +28,8 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
 }  # fmt: skip
 
 
-_LONG = {"exp", "log", "erf", "tanh", "sigmoid", "softplus", "gelu", "expm1", "sin", "cos"}  # Not worth unrolling.
+# These are not worth unrolling.
+_LONG = {"exp", "log", "pow", "erf", "tanh", "sigmoid", "softplus", "gelu", "expm1", "sin", "cos"}
 
 
 @dataclass(frozen=True)

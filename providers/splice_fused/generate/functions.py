@@ -61,16 +61,46 @@ def exp_nonpositive(x: Val) -> Val:
     return (x < -86).select(x.like(0), m * _power_of_two(rounded))
 
 
-def log(x: Val) -> Val:
+def _log_parts(x: Val) -> tuple[Val, Val]:
+    """m from sqrt(1/2) to sqrt(2), and a whole n, where x = m * 2**n. x must be positive and finite."""
     tiny = x < 2.0**-126
     bits = tiny.select(x * 2.0**24, x).bits("int32")
     n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
-    m = (bits - (n << 23)).bits("float32")  # From sqrt(1/2) to sqrt(2).
+    return (bits - (n << 23)).bits("float32"), n.cast("float32") - tiny.select(x.like(24), 0)
+
+
+def log(x: Val) -> Val:
+    m, exponent = _log_parts(x)
     s = (m - 1) / (m + 1)
-    exponent = n.cast("float32") - tiny.select(x.like(24), 0)
     series = s * _polynomial(s * s, [2, 2 / 3, 2 / 5, 2 / 7, 2 / 9])
     y = exponent.fma(_LN2_HIGH, exponent.fma(_LN2_LOW, series))
     return (x > 0).select((x < math.inf).select(y, x), x.equals(0).select(x.like(-math.inf), math.nan))
+
+
+def power(x: Val, y: Val) -> Val:
+    """x to the power of y, with the special cases of C's pow.
+
+    The logarithm and its product with y are float64, since their absolute error becomes the result's relative one.
+    """
+    size = x.call("fabs")
+    m, n = (part.cast("float64") for part in _log_parts(size))
+    s = (m - 1) / (m + 1)
+    log2 = s.fma(_polynomial(s * s, [2 / math.log(2) / odd for odd in range(1, 15, 2)]), n)
+    wanted = (log2 * y.cast("float64")).at_least(-160).at_most(130)
+    rounded = wanted + 1.5 * 2**52
+    rest = (wanted - (rounded - 1.5 * 2**52)).cast("float32")
+    whole = rounded.bits("int64").cast("int32")
+    mantissa = _polynomial(rest * math.log(2), [1, 1, *_fit(_exp_rest, -0.35, 0.35, 4)])
+    result = mantissa * _power_of_two(whole >> 1) * _power_of_two(whole - (whole >> 1))
+
+    at_the_ends = ((size > 1) ^ (y < 0)).select(x.like(math.inf), 0)
+    result = (size.equals(0) | size.equals(math.inf)).select(at_the_ends, result)
+    result = size.equals(1).select(x.like(1), result)
+    is_whole = nearest(y).equals(y)
+    is_odd = is_whole & ~nearest(y * 0.5).equals(y * 0.5)
+    result = is_odd.select(result.call("copysign", x), result)
+    is_undefined = ((x < 0) & (x > -math.inf) & ~is_whole) | ~x.equals(x) | ~y.equals(y)
+    return (y.equals(0) | x.equals(1)).select(x.like(1), is_undefined.select(x.like(math.nan), result))
 
 
 def log1p(x: Val) -> Val:

@@ -155,18 +155,22 @@ _POWERS: dict[float, Formula] = {
 }
 
 
-def _small_power(node: ir.Node, ctx: splice.Context) -> str | None:
-    exponent = ctx.constant(node.inputs[1]) if node.inputs[1] else None
-    if exponent is None or exponent.size != 1 or exponent.item() not in _POWERS:
-        return f"Pow has kernels only for a constant exponent among {list(_POWERS)}"
+def _float_exponent(node: ir.Node, ctx: splice.Context) -> str | None:
+    exponent = node.inputs[1]
+    if exponent and exponent.dtype and type_name(exponent.dtype) == "float32":
+        return None
+    whole = ctx.constant(exponent) if exponent else None
+    if whole is None or whole.size != 1 or abs(whole.item()) > 2**24:
+        return "an integer exponent must be a single constant that a float holds"
     return None
 
 
-@rule("Pow", check=_small_power)
+@rule("Pow", check=_float_exponent)
 def power(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
-    assert exponent.constant is not None
-    shape = (1,) * (len(exponent.shape) - len(x.shape)) + x.shape
-    return b.map(_POWERS[exponent.constant.item()](x.load()), shape)
+    if exponent.constant is not None and exponent.constant.size == 1 and exponent.constant.item() in _POWERS:
+        shape = (1,) * (len(exponent.shape) - len(x.shape)) + x.shape
+        return b.map(_POWERS[exponent.constant.item()](x.load()), shape)
+    return b.map(x.load().apply("pow", exponent.load().cast("float32")))
 
 
 @rule("Cast", ANY, since=6, symbolic=True)

@@ -34,6 +34,19 @@ def test_functions_are_accurate_over_the_whole_range(op, target):
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
+def test_power_is_accurate_and_has_the_special_cases_of_c(target):
+    special = [0, 0.5, 1, 2, 3, 2**24 - 1, 2**24, 1e-44, 3e38, np.inf, np.nan]
+    bases = np.concatenate([np.geomspace(1e-40, 3e38, 300), np.linspace(0.99, 1.01, 41), special])
+    exponents = np.concatenate([np.geomspace(1e-3, 1e4, 150), special])
+    feeds = {"x": np.float32([*bases, *-bases])[:, None], "e": np.float32([*exponents, *-exponents])}
+    (got,) = fused(graph("y = Pow(x, e)", feeds), target).run(None, feeds)
+    with np.errstate(all="ignore"):
+        want = np.power(*(each.astype(np.float64) for each in feeds.values())).astype(np.float32)
+    np.testing.assert_allclose(got, want, rtol=5e-7, atol=2e-45)
+    np.testing.assert_array_equal(np.signbit(got)[want == 0], np.signbit(want)[want == 0])
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
 def test_nan_passes_through_clamps_and_extremes(target):
     a = np.array([np.nan, 1, -np.inf, np.inf, -2] * 7, np.float32)
     feeds = {"a": a, "b": np.roll(a, 1)}
