@@ -26,7 +26,7 @@ class Status(enum.IntEnum):
     OK = 0
     BAD_INDEX = 1
     ZERO_DIVISOR = 2
-    NOT_FINITE = 3
+    INEXACT = 3  # Winograd met a value that would spoil its neighbours. The run is repeated without it.
     DECLINED = 4  # A value that the kernel cannot get right. The next provider takes the run.
 
 

@@ -1,12 +1,13 @@
 """3x3 convolution by Winograd's F(2,3) and F(4,3): 2.25 and 4 times fewer multiplications.
 
 A task transforms a block of input tiles, multiplies at each of the tile's points, and transforms back, all within
-its own scratch. The transforms mix a tile's pixels, so an infinity or NaN would spread to outputs that it does not
-belong to. The kernel therefore reports any result that is not finite, and the run is repeated without Winograd.
+its own scratch. The transforms mix a tile's pixels, so an infinity, a NaN or the rounding error of an outlier would
+reach outputs that it does not belong to. The kernel reports those, and the run is repeated without Winograd.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,11 +18,16 @@ from numpy.typing import NDArray
 from splice_fused.generate.code import Code, KernelRoutine, Status, share, unravel
 from splice_fused.generate.epilogue import Epilogue, Sink
 from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
-from splice_fused.generate.typed import Pointer, Val, iota
+from splice_fused.generate.typed import Pointer, Val, iota, literal
 
 # F(4,3) evaluates at 0, ±A, ±B and infinity. These lose about a third as much precision as the usual ±1 and ±2,
 # and their powers are exact in float32.
 _A, _B = 0.625, 1.5
+
+# An output's error is about 1e-6 of the largest in its tile. These ratios keep it near 1e-4 of the output's own size.
+_OUTPUT_RATIO = 64
+_INPUT_RATIO = 128
+_BLANK = 4  # The size of a window of zeros, for that ratio. Its error then stays under 1e-3.
 
 
 def weight_transform(size: int) -> NDArray[Any]:
@@ -134,8 +140,8 @@ class Winograd(KernelRoutine):
         with k.positions(first, end, [down, across]) as (tile, (n, y, x)):
             body(tile - first, n, y * self.size, x * self.size)
 
-    def _spread(self, k: Code, a: WinogradArguments, target: Pointer, n: Val, y: Val, x: Val) -> None:
-        """Transform the input of the tile at (n, y, x), and store it by point."""
+    def _pixels(self, k: Code, a: WinogradArguments, n: Val, y: Val, x: Val) -> Pointer:
+        """The addresses of the tile's input pixels, in rows of TABLE_WIDTH. Those outside the image are zeros."""
         span = self.size + 2
         pixels, xs = k.stack(span * TABLE_WIDTH, "int64"), iota(k.builder, TABLE_WIDTH) + (x - a.left)
         addresses = xs * (a.x_stride * 4) + (a.image + n * a.image_stride).address()
@@ -143,6 +149,11 @@ class Winograd(KernelRoutine):
             line = y - a.top + i
             inside = (xs >= 0) & (xs < ((line >= 0) & (line < a.height)).select(a.width, 0))
             (pixels + i * TABLE_WIDTH).store(inside.select(addresses + line * a.y_stride * 4, a.zeros.address()))
+        return pixels
+
+    def _spread(self, k: Code, a: WinogradArguments, target: Pointer, n: Val, y: Val, x: Val) -> None:
+        """Transform the input of the tile at (n, y, x), and store it by point."""
+        span, pixels = self.size + 2, self._pixels(k, a, n, y, x)
         with k.loop(0, a.channels, k.lanes) as channel:
             mask = k.first_lanes(a.channels - channel) if self.ragged else None
             _both_ways(
@@ -155,9 +166,9 @@ class Winograd(KernelRoutine):
     def _collect(
         self, k: Code, a: WinogradArguments, sums: Pointer, sink: Sink, panel: Val, n: Val, y: Val, x: Val
     ) -> None:
-        """Transform one panel's sums for the tile at (n, y, x) back, and store them if they are finite."""
+        """Transform one panel's sums for the tile at (n, y, x) back, and store them unless they are spoilt."""
         size, width = self.size, self.vectors * k.lanes
-        results, probe = k.stack(size * size * width), k.var(k.floats(0))
+        results, squares = k.stack(size * size * width), k.var(k.floats(0))
         with k.loop(0, width, k.lanes) as offset:
             values: list[Val] = []
 
@@ -171,11 +182,40 @@ class Winograd(KernelRoutine):
                 lambda i, j: (sums + offset + a.sums_point * (i * (size + 2) + j)).load(k.lanes),
                 keep,
             )
-            while len(values) > 1:
-                values = [*values[2:], values[0] + values[1]]
-            probe.add(values[0] - values[0])  # NaN if any of them is not finite.
-        k.return_if((~probe.get.equals(0)).any(), Status.NOT_FINITE)
+            halves = [values[0] * values[0], values[1] * values[1]]  # Two chains of additions, which overlap.
+            for i, value in enumerate(values[2:]):
+                halves[i % 2] = value.fma(value, halves[i % 2])
+            squares.add(halves[0] + halves[1])
+        mean_square = squares.get.across(Val.__add__) * (1 / (size * size * width))
+        k.return_if(~(mean_square.lane(0) < math.inf), Status.INEXACT)
+        faint, floor = k.var(literal(k.builder, 0, "bool")), mean_square * (1 / _OUTPUT_RATIO**2)
+        rows, columns = (a.out_height - y).at_most(size), (a.out_width - x).at_most(size)
         stop = (panel * width + width).at_most(a.columns)
-        with k.loop(0, (a.out_height - y).at_most(size)) as i, k.loop(0, (a.out_width - x).at_most(size)) as j:
-            pixel = (n * a.out_height + y + i) * a.out_width + x + j
-            sink.at(pixel).store_range(panel * width, stop, results + (i * size + j) * width, self.vectors)
+        with k.loop(0, rows) as i, k.loop(0, columns) as j:
+            pixel, result = (n * a.out_height + y + i) * a.out_width + x + j, results + (i * size + j) * width
+            sample = result.load(k.lanes)
+            faint.set(faint.get | ~(sample * sample >= floor).any())
+            sink.at(pixel).store_range(panel * width, stop, result, self.vectors)
+        with k.when(faint.get):
+            self._report_outlier(k, a, self._pixels(k, a, n, y, x), rows, columns)
+
+    def _report_outlier(self, k: Code, a: WinogradArguments, pixels: Pointer, rows: Val, columns: Val) -> None:
+        """Return INEXACT if the tile has an input that dwarfs all those in some output's window.
+
+        A faint output has harmless causes too, such as a blank margin, so the inputs decide.
+        """
+        span, zero = self.size + 2, literal(k.builder, 0, "float32")
+        sizes, largest = k.stack(span * span), k.var(zero)
+        with k.loop(0, span) as i, k.loop(0, span) as j:
+            pixel, size = pixels[i * TABLE_WIDTH + j].pointer(), k.var(k.floats(0))
+            with k.loop(0, a.channels, k.lanes) as channel:
+                values = (pixel + channel).load(k.lanes, k.first_lanes(a.channels - channel) if self.ragged else None)
+                size.set(size.get.at_least(values.call("fabs")))
+            sizes[i * span + j] = size.get.across(Val.at_least).lane(0)
+            largest.set(largest.get.at_least(sizes[i * span + j]))
+        with k.loop(0, rows) as i, k.loop(0, columns) as j:
+            window = k.var(zero)
+            with k.loop(i, i + 3) as row, k.loop(j, j + 3) as column:
+                window.set(window.get.at_least(sizes[row * span + column]))
+            usual = window.get.equals(0).select(zero.like(_BLANK), window.get)
+            k.return_if(largest.get > usual * _INPUT_RATIO, Status.INEXACT)

@@ -60,7 +60,8 @@ def emit_winograd(stage: Stage, op: p.Conv, weights: NDArray[Any], size: int) ->
             part = weights[i * width : (i + 1) * width]
             with reading(part):
                 taps = part.transpose(2, 3, 1, 0).astype(np.float64, order="C").reshape(9, -1)
-            panel[..., : len(part)] = (transform @ taps).reshape(points, channels, -1)
+            # Not by BLAS, which ends the process if it cannot get its buffers.
+            panel[..., : len(part)] = np.einsum("pt,tc->pc", transform, taps).reshape(points, channels, -1)
         stage.machine.weights.flush(target)
 
     shape = (panels, points, channels, width)

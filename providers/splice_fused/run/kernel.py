@@ -50,7 +50,7 @@ class FusedKernel:
                     self._setups = {}
                 self._setups[shapes] = setup
         outputs = self._runtime.run(setup, feeds)
-        if outputs is None:  # Winograd met a value that is not finite.
+        if outputs is None:  # Winograd met an outlier, or a value that is not finite.
             outputs = self._runtime.run(self._setup(feeds, winograd=False), feeds)
         assert outputs is not None
         for i, dtype in self._narrow:

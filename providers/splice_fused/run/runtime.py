@@ -38,7 +38,7 @@ class Runtime:
     def run(
         self, setup: Setup, feeds: Sequence[NDArray[Any]], drive: Callable[[Callable[[Setup], int]], None] | None = None
     ) -> list[NDArray[Any]] | None:
-        """The outputs of one run, or None if Winograd met a value that is not finite.
+        """The outputs of one run, or None if Winograd met an outlier.
 
         `drive`, if given, gets the function that makes the native call, and calls it in its own way.
         """
@@ -74,7 +74,7 @@ class Runtime:
             return [output.copy() for output in outputs] if self.guarded else outputs
         status = Status(failure % 8)
         node = f"node {setup.program.nodes[failure - status]!r}"
-        if status == Status.NOT_FINITE:
+        if status == Status.INEXACT:
             return None
         if status == Status.DECLINED:
             raise Unsupported(f"{node} met a value too large for its kernel")

@@ -1,8 +1,10 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from splice_fused.layout import convs
-from support.models import Level, assert_both_match, assert_close, fused, graph, normal, oracle
+from support.models import Level, assert_both_match, assert_close, fused, graph, normal, oracle, programs
 from support.targets import RUNNABLE
 
 
@@ -65,6 +67,32 @@ def test_a_special_value_reaches_only_the_outputs_whose_window_holds_it(special,
     (got,), (want,) = fused(data).run(None, {"x": x}), oracle(data, {"x": x})
     assert winograd_runs
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("size", [2, 4])
+def test_an_outlier_does_not_spoil_the_outputs_beside_its_window(size, target, monkeypatch):
+    monkeypatch.setattr(convs, "winograd_size", lambda stage, *_: size if stage.machine.winograd else 0)
+    clean = normal(1, 20, 13, 13)
+    data = graph("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": clean}, w=normal(40, 20, 3, 3) / 13)
+    opened = fused(data, target)
+    places = [np.s_[:, 5, 5], np.s_[:, 0, 12], np.s_[19, 4, 7], np.s_[:, 3], np.s_[:, 3:9:5]]
+    for place, height, (usual, scale) in itertools.product(
+        places, [1e2, 1e3, 1e4, 1e7], [(1, 1), (1e-6, 1e-6), (0, 1)]
+    ):
+        x, reached = clean * np.float32(usual), np.zeros((20, 15, 15), bool)
+        x[0][place] = height * scale
+        reached[:, 1:-1, 1:-1][place] = True
+        beside = ~np.lib.stride_tricks.sliding_window_view(reached.any(0), (3, 3)).any((2, 3))
+        (got,), (want,) = opened.run(None, {"x": x}), oracle(data, {"x": x})
+        np.testing.assert_allclose(got[..., beside], want[..., beside], rtol=0, atol=1e-3 * scale)
+
+
+def test_a_blank_margin_is_no_outlier():
+    x = np.pad(normal(1, 32, 9, 9) * 20, [(0, 0), (0, 0), (7, 8), (6, 9)])
+    opened = fused(graph("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": x}, w=normal(32, 32, 3, 3)))
+    opened.run(None, {"x": x})
+    assert len(programs(opened)) == 1
 
 
 def test_winograd_is_used_only_at_the_highest_level(winograd_runs):
