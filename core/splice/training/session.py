@@ -33,7 +33,7 @@ from splice.training.objective import LossFunction, Objective
 from splice.training.quantise import with_int8_weights
 from splice.training.settings import Settings, amount, whole
 from splice.training.updater import OPTIMIZERS, Updater
-from splice.training.weights import Weights, as_array, statistics_of
+from splice.training.weights import Weights, apart_from_files, as_array, statistics_of
 
 Feeds = Mapping[str, Any]
 _ADAMW_DECAY = 0.01  # torch's default.
@@ -73,7 +73,7 @@ class TrainingSession:
             weight_decay = _ADAMW_DECAY if optimizer == "adamw" else 0
         decay, rate = amount("weight_decay", weight_decay), amount("learning_rate", learning_rate)
         patterns, options = as_names("trainable", trainable), as_options(sess_options)
-        source = normalised(load_as_asked(path_or_bytes, options))
+        source = normalised(apart_from_files(load_as_asked(path_or_bytes, options)))
         outputs = loss_inputs(source, loss, as_names("output", output))
         warnings: list[str] = []
         trained = reach.choose(source, patterns, outputs, warnings.append)

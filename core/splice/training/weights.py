@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ def statistics_of(source: Source, settings: Settings) -> list[str]:
     return [name for node in nodes for name in node.input[3:]]
 
 
+def apart_from_files(source: Source) -> Source:
+    """The model with its weights in memory. Were its file written over, no work could be saved without them."""
+    return replace(source, weights={name: private(array) for name, array in source.weights.items()})
+
+
 class Weights:
     """The trained weights and the running statistics, as torch tensors of at least 32 bits.
 
@@ -39,7 +45,7 @@ class Weights:
         self.frozen = Source(source.skeleton, {n: a for n, a in source.weights.items() if n not in self.types})
         with torch.inference_mode(False):
             self.tensors = {
-                name: torch.tensor(exact[name] if exact else wide(private(source.weights[name])), device=device)
+                name: torch.tensor(exact[name] if exact else wide(source.weights[name]), device=device)
                 for name in self.types
             }
         self.trained = {name: self.tensors[name].requires_grad_() for name in settings.trained}
