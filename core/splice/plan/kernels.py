@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from onnx_ir import Value
+import numpy as np
+from onnx_ir import TensorType, Value
 
 from splice.contract import Kernel, Partition, Subgraph
 from splice.errors import Unsupported
@@ -72,7 +74,12 @@ def _described(partition: Partition, graph: Subgraph, member: Member, baked: Ite
         outputs=names(partition.outputs),
         on_host=frozenset(names(border.intersection(on_host))),
         baked=frozenset(names(border.intersection(baked))),
+        output_types=tuple(map(_element_type, partition.outputs)),
     )
+
+
+def _element_type(value: Value) -> np.dtype[Any] | None:
+    return value.dtype.numpy() if isinstance(value.type, TensorType) and value.dtype else None
 
 
 def _type_text(value: Value) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from splice.contract import HOST, Kernel
@@ -65,6 +66,8 @@ class PlannedPartition:
     """The inputs and outputs that are numpy arrays whatever the device."""
     baked: frozenset[str]
     """The constants that the kernel keeps, and is not passed."""
+    output_types: tuple[np.dtype[Any] | None, ...]
+    """The element type of each output that is known to be a tensor."""
 
     def device_of(self, tensor: str) -> str:
         return HOST.name if tensor in self.on_host else self.device

@@ -37,7 +37,7 @@ class Stopwatch:
             try:
                 outputs, timings = profile(inputs)
                 self.records += [(step.member.name, timing) for timing in timings]
-                return outputs
+                return step.checked(outputs)
             except SpliceError:  # The ordinary run reports it, or falls back.
                 start = time.perf_counter()
         outputs = step.run(inputs)
