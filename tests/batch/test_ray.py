@@ -13,6 +13,7 @@ from support.batch import assert_scored, offline, write_inputs
 ROWS = 900
 
 # A provider by module path. It notes each worker and its threads, and ends the process that `victim` names, once.
+# A row of 13 ids ends every process that scores it.
 SPY = """
 import os, pathlib, numpy as np, splice
 table, folder, calls = splice.OpTable("spy"), pathlib.Path(__file__).parent, []
@@ -23,6 +24,8 @@ def check(node, ctx):
 @table.op("Tanh", check=check)
 def tanh(x):
     calls.append(None)
+    if x.shape[1] == 13:
+        os.kill(os.getpid(), 9)
     if len(calls) > 40 and list(folder.glob("out/*.parquet")) and (folder / "victim").exists():
         try:
             victim = (folder / "victim").rename(folder / "killed").read_text()
@@ -37,8 +40,10 @@ def splice_providers():
 """
 PLUGINS = 'version = 1\n[[provider]]\nname = "spy"\nmodule = "spy"\n'
 COMMAND = """
-import os, sys, splice.batch.survey, splice.cli
+import os, sys, splice.batch.attempts, splice.batch.survey, splice.cli
 splice.batch.survey.PART_ROWS = 30
+if "deadly" in sys.argv:
+    splice.batch.attempts.RETRIES = 0
 if "--die" in sys.argv:
     open("victim", "w").write(str(os.getpid()))
 sys.exit(splice.cli.main(["batch", *(each for each in sys.argv[1:] if each != "--die")]))
@@ -82,12 +87,15 @@ def test_two_nodes_that_lack_the_models_folder_and_lose_a_worker_and_the_command
         command("in out")
         pq.write_table(pa.table({"id": range(99), "ids": [[1]] * 98 + [[50]]}), "bad.parquet")
         command("bad.parquet bad")
+        pq.write_table(pa.table({"id": range(9), "ids": [[1]] * 8 + [[1] * 13]}), "deadly.parquet")
+        command("deadly.parquet deadly --workers 1")
         print("victim:", os.path.exists("victim"))
     """
-    killed, resumed, bad, victim = offline(script, folder).splitlines()[-4:]
+    killed, resumed, bad, deadly, victim = offline(script, folder).splitlines()[-5:]
     assert killed.startswith("-9") and victim == "victim: False"
     assert re.match(r"0 \['Scored \d+ rows .*; \d+ were done before", resumed)
     assert re.match(r"1 .*bad\.parquet, row 98 ", bad)
+    assert re.match(r"1 .*died 1 times while scoring .*deadly\.parquet, rows \d to 8 ", deadly)
     assert_scored(folder / "out", ROWS)
     assert [each.read_text() for each in folder.glob("worker-*")].count("1") >= 5
 

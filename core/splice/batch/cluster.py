@@ -11,18 +11,16 @@ import logging
 import os
 import pickle
 import tempfile
-import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from inspect import signature
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from splice.batch.inputs import Cut, File, read_parts
+from splice.batch.inputs import Cut, File, Part, read_parts
 from splice.batch.scorer import Recipe, Scorer, write_tables
 from splice.batch.survey import needed_columns
 from splice.errors import Fail, ProviderUnavailable, SpliceError
@@ -38,6 +36,7 @@ try:
     import ray
     import ray.data
 
+    from splice.batch.attempts import Attempts, counting_attempts
     from splice.batch.launch import connected
 except ImportError as error:
     raise ProviderUnavailable(
@@ -45,7 +44,6 @@ except ImportError as error:
     ) from None
 
 THREADS = 4  # For a worker, unless the options or the number of workers say otherwise.
-_RETRIES = 5  # A part that ends this many workers would end them all.
 _READERS = 2
 
 
@@ -110,34 +108,29 @@ def scored(
     """Each part's first row, its number of rows and its Parquet file, in any order."""
     gpus = max((count for _, count in _gpus(work.options, work.requests)), default=0)
     plugins = work.options.plugins_file or os.environ.get(VARIABLE)
-    with connected(address), _settings():
+    with connected(address), _settings(), counting_attempts(_this_node()) as attempts:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         workers, cpus = share_out(nodes, gpus, workers, max(work.options.intra_op_num_threads, 0))
         options = copy.copy(work.options)
         options.intra_op_num_threads, options.bind_threads = cpus, False
         model = ray.put(pickling.packed(pickling.Saved(work.source, options, work.requests)))
         rows = ray.data.from_arrow([_block(span) for span in spans]).map_batches(
-            partial(_read, columns=needed_columns(work.recipe), cut=work.cut),
+            partial(_read, columns=needed_columns(work.recipe), cut=work.cut, attempts=attempts),
             compute=ray.data.TaskPoolStrategy(size=min(_READERS, len(spans))),
             num_cpus=0,
-            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+            label_selector=_this_node(),
             batch_size=None,
             batch_format="pyarrow",
         )
-        # Ray means to remove this setting, and would then retry without end.
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature(rows.map_batches).parameters.values())
-        retries: dict[str, Any] = {"max_task_retries": _RETRIES} if takes_any else {}
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            results = rows.map_batches(
-                Worker,
-                fn_constructor_args=([model], work.recipe, Path(plugins).read_bytes() if plugins else None),
-                compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
-                num_cpus=cpus,
-                num_gpus=gpus,
-                batch_size=None,
-                batch_format="pyarrow",
-                **retries,
-            )
+        results = rows.map_batches(
+            Worker,
+            fn_constructor_args=([model], work.recipe, Path(plugins).read_bytes() if plugins else None, attempts),
+            compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
+            num_cpus=cpus,
+            num_gpus=gpus,
+            batch_size=None,
+            batch_format="pyarrow",
+        )
         try:
             for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 for result in _contents(block):
@@ -149,18 +142,21 @@ def scored(
             raise Fail(f"Ray gave up: {cause} Each node needs Splice, and memory for the model. Run again.") from error
 
 
+def _this_node() -> dict[str, str]:
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
 @contextmanager
 def _settings() -> Iterator[None]:
-    before, log = ray.data.DataContext.get_current(), logging.getLogger("ray.data")
-    context, level = before.copy(), log.level
+    context, log = ray.data.DataContext.get_current().copy(), logging.getLogger("ray.data")
+    level = log.level
     context.target_max_block_size = context.target_min_block_size = 1  # A part moves on as soon as it is made.
     context.enable_progress_bars = context.print_on_execution_start = False
     log.setLevel(logging.ERROR)
     try:
-        ray.data.DataContext._set_current(context)
-        yield
+        with ray.data.DataContext.current(context):
+            yield
     finally:
-        ray.data.DataContext._set_current(before)
         log.setLevel(level)
 
 
@@ -172,9 +168,14 @@ def _contents(block: pa.Table) -> Iterator[Any]:
     return (pickle.loads(each.as_buffer()) for each in block["content"]) if len(block) else iter(())
 
 
-def _read(block: pa.Table, columns: Sequence[str], cut: Cut) -> Iterator[pa.Table]:
+def _rows_text(path: Path, start: int, end: int) -> str:
+    return f"{path}, rows {start} to {end - 1} (the first is 0)"
+
+
+def _read(block: pa.Table, columns: Sequence[str], cut: Cut, attempts: Attempts) -> Iterator[pa.Table]:
     try:
         for file, start, end in _contents(block):
+            attempts.begin(f"reading {_rows_text(file.path, start, end)}")
             yield from map(_block, read_parts(file, start, end, columns, cut))
     except SpliceError as error:
         yield _block(error)
@@ -183,28 +184,30 @@ def _read(block: pa.Table, columns: Sequence[str], cut: Cut) -> Iterator[pa.Tabl
 class Worker:
     """Scores parts on one Ray actor. Errors travel as results, so that the driver raises them as they are."""
 
-    def __init__(self, model: list[Any], recipe: Recipe, plugins: bytes | None) -> None:
-        self._recipe = recipe
-        self._scorer: Scorer | SpliceError
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "plugins.toml")
-            path.write_bytes(plugins or b"version = 1")
-            try:
-                self._scorer = Scorer(pickling.restored(InferenceSession, ray.get(model[0]), path), recipe)
-            except SpliceError as error:
-                self._scorer = error
+    def __init__(self, model: list[Any], recipe: Recipe, plugins: bytes | None, attempts: Attempts) -> None:
+        self._model, self._recipe, self._plugins, self._attempts = model, recipe, plugins, attempts
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         for part in _contents(block):
-            yield _block(self._result(part))
+            yield _block(part if isinstance(part, SpliceError) else self._result(part))
 
-    def _result(self, part: Any) -> object:
-        if isinstance(part, SpliceError):
-            return part
-        if isinstance(self._scorer, SpliceError):
-            return self._scorer
+    @cached_property
+    def _scorer(self) -> Scorer | SpliceError:
+        """It is made for the first part, so that a death while the model loads counts as an attempt at that part."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "plugins.toml")
+            path.write_bytes(self._plugins or b"version = 1")
+            try:
+                return Scorer(pickling.restored(InferenceSession, ray.get(self._model[0]), path), self._recipe)
+            except SpliceError as error:
+                return error
+
+    def _result(self, part: Part) -> object:
         sink = pa.BufferOutputStream()
         try:
+            self._attempts.begin(f"scoring {_rows_text(part.path, part.position, part.position + len(part.table))}")
+            if isinstance(self._scorer, SpliceError):
+                return self._scorer
             write_tables(self._scorer.score(part), self._recipe, sink)
             return part.first, len(part.table), sink.getvalue()
         except SpliceError as error:

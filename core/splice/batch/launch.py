@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import ray
-from ray._private import node, ray_constants
 
 from splice.errors import InvalidArgument, ProviderUnavailable
 
@@ -26,9 +25,9 @@ def loopback_only() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
         try:
-            stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-            stack.enter_context(patch.object(node.Node, "start_api_server", lambda *_, **__: None))
-        except AttributeError:
+            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            stack.enter_context(patch("ray._private.node.Node.start_api_server", lambda *_, **__: None))
+        except (AttributeError, ImportError):
             raise ProviderUnavailable(
                 f"Splice cannot keep Ray {ray.__version__} off the network. Start Ray yourself, and give its address."
             ) from None
