@@ -14,11 +14,11 @@ from splice.errors import InvalidArgument
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    partial = path.parent / f".{path.name}.{secrets.token_hex(4)}.part"
+def _draft(path: Path, folder: Path) -> Iterator[Path]:
+    """A hidden name in `folder`, under which to prepare `path`. Whatever is left under it is removed."""
+    partial = folder / f".{path.name}.{secrets.token_hex(4)}.part"
     try:
         yield partial
-        partial.replace(path)
     except OSError as error:
         raise InvalidArgument(f"{path} cannot be written: {error.strerror}. Choose another place.") from None
     finally:
@@ -38,16 +38,30 @@ def atomic_write(path: str | os.PathLike[str], *, mode: int = 0o666, durable: bo
     def opener(name: str, flags: int) -> int:
         return os.open(name, flags, mode)
 
-    with _replacing(Path(path)) as partial, open(partial, "xb", opener=opener) as file:
-        yield file
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
+    with _draft(Path(path), Path(path).parent) as partial:
+        with open(partial, "xb", opener=opener) as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
 
 
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which then takes the place of `path`. That must be missing or empty."""
-    with _replacing(path) as partial:
+    """A folder to fill, whose contents then appear at `path`. That must be missing or empty.
+
+    An empty folder stays, and gets the entries one by one: Windows cannot replace it, and it may be a mount point or
+    a shell's working directory.
+    """
+    exists = os.path.isdir(path)
+    with _draft(path, path if exists else path.parent) as partial:
+        if exists and os.listdir(path):
+            raise InvalidArgument(f"{path} is not empty. Choose another place.")
         partial.mkdir(parents=True)
         yield partial
+        if exists:
+            for entry in list(partial.iterdir()):
+                entry.rename(path / entry.name)
+        else:
+            partial.replace(path)
