@@ -11,9 +11,9 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def usable_cores(cgroup: Path = _CGROUP) -> int:
     """The physical cores within this process's affinity, capped by its container's CPU quota."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
     # Two hardware threads of one core share its FMA units, so the second adds contention and no speed.
+    if sys.platform != "linux":
+        return _cores_off_linux()
     cores = {
         _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu
         for cpu in os.sched_getaffinity(0)
@@ -25,6 +25,16 @@ def usable_cores(cgroup: Path = _CGROUP) -> int:
             case [quota, period] if quota.isdigit() and period.isdigit():
                 count = min(count, math.ceil(int(quota) / int(period)))
     return max(count, 1)
+
+
+def _cores_off_linux() -> int:
+    import psutil
+
+    count, process = psutil.cpu_count(logical=False) or os.cpu_count() or 1, psutil.Process()
+    # macOS has no affinity, and Windows reports only that within one group of 64 processors.
+    if hasattr(process, "cpu_affinity") and (os.cpu_count() or 1) <= 64:
+        count = min(count, len(process.cpu_affinity()) or count)
+    return count
 
 
 def usable_memory(cgroup: Path = _CGROUP) -> int:
