@@ -126,6 +126,7 @@ def test_a_file_of_format_1_opens_however_it_was_saved(tmp_path, encoding, newli
         ("version = 2\nnew = 1", "Upgrade Splice"),
         ("", "Start it with `version = 1`"),
         ("version 1", "cannot be read as TOML"),
+        ("# One\nversion =\N{NO-BREAK SPACE}1", r"That line is 'version =\\xa01'"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(tmp_path, text, message):

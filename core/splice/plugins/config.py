@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -100,12 +101,14 @@ def built_in() -> Config:
 def _read(path: Path, origin: str) -> Config:
     try:
         data = path.read_bytes()
-        text = data.decode(encoding_of(data))
-        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        text = data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+        table = tomllib.loads(text)
     except FileNotFoundError:
         raise NoSuchFile(f"The plugins file {path} does not exist. Check plugins_file or {VARIABLE}.") from None
     except UnicodeError:
         raise PluginError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise PluginError(f"{path} cannot be read as TOML: {error}.{_line_at_fault(text, error)} Correct it.") from None
     except (OSError, ValueError) as error:
         raise PluginError(f"{path} cannot be read as TOML: {error}. Correct it.") from None
     if type(version := table.get("version")) is int and version != VERSION:
@@ -128,6 +131,13 @@ def _read(path: Path, origin: str) -> Config:
         listed=tuple(entries),
         own_keys=frozenset(table),
     )
+
+
+def _line_at_fault(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """A sentence that quotes the line, with escapes for what cannot be told by eye, such as a no-break space."""
+    found = re.search(r"at line (\d+), column \d+\)$", str(error))
+    lines = text.split("\n")
+    return f" That line is {lines[int(found[1]) - 1][:100]!a}." if found else ""
 
 
 def _names(table: Mapping[str, Any], key: str, path: Path) -> tuple[str, ...]:
