@@ -148,6 +148,19 @@ def test_an_unfinished_folder_of_each_version_is_completed(version):
     assert_scored("old/out", 6)
 
 
+def test_a_folder_of_version_1_keeps_hives_null_partition_a_string(monkeypatch, caplog):
+    for day in ("__HIVE_DEFAULT_PARTITION__", "b"):
+        Path(f"days/day={day}").mkdir(parents=True)
+        pq.write_table(pa.table({"ids": sequences(1)}), f"days/day={day}/0.parquet")
+    with monkeypatch.context() as begun_in_version_1:
+        begun_in_version_1.setattr("splice.batch.manifest.Job.manifest.__defaults__", (1,))
+        score("m.onnx", "days", "out", keep=["day"])
+    parts()[0].unlink()
+    score("m.onnx", "days", "out", keep=["day"])
+    assert pq.read_table("out")["day"].to_pylist() == ["__HIVE_DEFAULT_PARTITION__", "b"]
+    assert "a null in 'day' stays the string" in caplog.text
+
+
 def test_a_folder_is_refused_if_only_weights_outside_the_models_file_differ():
     shutil.copytree(Path(__file__).parent / "version1/in", "rows")
     model = onnx.load(Path(__file__).parent / "version1/m.onnx")

@@ -53,6 +53,8 @@ VARIANTS = {
     "title of two lines in a code page": '"Größe\nund mehr",,,\n'.encode("cp1252") + CLEAN.encode(),
     "letter case": CLEAN.replace("id,note,a,b", "ID, Note ,A,B"),
     "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
+    "spaces after separators": CLEAN.replace(",", ", ").replace("two words", '"two words"'),
+    "short blank rows": CLEAN + ',\n"",""\n',
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "spelled numbers": CLEAN.replace("1.5,-2", " +15e-1 ,\N{MINUS SIGN}2").replace(",0", ",FALSE"),
 }
@@ -135,7 +137,12 @@ def test_rows_count_if_only_a_folders_column_is_wanted(name, text):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "message"), [("{}", "{}", "cannot hold"), (2**53 + 1, 0.5, "does not fit")]
+    ("first", "second", "message"),
+    [
+        ("{}", "{}", "cannot hold"),
+        (2**53 + 1, 0.5, r"0\.jsonl, row 0 .* does not fit"),
+        (0.5, "true", r"1\.jsonl: a kept column's type differs"),
+    ],
 )
 def test_a_column_that_cannot_be_kept(first, second, message):
     Path("in").mkdir()
@@ -156,7 +163,10 @@ def test_a_header_alone_gives_no_rows():
         (CLEAN + "9,x,1e999,1\n", "row 2 .*'1e999'"),
         (CLEAN + '9,x,"1,234",1\n', "row 2 .*'1,234', whose mark may be for decimals or for thousands"),
         (SEMICOLONS.replace(".", ",") + "9;x;1.234;1\n", "row 2 .*'1.234', whose mark"),
-        (CLEAN + "9,x,1\n", "'9,x,1' has 3 cells, and the header has 4"),
+        (CLEAN + "9,x,1\n", "line 4: '9,x,1' has 3 cells, and the header has 4"),
+        (CLEAN.encode() + b"\n9,\xe9,1\n", "line 5: '9,.,1' has 3 cells"),
+        (CLEAN.encode() + b'9,"a\nb",1,2\n10,\xe9,1,2,3', "line 6: .* has 5 cells"),
+        (CLEAN + "9,x\0,1,2\n", "line 4 holds a NUL"),
         (CLEAN + '9,x,1,"2\n10,y,3,4\n', "line 4: a quote is not closed"),
         (CLEAN + '9,"x,1,2\n10,"y",3,4\n', "line 4: a quote is not closed"),
         (CLEAN + '9,"Jaws" was good,1,2\n', "line 4: a quote is not closed"),
@@ -168,6 +178,7 @@ def test_a_header_alone_gives_no_rows():
         (b"PK\3\4\0\0\0", "is not Parquet, CSV or JSON Lines"),
     ],
 )
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_what_is_wrong_or_ambiguous_is_named(text, message):
     with pytest.raises(InvalidArgument, match=rf"in\.csv.*{message}"):
         scored(text)
@@ -207,6 +218,11 @@ def test_json_lines_hold_lists_and_keep_their_strings():
     [
         ('{"a": 1, "b"', "is not a whole JSON object"),
         ('{"a": 1, "B": 2}', "has 'B' for 'b'"),
+        ('{"a": 1, "b": 2,}', r"JSON object \(.* at character 1[67]\)"),
+        ('{"a": 1e999, "b": 2}', "'a' holds 1e999, which is too large"),
+        ('{"a": 1, "b": [[-1.5E+400]]}', r"'b' holds -1.5E\+400, which is too large"),
+        ('{"a": 1, "b": 2, "a": 3}', "more than one value for the key 'a'"),
+        (b'{"a": 1, "b": 2, "c": "\xe9"}', "is not UTF-8"),
         ("[1, 2]", "is not a whole JSON object"),
         ('{"a": "one", "b": 2}', "'a' holds 'one'"),
         ('{"a": 1, "b": 123456789012345678901234567890}', "'b' holds 1234"),
@@ -214,7 +230,30 @@ def test_json_lines_hold_lists_and_keep_their_strings():
 )
 def test_a_bad_line_is_named(line, message):
     with pytest.raises(InvalidArgument, match=rf"in\.jsonl, line 3.*{message}"):
-        scored('{"a": 1, "b": 2}\n\n' + line, "in.jsonl", keep=[])
+        scored(b'{"a": 1, "b": 2}\n\n' + (line if isinstance(line, bytes) else line.encode()), "in.jsonl", keep=[])
+
+
+def test_json_may_spell_infinity_and_be_faulty_in_keys_that_are_not_used():
+    text = '{"x": [-Infinity, 1.5], "huge": 1e999, "twice": 1, "twice": 2}\n{"x": [2.5, true]}'
+    assert scored(text, "in.jsonl", keep=[], columns="x") == {"y": [[-np.inf, 1.5], [2.5, 1]]}
+
+
+@pytest.mark.parametrize("form", ["{}", "[2.5, {}]", '{{"inner": [{}]}}'])
+@pytest.mark.parametrize("numbers", [1, 256])
+def test_a_kept_true_does_not_become_a_number(form, numbers):
+    text = "".join(f'{{"a": 1, "b": 2, "k": {form.format(value)}}}\n' for value in ["1.5"] * numbers + ["true"])
+    with pytest.raises(InvalidArgument, match=rf"in\.jsonl, line {numbers + 1}: 'k' holds .*True"):
+        scored(text, "in.jsonl", keep=["k"])
+
+
+def test_an_empty_file_is_called_empty():
+    with pytest.raises(InvalidArgument, match=r"in\.jsonl is empty"):
+        scored("", "in.jsonl")
+
+
+def test_a_row_of_totals_is_pointed_out(caplog):
+    assert scored(CLEAN + "Total,,1235.75,-2\n")["id"] == ["7", "8", "Total"]
+    assert "Delete it if it holds totals" in caplog.text
 
 
 def test_files_of_a_folder_may_differ_in_order_separator_and_types():

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from splice.batch.formats.base import Contents
+from splice.batch.formats.base import Contents, Wanted
 from splice.batch.formats.cells import Cells
 from splice.batch.formats.delimited import Delimited, agreeing, open_delimited
 from splice.batch.formats.json_lines import open_json_lines
 from splice.batch.formats.parquet import open_parquet, starts_as_parquet
-from splice.batch.names import Choice, named
 from splice.errors import InvalidArgument, NoSuchFile
 from splice.system.wording import listed
+from splice.tables.names import named, present
 
 _PARQUET, _CSV, _JSON = (".parquet", ".parq", ".pq"), (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
 _COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
@@ -103,9 +103,9 @@ def find_paths(root: Path) -> list[Path]:
     return data
 
 
-def open_files(root: Path, paths: Sequence[Path], wanted: Sequence[Choice], numbers: Sequence[Choice]) -> list[File]:
-    """The files under `root`, for a job that wants these columns, and some of them as numbers."""
-    opened: Sequence[Contents] = [_open(path, wanted, numbers) for path in paths]
+def open_files(root: Path, paths: Sequence[Path], wanted: Wanted) -> list[File]:
+    """The files under `root`, for a job that wants these columns."""
+    opened: Sequence[Contents] = [_open(path, wanted) for path in paths]
     opened = agreeing([each for each in opened if isinstance(each, Delimited)]) or opened
     files, first = [], 0
     for path, contents in zip(paths, opened, strict=True):
@@ -120,10 +120,25 @@ def open_files(root: Path, paths: Sequence[Path], wanted: Sequence[Choice], numb
     ] or files  # An empty shard has no columns.
 
 
-def _open(path: Path, wanted: Sequence[Choice], numbers: Sequence[Choice]) -> Contents:
+def without_null_partitions(files: Sequence[File], wanted: Wanted) -> list[File]:
+    """The files with Hive's null partition as the string that names it, as version 1 of the output holds it."""
+    nulls = {key for file in files for key, value in file.folder_columns.items() if value is None}
+    if used := present(wanted.all, sorted(nulls)):
+        logging.getLogger("splice").warning(
+            f"The output was begun in version 1 of its format, so a null in {listed(used)} stays the string "
+            f"{_HIVE_NULL!r}. Score into a new folder to get nulls."
+        )
+
+    def spelled(columns: Mapping[str, str | None]) -> dict[str, str]:
+        return {key: _HIVE_NULL if value is None else value for key, value in columns.items()}
+
+    return [replace(file, folder_columns=spelled(file.folder_columns)) for file in files]
+
+
+def _open(path: Path, wanted: Wanted) -> Contents:
     if _is_parquet(path):
         return open_parquet(path)
-    return open_json_lines(path, wanted) if _suffix(path) in _JSON else open_delimited(path, wanted, numbers)
+    return open_json_lines(path, wanted) if _suffix(path) in _JSON else open_delimited(path, wanted)
 
 
 def _suffix(path: Path) -> str:

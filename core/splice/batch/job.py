@@ -15,7 +15,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splice.batch.inputs import Cut, File, Part, find_paths, open_files, read_parts
+from splice.batch.formats.base import Wanted
+from splice.batch.inputs import Cut, File, Part, find_paths, open_files, read_parts, without_null_partitions
 from splice.batch.manifest import Job
 from splice.batch.outputs import Folder
 from splice.batch.scorer import Recipe, Scorer, write_tables
@@ -86,7 +87,10 @@ def score(
         start, source, folder = time.perf_counter(), session._open().source, Folder(Path(output))
         choices = choices_for(session, columns or {})
         numbers = [choices[each.name] for each in session.get_inputs() if each.type != "tensor(string)"]
-        files = open_files(Path(input), paths, [*choices.values(), *([name] for name in keep)], numbers)
+        wanted = Wanted(list(choices.values()), numbers, [[name] for name in keep])
+        files = open_files(Path(input), paths, wanted)
+        if folder.version() == 1:
+            files = without_null_partitions(files, wanted)
         recipe, cut = survey(session, files, choices, keep, int(batch_size))
         given = Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
         stack.enter_context(folder.claimed(Job(given, source, files, choices, recipe.schema)))

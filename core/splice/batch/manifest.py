@@ -17,9 +17,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from splice.batch.inputs import File
-from splice.batch.names import Choice
 from splice.model.source import Source
 from splice.runtime.mapped import reading
+from splice.tables.names import Choice
 
 FORMAT, VERSION = "splice-batch", 2
 READABLE_VERSIONS = (1, 2)

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from splice.batch.manifest import FORMAT, READABLE_VERSIONS, Job
+from splice.batch.manifest import FORMAT, READABLE_VERSIONS, VERSION, Job
 from splice.errors import InvalidArgument
 from splice.system.files import atomic_write
 
@@ -57,6 +57,10 @@ class Folder:
                 with atomic_write(self._path / MANIFEST) as file:
                     file.write(json.dumps(job.manifest(), indent=1).encode())
             yield
+
+    def version(self) -> int:
+        """The version of the format in which the folder was begun, or will be."""
+        return self._saved_manifest()["version"] if os.path.exists(self._path / MANIFEST) else VERSION
 
     def missing(self, rows: int) -> list[tuple[int, int]]:
         """The ranges of rows that no part holds. A damaged part is deleted, to be made again."""

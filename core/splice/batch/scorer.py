@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from splice.batch.features import InputReader, text_type
-from splice.batch.formats.base import BadRow
+from splice.batch.formats.base import BadRow, converted
 from splice.batch.inputs import Part
 from splice.batch.tensors import Rows, Tensors, to_column
 from splice.errors import InvalidArgument
@@ -147,13 +147,8 @@ class Scorer:
 def _kept(part: Part, name: str, kind: pa.DataType) -> pa.ChunkedArray:
     """A kept column, in the type that it has in the output."""
     _, column = part.column(name, kind)
-    try:
-        return column if column.type == kind else column.cast(kind)
-    except pa.ArrowException as error:
-        raise InvalidArgument(
-            f"{part.path}: the kept column {name!r} does not fit the {kind} that other files make it: {error}. "
-            f"Give it one type in all files."
-        ) from None
+    problem = f"does not fit the {kind} that other files make of this kept column. Give it one type in all files"
+    return column if column.type == kind else converted(name, column, lambda some: some.cast(kind), problem)
 
 
 def _column(batches: list[tuple[Rows, Any]], count: int, kind: pa.DataType) -> pa.Array:

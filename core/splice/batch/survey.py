@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 
 from splice.batch.features import InputReader, text_type
 from splice.batch.inputs import Cut, File, Part, read_parts
-from splice.batch.names import Choice, chosen, named, plain
 from splice.batch.scorer import Recipe, Scorer, naming_rows
 from splice.batch.tensors import column_type
 from splice.errors import InvalidArgument
 from splice.runtime.ports import Port, no_such_input
 from splice.session import InferenceSession
 from splice.system.wording import listed, shape_text, suggestion
+from splice.tables.names import Choice, chosen, named, plain
 
 # A part ends at the first of these. It is what a kill can lose, and what is in memory at once.
 PART_BYTES, PART_SECONDS, PART_ROWS = 32 << 20, 30, 8192
@@ -93,6 +93,8 @@ def _check_columns(file: File, port: Port, choice: Choice, wanted: Sequence[str]
 def _field(file: File, name: str, advice: str) -> pa.Field:
     names = file.schema.names
     found = named(name, names)
+    if not names:
+        raise InvalidArgument(f"{file.path} is empty, so it has no column {name!r}. Check the path.")
     if len(found) != 1:
         raise InvalidArgument(
             f"{file.path} has {'more than one' if found else 'no'} column {name!r}.{suggestion(name, names)} "
@@ -102,13 +104,15 @@ def _field(file: File, name: str, advice: str) -> pa.Field:
 
 
 def _kept_fields(files: Sequence[File], keep: Sequence[str]) -> list[pa.Field]:
-    schemas = [
-        pa.schema([_roomy(_field(file, name, "Correct --keep.")).with_name(name) for name in keep]) for file in files
-    ]
-    try:
-        schema = pa.unify_schemas(schemas, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise InvalidArgument(f"A kept column's type differs between the files: {error}. Convert it.") from None
+    schema = pa.schema([])
+    for file in files:
+        own = pa.schema([_roomy(_field(file, name, "Correct --keep.")).with_name(name) for name in keep])
+        try:
+            schema = pa.unify_schemas([schema, own], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise InvalidArgument(
+                f"{file.path}: a kept column's type differs between the files: {error}. Convert it."
+            ) from None
     try:
         pq.ParquetWriter(pa.BufferOutputStream(), schema).close()
     except pa.ArrowException as error:

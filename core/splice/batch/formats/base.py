@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import pyarrow as pa
 
 from splice.errors import InvalidArgument
+from splice.tables.names import Choice
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that a job uses."""
+
+    inputs: Sequence[Choice]
+    numbers: Sequence[Choice]
+    """Those of the inputs that are numeric."""
+    kept: Sequence[Choice]
+
+    @property
+    def all(self) -> list[Choice]:
+        return [*self.inputs, *self.kept]
 
 
 class Contents(Protocol):
@@ -31,6 +47,22 @@ class BadRow(Exception):
 
     def __init__(self, row: int, problem: str) -> None:
         self.row, self.problem = int(row), problem
+
+
+def converted(name: str, values: pa.Array, convert: Callable[[pa.Array], pa.Array], problem: str) -> pa.Array:
+    """A column's converted values. If that fails, the first that cannot be converted is found by halving."""
+    try:
+        return convert(values)
+    except pa.ArrowException:
+        start, end = 0, len(values)
+    while end - start > 1:
+        middle = (start + end) // 2
+        try:
+            convert(values[start:middle])
+            start = middle
+        except pa.ArrowException:
+            end = middle
+    raise BadRow(start, f"{name!r} holds {values[start].as_py()!r:.40}, which {problem}")
 
 
 @contextmanager

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from splice.batch.formats.base import BadRow
+from splice.batch.formats.base import BadRow, converted
 
 _GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "null", "none"])
 
@@ -37,7 +36,7 @@ class Cells:
         cells = column.combine_chunks()
         if pa.types.is_null(kind):
             return pa.nulls(len(cells))
-        texts = _or_blame(name, cells, lambda some: some.cast(pa.string()), "is not UTF-8. Save the file as CSV UTF-8")
+        texts = converted(name, cells, lambda some: some.cast(pa.string()), "is not UTF-8. Save the file as CSV UTF-8")
         if pa.types.is_string(kind):
             return texts
         mark = r"\." if self.decimal_comma else ","
@@ -50,7 +49,7 @@ class Cells:
             )
         wanted = "a number" if pa.types.is_floating(kind) else "a whole number of up to 64 bits"
         advice = "Correct it, with no unit and no mark for thousands"
-        return _or_blame(name, texts, lambda some: self._numbers(some, kind), f"is not {wanted}. {advice}")
+        return converted(name, texts, lambda some: self._numbers(some, kind), f"is not {wanted}. {advice}")
 
     def _numbers(self, texts: pa.Array, kind: pa.DataType) -> pa.Array:
         try:
@@ -76,19 +75,3 @@ def _parsed(texts: pa.Array, kind: pa.DataType) -> pa.Array:
         if not pc.all(pc.match_substring(infinite, "inf", ignore_case=True), min_count=0).as_py():
             raise pa.ArrowInvalid("A number is too large.")
     return numbers
-
-
-def _or_blame(name: str, cells: pa.Array, convert: Callable[[pa.Array], pa.Array], problem: str) -> pa.Array:
-    """The converted cells. If that fails, the first that cannot be converted is found by halving."""
-    try:
-        return convert(cells)
-    except pa.ArrowInvalid:
-        start, end = 0, len(cells)
-    while end - start > 1:
-        middle = (start + end) // 2
-        try:
-            convert(cells[start:middle])
-            start = middle
-        except pa.ArrowInvalid:
-            end = middle
-    raise BadRow(start, f"{name!r} holds {cells[start].as_py()!r:.40}, which {problem}")

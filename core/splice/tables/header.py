@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from splice.batch.names import Choice, chosen, named
+from splice.tables.names import Choice, chosen, named
 
 _SEPARATORS = ",;\t|"
 _RECORDS = 200
@@ -29,6 +29,16 @@ class Header:
     """Whether most lines have as many cells as it has."""
     above: Sequence[Sequence[str]]
     """The records before it that are not blank."""
+
+    @property
+    def rows_above(self) -> list[Sequence[str]]:
+        """The records before it that look like rows: they are as wide, and have no empty cell."""
+        return [cells for cells in self.above if len(cells) == len(self.names) and all(map(str.strip, cells))]
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a space follows each separator, and so is no part of a cell."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
 
 
 def find_header(text: str, wanted: Sequence[Choice]) -> Header | None:
