@@ -84,6 +84,13 @@ def test_numbers_as_people_save_them(splice, tmp_path, text):
     np.testing.assert_array_equal(np.load("out.npz")["y"], X, strict=True)
 
 
+def test_a_number_beyond_every_float_is_infinity_with_a_warning(splice, caplog):
+    Path("x.txt").write_text("inf 2 -1e999")
+    splice("run one.onnx --input x.txt --output out.npz")
+    assert np.load("out.npz")["y"].tolist() == [[np.inf, 2, -np.inf]]
+    assert "-1e999 is too large" in caplog.text
+
+
 def test_integers_in_text_stay_exact(splice, tmp_path):
     (tmp_path / "x.txt").write_text("9007199254740993 2.0")
     splice("run ids.onnx --input x.txt --output out.npz")
@@ -106,6 +113,7 @@ def test_integers_in_text_stay_exact(splice, tmp_path):
         ("one", "1 2 3\n4 5", "line 2 ends a row of 2"),
         ("one", "1 2\n3 4\n5 6", "as [3, 2], and input 'x' takes [n, 3]"),
         ("one", "[[1, 2, 3], [4, 5, 6]", "brackets do not match"),
+        ("one", "1,(2.5),3", "a minus for a negative number"),
         ("one", "1 2 1e60", "1e60, which does not fit the float32"),
         ("one", "", "holds no numbers"),
         ("ids", "1 2.5", "2.5, which does not fit the int64"),
@@ -147,11 +155,31 @@ def test_a_first_row_with_gaps_is_no_title_and_a_header_of_numbers_is_told(splic
     assert "line 1 is read as numbers" in caplog.text
 
 
+@pytest.mark.parametrize("within", [False, True])
+def test_new_provider_fills_an_empty_folder_and_keeps_it(splice, monkeypatch, within):
+    folder = Path("empty").resolve()
+    folder.mkdir()
+    before = folder.stat()
+    monkeypatch.chdir(folder if within else folder.parent)
+    splice(f"new-provider acme {'.' if within else 'empty'}")
+    assert sorted(os.listdir(folder)) == ["README.md", "pyproject.toml", "src", "tests"]
+    assert os.path.samestat(before, folder.stat())
+
+
+def test_output_in_a_legacy_code_page_has_escapes(splice):
+    Path("names.onnx").write_bytes(model('(float[n, 3] x) => ("é語") { "é語" = Neg(x) }'))
+    command = [sys.executable, "-c", "import sys, splice.cli; sys.exit(splice.cli.main())", "run", "names.onnx"]
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run([*command, "--input", "x.npy", "--provider", "numpy"], capture_output=True, env=environment)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert b"\xe9\\u8a9e" in done.stdout
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and a shell")
 @pytest.mark.parametrize(
-    ("redirection", "status", "said"), [(">&-", 0, ""), (">/dev/full", 1, "No space left on device"), ("", 0, "")]
+    ("redirection", "status", "said"), [(">&-", 0, ""), (">/dev/full", 1, "No space left on device")]
 )
-def test_output_that_is_closed_full_or_in_a_legacy_code_page(splice, redirection, status, said):
+def test_output_that_is_closed_or_full(splice, redirection, status, said):
     Path("語.onnx").write_bytes(model('(float[1, 3] x) => ("語") { "語" = Neg(x) }'))
     script = f'"$0" -c "import sys, splice.cli; sys.exit(splice.cli.main())" explain 語.onnx {redirection}'
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}

@@ -183,7 +183,7 @@ def _inputs(parser: argparse.ArgumentParser, made_up: bool = False) -> None:
         nargs="+",
         default=[],
         metavar="[NAME=]FILE",
-        help=".npy, .npz, ONNX .pb, or numbers as text; files without a name fill the model's inputs in order",
+        help=".npy, .npz, ONNX .pb, numbers as text, or CSV with a column per input; unnamed files go in order",
     )
     if made_up:
         purpose = "without --input, feeds are made up; this sets an open dimension of theirs"

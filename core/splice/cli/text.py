@@ -22,7 +22,7 @@ from splice.runtime.ports import Port
 from splice.system.text import encoding_of
 from splice.system.wording import shape_text
 
-_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|nan|inf|infinity)|true|false", re.IGNORECASE | re.ASCII)
+NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?|nan|inf|infinity)|true|false", re.IGNORECASE | re.ASCII)
 _TOKEN = re.compile(r"""[\[\](){}]|[^\s,;|"'\[\](){}]+""")
 _COMMA_IN_NUMBER = re.compile(r"[^\s;|\"]*\d,\d[^\s;|\"]*")
 _PAIR = re.compile(r"(?<![\d.])[+-]?\d+,\d+(?![\d.])")
@@ -71,6 +71,10 @@ class Table:
             with np.errstate(over="ignore"):
                 values = wide.astype(dtype)
             misfits = np.flatnonzero(np.isfinite(wide) & ~np.isfinite(values)).tolist()
+            if huge := [numbers[i] for i in np.flatnonzero(np.isinf(wide)) if not numbers[i][-1].isalpha()]:
+                logging.getLogger("splice").warning(
+                    f"{self.path}: {huge[0][:40]} is too large, and is read as infinity."
+                )
         else:  # Integers never pass through floats.
             low, high = (0, 1) if dtype.kind == "b" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
             exact = list(map(Decimal, numbers))
@@ -100,6 +104,12 @@ class Table:
             keeps_rows = set(accumulate(self.shape[::-1], mul)) <= {1, *accumulate(shape[::-1], mul)}
             if math.prod(shape) == count and keeps_rows:
                 return shape
+        names = re.split(r"[,;|\t]", self.title.rstrip(",;|"))
+        if len(names) > self.shape[-1] > 1 and wanted[-1:] == (len(names),):
+            raise InvalidArgument(
+                f"{self.path} has no numbers under {names[self.shape[-1]][:40]!r}, and input {port.name!r} takes "
+                f"{shape_text(wanted)}. Write a number or nan in each cell."
+            )
         raise InvalidArgument(
             f"{self.path} holds {count} numbers as {shape_text(self.shape)}, and input {port.name!r} takes "
             f"{shape_text(wanted)}. Write that shape in brackets, with points for decimals, or use a .npy file."
@@ -111,12 +121,12 @@ def read_table(path: Path, data: bytes) -> Table:
     titles: list[str] = []
     pairs: list[str] = []
     rows: list[tuple[str, list[str]]] = []
-    for number, line in enumerate(_decode(path, data).replace("\N{MINUS SIGN}", "-").splitlines(), 1):
+    for number, line in enumerate(decode(path, data).replace("\N{MINUS SIGN}", "-").splitlines(), 1):
         line = line.strip(" ") if line.strip(" \t,;|\"'\x1a") else ""
         if not line or line.startswith(("# ", "```")):
             continue
         tokens = _TOKEN.findall(line)
-        words = [token for token in tokens if token not in _OPENING + _CLOSING and not _NUMBER.fullmatch(token)]
+        words = [token for token in tokens if token not in _OPENING + _CLOSING and not NUMBER.fullmatch(token)]
         if not rows and _is_title(line, tokens, words):
             titles.append(line.strip())
             continue
@@ -153,11 +163,12 @@ def _is_title(line: str, tokens: list[str], words: list[str]) -> bool:
     """
     if not words or words[0] != tokens[0] or _SPOILT_NUMBER.match(words[0]):
         return False
-    numbers = sum(_NUMBER.fullmatch(token) is not None for token in tokens)
+    numbers = sum(NUMBER.fullmatch(token) is not None for token in tokens)
     return not numbers or (numbers < len(words) and not re.search(r"[,;|\t]\s*[+-]?\d*\.\d", line))
 
 
-def _decode(path: Path, data: bytes) -> str:
+def decode(path: Path, data: bytes) -> str:
+    """A file's text. `path` is only for messages."""
     text = data.decode(encoding_of(data), "replace")
     if "\0" in text:
         raise InvalidArgument(f"{path} is not text. Give a .npy, .npz or .pb file, or numbers as UTF-8 text.")
@@ -187,7 +198,10 @@ def _nesting(rows: list[tuple[str, list[str]]]) -> tuple[int, ...]:
             elif depth is None:
                 depth = len(counts)
             elif depth != len(counts):
-                raise InvalidArgument(f"{where}: {token} is nested differently from the numbers before it.")
+                raise InvalidArgument(
+                    f"{where}: {token} is nested differently from the numbers before it. "
+                    f"Use brackets only around rows, and a minus for a negative number."
+                )
     if len(counts) > 1 or len(sizes) + 1 != depth:
         raise InvalidArgument(f"{rows[-1][0]}: the brackets do not match. The file may be cut short.")
     shape = tuple(sizes[level] for level in sorted(sizes))
