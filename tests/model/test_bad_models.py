@@ -175,3 +175,15 @@ def test_feeds_that_a_node_cannot_take_leave_the_session_usable(provider, body, 
     with pytest.raises(errors.InvalidArgument, match="Cannot run node"):
         opened.run(None, bad)
     np.testing.assert_equal(opened.run(None, good), before)
+
+
+def test_a_file_that_onnxruntime_laid_out_for_one_cpu_says_which_to_use():
+    body = "a = com.microsoft.nchwc.ReorderInput(x) b = com.microsoft.nchwc.Conv(a, w) y = test.Own(b)"
+    proto = onnx.ModelProto.FromString(graph(body, FEEDS, w=normal(8, 8, 1, 1)))
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft.nchwc", 1))
+    with pytest.raises(errors.UnsupportedOperator) as raised:
+        session(proto.SerializeToString(), "numpy")
+    _, own, laid_out, _ = str(raised.value).splitlines()
+    assert "Own (test" in own
+    assert "Use the original .onnx file" in laid_out
+    assert "ORT_ENABLE_EXTENDED" in laid_out

@@ -18,6 +18,13 @@ Partitioner = Callable[[Subgraph, Sequence[Claimant]], Sequence[Partition]]
 Declines = dict[tuple[Node, str], str]
 """Why a provider did not get a node, by node and provider."""
 
+_NCHWC = "com.microsoft.nchwc"
+_SAVED_FOR_ONE_CPU = (
+    f"The operators of {_NCHWC}: onnxruntime saved this file through optimized_model_filepath, with its weights laid "
+    "out for one kind of CPU. Use the original .onnx file that it was made from, or save that again with "
+    "graph_optimization_level = ORT_ENABLE_EXTENDED."
+)
+
 
 @dataclass
 class _Claimant:
@@ -114,11 +121,14 @@ def _unsupported(nodes: Sequence[Node], ctx: GraphContext, declines: Declines) -
         reasons[node].append(f"{provider}: {reason}")
     groups = defaultdict(list)
     for node in nodes:
-        groups[f"{node.op_type} ({node.domain or 'ai.onnx'}, opset {ctx.opsets[node.domain]})"].append(node)
+        if node.domain != _NCHWC:
+            groups[f"{node.op_type} ({node.domain or 'ai.onnx'}, opset {ctx.opsets[node.domain]})"].append(node)
     lines = [
         f"  {operator} at node {first.name!r}{f' and {len(rest)} more' if rest else ''}: {'; '.join(reasons[first])}"
         for operator, (first, *rest) in groups.items()
     ]
+    if any(node.domain == _NCHWC for node in nodes):
+        lines.append(f"  {_SAVED_FOR_ONE_CPU}")
     return UnsupportedOperator(
         "\n".join(["None of the session's providers can run:", *lines])
         + "\nAdd a provider that can with options.append_provider(...), or write one with splice.OpTable."
