@@ -1,3 +1,7 @@
+import platform
+import re
+import sys
+
 import onnx
 import pytest
 
@@ -11,7 +15,15 @@ pytestmark = pytest.mark.skipif(
 
 
 def test_the_page_of_operators_is_current():
-    assert operators.PAGE.read_text() == operators.page(), "Run `python tests/support/operators.py`."
+    written, missing = operators.PAGE.read_text().split(operators.MISSING_HEADING)
+    current, now_missing = operators.page().split(operators.MISSING_HEADING)
+    assert written == current, "Run `python tests/support/operators.py`."
+    # Another version of onnxruntime has other kernels, and so has its build for another platform.
+    if operators.ONNXRUNTIME in missing and (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        assert missing == now_missing, "Run `python tests/support/operators.py`."
+    for domain, names in re.findall(r"^- `(\S+)`: ([^.]+)", missing, re.MULTILINE):
+        for name in re.findall(r"\w+", names):
+            assert not operators.runs(domain.removesuffix("ai.onnx"), name), f"{name} is listed as missing."
 
 
 def test_every_version_of_every_operator_runs_and_names_all_its_attributes():

@@ -4,6 +4,8 @@ import textwrap
 from pathlib import Path
 
 import onnx
+import onnxruntime
+from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from splice.operators.contrib import CONTRIB_SCHEMAS
 from splice.testing.standard import DISPUTED
@@ -32,6 +34,7 @@ the node is replaced by its schema's function, whose nodes may run on any provid
   normalised queries and keys, or (Attention alone) `do_rotary`.
 - Two things follow onnxruntime where the standard differs or is silent: a Loop ends when its body's condition is false
   even if the node has no condition, and Cast writes a float as a string with eight significant digits.
+- [Generating text](generation.md) has the limits of BeamSearch, GreedySearch, Sampling and WhisperBeamSearch.
 - Dropout before opset 12 always runs as at inference.
 - On numpy and torch, quantised and packed weights are kept unpacked, as floats, for as long as the session lives.
 
@@ -70,6 +73,36 @@ Splice rewrites Gradient into a copy of the forward nodes and these operators. n
 """
 
 
+MISSING_HEADING = "\n## Kernels of onnxruntime that are missing\n"
+ONNXRUNTIME = f"onnxruntime {'.'.join(onnxruntime.__version__.split('.')[:2])} "
+NCHWC = "com.microsoft.nchwc"
+
+MISSING = f"""{MISSING_HEADING}
+{ONNXRUNTIME}has CPU kernels for these operators, and Splice has none:
+
+{{listed}}
+
+The operators of `{NCHWC}` are missing too. onnxruntime writes them when it saves a model through
+`optimized_model_filepath` at `ORT_ENABLE_ALL`, with weights laid out for one kind of CPU. Use the original file, or
+one saved at `ORT_ENABLE_EXTENDED`.
+"""
+
+
+def runs(domain, name):
+    own = CONTRIB_SCHEMAS.get((domain, name))
+    return onnx.defs.has(name, domain) or (domain, name) in table.operators() or bool(own and own.has_body)
+
+
+def missing_kernels():
+    theirs = {(each.domain, each.op_name) for each in get_all_opkernel_def() if each.provider == "CPUExecutionProvider"}
+    by_domain = {}
+    for domain, name in sorted(theirs):
+        if domain != NCHWC and not runs(domain, name):
+            by_domain.setdefault(domain or "ai.onnx", []).append(name)
+    entries = (f"- `{domain}`: {', '.join(names)}." for domain, names in by_domain.items())
+    return MISSING.format(listed="\n".join(textwrap.fill(each, 120, subsequent_indent="  ") for each in entries))
+
+
 def outside_the_standard():
     without_body = ", ".join(sorted(name for (_, name), schema in CONTRIB_SCHEMAS.items() if not schema.has_body))
     listed = textwrap.fill(f"- {without_body}.", 120, subsequent_indent="  ")
@@ -98,7 +131,7 @@ def page():
         reference = max(numpy[key], start) if key in numpy else "function" if key in functions else "missing"
         others = [max(each[key], start) if key in each else "" for each in (fused, torch)]
         lines.append(f"| {name} | {reference} | {others[0]} | {others[1]} |")
-    return INTRODUCTION + "\n".join(lines) + "\n" + outside_the_standard()
+    return INTRODUCTION + "\n".join(lines) + "\n" + outside_the_standard() + missing_kernels()
 
 
 if __name__ == "__main__":
