@@ -90,9 +90,10 @@ class Graph:
         written = ", ".join(each or '""' for each in inputs)
         line = f"{', '.join(names)} = {op}({written})"
         feeds = {str(each): self.array(each) for each in (*inputs, *captures) if each}
-        results = (
-            reference(from_text(line, feeds, names, {}, False), [feeds])[0] if captures else _evaluate(line, feeds)
-        )
+        if captures or op.startswith("com.microsoft."):  # Only a session runs subgraphs and function bodies.
+            (results,) = reference(from_text(line, feeds, names, {}, False), [feeds])
+        else:
+            results = _evaluate(line, feeds)
         for result in results:
             if result.size > MAX_ELEMENTS or (result.dtype.kind == "f" and not (np.abs(result) < 1e4).all()):
                 raise InvalidArgument("A result is too large.")

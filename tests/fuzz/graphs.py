@@ -12,6 +12,7 @@ import onnxruntime
 
 import splice
 from fuzz import IN_PEER
+from fuzz.contrib import CONTRIB
 from fuzz.glue import GLUE
 from fuzz.graph import Graph
 from fuzz.patterns import PATTERNS
@@ -63,7 +64,7 @@ def generate(seed):
     while len(g.lines) < nodes:
         x = list(g.values)[-1] if g.chance(0.7) else g.pick(list(g.values))
         with contextlib.suppress(InvalidArgument, InvalidModel, ValueError, IndexError, ZeroDivisionError):
-            g.pick(g.pick([MOVES, MOVES, PATTERNS, PATTERNS, GLUE]))(g, x, g.values[x].shape)
+            g.pick(g.pick([MOVES, MOVES, PATTERNS, PATTERNS, GLUE, CONTRIB]))(g, x, g.values[x].shape)
     read = {word for line in g.lines for word in line.partition("=")[2].translate(_SPACED).split()}
     outputs = [name for name in g.made if name not in read or g.chance(0.1)]
     dynamic = g.chance(0.5)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,10 +89,24 @@ def _attention(b: Builder, x: Term, weights: Term, *rest: Term | None, **attribu
     return attend_projected(b, projected + bias.widened() if bias else projected, [x, weights, *rest], attributes)
 
 
+def _assumed_valid(
+    x: Term, weights: Term, bias: Term | None = None, mask: Term | None = None, past: Term | None = None, *rest: Any
+) -> list[Any]:
+    """Attention's inputs, with what the operator requires of their shapes in place of what inference left open."""
+    x = x if x.shape else replace(x, shape=ir.Shape([None] * 3))
+    assert x.shape
+    if mask and mask.shape and mask.rank == 1 and not (isinstance(mask.shape[0], int) and isinstance(x.shape[0], int)):
+        x = replace(x, shape=ir.Shape(["batch", *x.shape[1:]]))
+        mask = replace(mask, shape=ir.Shape(["batch"]))  # `_visible` goes by its real length.
+    if past and not (past.shape and isinstance(past.shape[0], int)):
+        past = replace(past, shape=ir.Shape([2, *[None] * 4]))
+    return [x, weights, bias and replace(bias, shape=bias.shape or ir.Shape([None])), mask, past, *rest]
+
+
 def attend_projected(b: Builder, projected: Term, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Term]:
     """The outputs of an Attention node with these inputs, from its queries, keys and values side by side."""
     inputs[1].static_size(-1)  # The form divides it.
-    form = _read("Attention", inputs, attributes)
+    form = _read("Attention", _assumed_valid(*inputs), attributes)
     columns = list(filter(None, form.columns))
     q, k, v = (
         _heads(b, b.op("Slice", projected, starts=[start], ends=[stop], axes=[2]), form.heads, stop - start)
