@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from onnx_ir import Node
@@ -15,6 +15,7 @@ Packing = Literal["separate", "projected", "concatenated", "qkv", "kv"]
 MaskForm = Literal["lengths", "ends_and_starts", "keys", "pairs"]
 
 _MASK_FILLER = -10000.0
+_SCORES_OUTPUTS: dict[int, Literal["logits", "weights"]] = {1: "logits", 2: "weights"}
 _SINKS_INPUT = 11  # GroupQueryAttention's. The other operators have fewer inputs.
 
 
@@ -29,7 +30,8 @@ class Rotation:
     interleaved: bool
     """Whether value 2i is paired with 2i + 1. If not, i is paired with i + `pairs`."""
     positions: Any = None
-    """[batch, token]: the rows of `cos` and `sin` to take."""
+    """[batch, token]: the rows of `cos` and `sin` to take. In a first prompt (see `last_positions`) only the very first
+    is read, and all sequences count on from it."""
     start: Any = None
     """One number, from which the tokens' positions count. Without it or `positions`, they are places in the cache."""
 
@@ -102,6 +104,26 @@ class AttentionForm:
     zero_sink: bool = False
     """Whether, without `sinks`, there is such a score of 0."""
 
+    bidirectional: bool = False
+    """An extra: whether, in spite of `last_positions`, a query sees the keys after its own. `causal` is then false."""
+    rolling: bool = False
+    """An extra: whether the cache keeps its length C, and holds only the latest keys. Of n keys it has dropped the
+    first G * ceil(max(n - C, 0) / G), where G = C - `window` + 1, and has the others from its start. Queries see their
+    whole window all the same, and `attention_bias` has a column for each of the `total_length` keys."""
+    norms: Sequence[tuple[Any, float]] = ()
+    """An extra: the weights and epsilon of an RMS norm of each head, before `rotation`; for Q, then for K."""
+    cache_scales: Sequence[Any] = ()
+    """An extra: for K, then for V, one scale or one for each value of each head. The cache holds the values over their
+    scales, rounded: as int8, or as uint8 with two to a byte, each plus 8 and the first in the low half."""
+    new_lengths: Any = None
+    """An extra, [batch]: how many of the new tokens are not padding. There is then no first prompt."""
+    past_used: Any = None
+    """An extra, one number: how many of the past's keys count. The present is the past with the new ones after those."""
+    beams: Any = None
+    """An extra, [batch / beams, beams, key]: for a lone query, the beam whose past holds each key. See `past_used`."""
+    scores_output: Literal["logits", "weights"] | None = None
+    """An extra: the fourth output, which is what goes into the softmax, or what comes out."""
+
     @property
     def past_length(self) -> Any:
         """How many keys the past holds."""
@@ -118,30 +140,41 @@ def read_attention(op_type: str, inputs: Sequence[Any], attributes: Mapping[str,
     return _OPERATORS[op_type].read(attributes, *inputs)
 
 
-def check_attention(node: Node, ctx: Context, *, sinks: bool = True) -> str | None:
+def check_attention(node: Node, ctx: Context, *, sinks: bool = True, extras: Collection[str] = ()) -> str | None:
     """The reason to decline one of those nodes, if it has something that its `AttentionForm` would not describe.
 
-    A provider whose softmax has no sinks passes `sinks=False`.
+    A provider whose softmax has no sinks passes `sinks=False`. It lists in `extras` those that it implements of the
+    fields that the form calls extras. A node that needs another is declined.
     """
     inputs, attributes = ctx.inputs(node), ctx.attributes(node)
-    if reason := undescribed(node.op_type, len(inputs), attributes):
+    if reason := undescribed(node.op_type, inputs, attributes, extras):
         return reason
-    has_sinks = len(inputs) > _SINKS_INPUT or _has_zero_sink(attributes)
+    has_sinks = any(inputs[_SINKS_INPUT : _SINKS_INPUT + 1]) or _has_zero_sink(attributes)
     if has_sinks and not sinks:
         return "a softmax with sinks (head_sink or smooth_softmax) is not implemented"
     return None
 
 
-def undescribed(op_type: str, input_count: int, attributes: Mapping[str, Any]) -> str | None:
-    """A sentence on the first input or attribute that `read_attention` does not know, if there is one."""
+def undescribed(
+    op_type: str, inputs: Sequence[Any], attributes: Mapping[str, Any], extras: Collection[str] = ()
+) -> str | None:
+    """A sentence on the first input or attribute that `read_attention` does not know, or that needs another extra."""
     operator = _OPERATORS[op_type]
-    if input_count > operator.max_inputs:
+    if len(inputs) > operator.max_inputs:
         return f"only the first {operator.max_inputs} inputs of {op_type} are implemented"
-    known = operator.attributes.split()
+    known, neutral = operator.attributes.split(), dict(operator.neutral)
+    for name, extra in operator.extras.items():
+        if name in extras:
+            known += extra.switches
+            continue
+        neutral.update(extra.switches)
+        for position in extra.inputs:
+            if position < len(inputs) and inputs[position] is not None:
+                return f"input {position} of {op_type} is not implemented"
     for name, setting in attributes.items():
-        if name in operator.neutral:
-            if setting != operator.neutral[name]:
-                return f"its attribute {name!r} is implemented only as {operator.neutral[name]!r}"
+        if name in neutral:
+            if setting != neutral[name]:
+                return f"its attribute {name!r} is implemented only as {neutral[name]!r}"
         elif name not in known:
             return f"its attribute {name!r} is not implemented"
     return None
@@ -154,6 +187,8 @@ def _require(condition: bool, problem: str) -> None:
 
 def _scoring(attributes: Mapping[str, Any], query: Any, mask: Any, attention_bias: Any) -> dict[str, Any]:
     """The fields that Attention and MultiHeadAttention have in common."""
+    if mask is not None and len(mask.shape) == 2 and mask.shape[1] == 1:  # It treats all keys alike.
+        mask = None
     return {
         "heads": attributes["num_heads"],
         "kv_heads": attributes["num_heads"],
@@ -162,7 +197,7 @@ def _scoring(attributes: Mapping[str, Any], query: Any, mask: Any, attention_bia
         "mask": mask,
         "mask_form": None if mask is None else _mask_form(mask.shape, query.shape[0]),
         "mask_filler": attributes.get("mask_filter_value", _MASK_FILLER),
-        "causal": bool(attributes.get("unidirectional")),
+        "causal": attributes.get("unidirectional") == 1,
     }
 
 
@@ -207,6 +242,8 @@ def _multi_head(
     attention_bias: Any = None,
     past_key: Any = None,
     past_value: Any = None,
+    past_used: Any = None,
+    beams: Any = None,
 ) -> AttentionForm:
     packing = _multi_head_packing([0 if x is None else len(x.shape) for x in (query, key, value)])
     columns: list[tuple[int, int] | None] = [None, None, None]
@@ -218,7 +255,7 @@ def _multi_head(
             if x is not None and len(x.shape) == 4:  # It comes from a cache, and has its bias already.
                 columns[i] = None
     if past_key is None or past_value is None:
-        past_key = past_value = None
+        past_key = past_value = past_used = None
     return AttentionForm(
         query,
         key=key,
@@ -228,6 +265,8 @@ def _multi_head(
         columns=tuple(columns),
         past_key=past_key,
         past_value=past_value,
+        past_used=past_used,
+        beams=None if past_used is None else beams,
         **_scoring(attributes, query, mask, attention_bias),
     )
 
@@ -258,18 +297,31 @@ def _group_query(
     positions: Any = None,
     attention_bias: Any = None,
     sinks: Any = None,
+    key_scale: Any = None,
+    value_scale: Any = None,
+    query_norm: Any = None,
+    key_norm: Any = None,
+    new_lengths: Any = None,
 ) -> AttentionForm:
     concatenated = key is None or value is None
     sources = [query] if concatenated else [query, key, value]
     _require(all(len(x.shape) == 3 for x in sources), "its query, key and value must each have three axes")
+    heads, kv_heads = attributes["num_heads"], attributes["kv_num_heads"]
     rotation = None
-    if attributes.get("do_rotary") and cos is not None and sin is not None:
-        rotation = Rotation(cos, sin, _table_width(cos), bool(attributes.get("rotary_interleaved")), positions)
-    window = attributes.get("local_window_size", -1)
+    if attributes.get("do_rotary") == 1:
+        _require(cos is not None and sin is not None, "with do_rotary, it needs cos_cache and sin_cache")
+        pairs = _table_width(cos)
+        _check_turned(pairs, pairs, query.shape[2] // (heads + 2 * kv_heads if concatenated else heads))
+        rotation = Rotation(cos, sin, pairs, attributes.get("rotary_interleaved") == 1, positions)
+    window, softcap = attributes.get("local_window_size", -1), attributes.get("softcap", 0)
+    causal, rolling = attributes.get("causal", 1) != 0, attributes.get("sliding_window_cache") == 1
+    _require(causal or window < 0, "with causal = 0, it can have no local_window_size")
+    if rolling:
+        _check_rolling(past_key, past_value, window)
     return AttentionForm(
         query,
-        heads=attributes["num_heads"],
-        kv_heads=attributes["kv_num_heads"],
+        heads=heads,
+        kv_heads=kv_heads,
         key=key,
         value=value,
         packing="concatenated" if concatenated else "separate",
@@ -279,13 +331,50 @@ def _group_query(
         total_length=total_length,
         rotation=rotation,
         scale=attributes.get("scale") or None,
-        softcap=attributes.get("softcap") or None,
+        softcap=softcap if softcap > 0 else None,
         attention_bias=attention_bias,
-        causal=True,
+        causal=causal,
         window=window if window >= 0 else None,
         sinks=sinks,
         zero_sink=_has_zero_sink(attributes),
+        bidirectional=not causal,
+        rolling=rolling,
+        norms=_norms(attributes, query_norm, key_norm),
+        cache_scales=_cache_scales(attributes, key_scale, value_scale),
+        new_lengths=new_lengths,
+        scores_output=_SCORES_OUTPUTS.get(attributes.get("qk_output", 0)),
     )
+
+
+def _check_rolling(past_key: Any, past_value: Any, window: int) -> None:
+    _require(window > 0, "with sliding_window_cache, it needs a positive local_window_size")
+    fits = all(x is not None and len(x.shape) == 4 and x.shape[2] >= window for x in (past_key, past_value))
+    _require(
+        fits,
+        f"with sliding_window_cache, its past keeps one length, which must be at least the window's {window}. "
+        f"Start with zeros of that length, not with an empty past",
+    )
+
+
+def _norms(attributes: Mapping[str, Any], query_norm: Any, key_norm: Any) -> Sequence[tuple[Any, float]]:
+    if query_norm is None and key_norm is None:
+        return ()
+    _require(query_norm is not None and key_norm is not None, "it needs both q_norm_weight and k_norm_weight, or none")
+    _require(len(query_norm.shape) == len(key_norm.shape) == 1, "its q_norm_weight and k_norm_weight must be vectors")
+    shared = attributes.get("qk_norm_epsilon", 1e-6)
+    return (
+        (query_norm, attributes.get("q_norm_epsilon") or shared),
+        (key_norm, attributes.get("k_norm_epsilon") or shared),
+    )
+
+
+def _cache_scales(attributes: Mapping[str, Any], key_scale: Any, value_scale: Any) -> Sequence[Any]:
+    quantized = [attributes.get(name, "NONE") != "NONE" for name in ("k_quant_type", "v_quant_type")]
+    if not any(quantized):
+        return ()
+    _require(all(quantized), "its keys and values must both be quantised, or neither")
+    _require(key_scale is not None and value_scale is not None, "a quantised cache needs k_scale and v_scale")
+    return key_scale, value_scale
 
 
 def _has_zero_sink(attributes: Mapping[str, Any]) -> bool:
@@ -297,19 +386,35 @@ def _table_width(cos: Any) -> int:
     return cos.shape[1]
 
 
+def _check_turned(pairs: int, width: int, size: int) -> None:
+    _require(2 * pairs <= size, f"it turns {pairs} pairs of values, and a head has only {size} values")
+    _require(pairs <= width, f"it turns {pairs} pairs of values, and its table has only {width} angles for a position")
+
+
 def _rotary(attributes: Mapping[str, Any], x: Any, positions: Any, cos: Any, sin: Any) -> AttentionForm:
     _require(len(x.shape) in (3, 4), "its input must have three or four axes")
     width = _table_width(cos)
     heads = x.shape[1] if len(x.shape) == 4 else attributes.get("num_heads") or x.shape[2] // (2 * width)
     turned = attributes.get("rotary_embedding_dim")
     pairs = turned // 2 if turned else width
-    interleaved = bool(attributes.get("interleaved"))
+    _require(heads > 0, f"its table of {width} angles turns more values than the {x.shape[-1]} of a token")
+    _check_turned(pairs, width, x.shape[3] if len(x.shape) == 4 else x.shape[2] // heads)
+    interleaved = attributes.get("interleaved") == 1
     if len(positions.shape) == 2 and positions.shape[1] == x.shape[-2]:
         rotation = Rotation(cos, sin, pairs, interleaved, positions=positions)
     else:
         _require(all(size == 1 for size in positions.shape), "it needs one position, or one for each token")
         rotation = Rotation(cos, sin, pairs, interleaved, start=positions)
     return AttentionForm(x, heads, heads, rotation=rotation)
+
+
+@dataclass(frozen=True)
+class _Extra:
+    """How a node asks for a field that not every provider implements."""
+
+    inputs: Sequence[int] = ()
+    switches: Mapping[str, Any] = field(default_factory=dict)
+    """Attributes, each with the value that leaves it off."""
 
 
 @dataclass(frozen=True)
@@ -320,6 +425,8 @@ class _Operator:
     """The attributes that may have any value: those that `read` reads, and those that make no difference."""
     neutral: Mapping[str, Any]
     """The attributes that turn on what is not implemented, each with the value that leaves it off."""
+    extras: Mapping[str, _Extra] = field(default_factory=dict)
+    """By their fields in the form."""
 
 
 _SCORING = "num_heads scale mask_filter_value unidirectional"
@@ -330,22 +437,28 @@ _OPERATORS = {
         attributes=f"{_SCORING} qkv_hidden_sizes rotary_embedding_dim",
         neutral={"do_rotary": 0, "past_present_share_buffer": 0},
     ),
-    "MultiHeadAttention": _Operator(_multi_head, max_inputs=8, attributes=_SCORING, neutral={}),
+    "MultiHeadAttention": _Operator(
+        _multi_head,
+        max_inputs=10,
+        attributes=_SCORING,
+        neutral={},
+        extras={"past_used": _Extra([8]), "beams": _Extra([9])},
+    ),
     "GroupQueryAttention": _Operator(
         _group_query,
-        max_inputs=12,
+        max_inputs=17,
         attributes="""
             num_heads kv_num_heads scale softcap smooth_softmax local_window_size do_rotary rotary_interleaved
-            kv_cache_bit_width qk_norm_epsilon
+            kv_cache_bit_width qk_norm_epsilon q_norm_epsilon k_norm_epsilon
         """,
-        neutral={
-            "causal": 1,
-            "qk_output": 0,
-            "sliding_window_cache": 0,
-            "k_quant_type": "NONE",
-            "v_quant_type": "NONE",
-            "q_norm_epsilon": 0,
-            "k_norm_epsilon": 0,
+        neutral={},
+        extras={
+            "bidirectional": _Extra(switches={"causal": 1}),
+            "rolling": _Extra(switches={"sliding_window_cache": 0}),
+            "norms": _Extra([14, 15]),
+            "cache_scales": _Extra([12, 13], {"k_quant_type": "NONE", "v_quant_type": "NONE"}),
+            "new_lengths": _Extra([16]),
+            "scores_output": _Extra(switches={"qk_output": 0}),
         },
     ),
     "RotaryEmbedding": _Operator(

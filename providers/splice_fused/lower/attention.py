@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,12 @@ from splice_fused.expr import RESULT, Expr
 from splice_fused.lower.builder import Builder, constant, number, require, require_broadcast, require_shape
 from splice_fused.lower.index import position, scatter_rows
 from splice_fused.lower.products import matmul
+from splice_fused.lower.rows import rms_normalization
 from splice_fused.lower.rules import MICROSOFT, rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Size, fixed, product
 
 _LOWEST = float(np.finfo(np.float32).min)
-_without_sinks = partial(check_attention, sinks=False)
 
 
 def _heads(b: Builder, x: Tensor, count: int) -> Tensor:
@@ -221,7 +221,87 @@ def multi_head_attention(b: Builder, *inputs: Tensor | None, **attributes: Any) 
     return [_attend_masked(b, form, q, k, v), k, v]
 
 
-@rule("GroupQueryAttention", domain=MICROSOFT, sizes=[6], outputs=3, check=_without_sinks)
+class _Cache(NamedTuple):
+    """Keys or values."""
+
+    rows: Tensor
+    """Those to attend to."""
+    places: Expr
+    """Their places in the sequence, as int32. An empty row's is beyond the sequence's end."""
+    present: Tensor
+
+
+def _row_numbers(b: Builder, like: Tensor, room: Size, rows: Expr) -> Tensor:
+    """The numbers of rows of each head in a cache with that many for a head, when it is seen as one matrix."""
+    heads = b.reshape(b.count(product(like.shape[:2])).payload, (*like.shape[:2], 1, 1)).load()
+    return b.map(heads * b.size(room) + rows)
+
+
+def _appended(b: Builder, past: Tensor | None, new: Tensor, before: Expr, total: Size) -> _Cache:
+    """The cache with the new rows after each sequence's past, and zeros after those."""
+    batch, heads, count, size = new.shape
+    kept = past.shape[2] if past and len(past.shape) == 4 else 0
+    room = total if total >= kept else kept
+    shape = (batch, heads, room, size)
+    old = b.full(0, shape)
+    if past:
+        require_shape(past, batch, heads, kept, size)
+        old = b.padded(b.map((b.count(kept, 1) < before).where(past.load(), 0), past.shape), 2, 0, room - kept)
+    misfit = (before < 0).apply("or", b.size(kept) < before)  # It gets a place that the kernel refuses.
+    places = b.map(misfit.where(b.size(room), before + b.count(count, 1)), (batch, 1, count, 1))
+    rows = _row_numbers(b, new, room, position(b, places, room))
+    present = b.reshape(scatter_rows(b, b.reshape(old, (product(shape[:3]), size)), rows, new), shape)
+    return _Cache(b.slice(present, 2, 0, total), b.count(total, dtype="int32"), present)
+
+
+def _rolled(b: Builder, past: Tensor, new: Tensor, before: Expr, lengths: Expr, window: int) -> _Cache:
+    """A rolling cache. Queries attend to the old rows and the new ones, from which the next cache is then picked."""
+    batch, heads, count, size = new.shape
+    room = past.shape[2]
+    require_shape(past, batch, heads, room, size)
+    capacity, gap = b.size(room), b.size(room - window + 1)
+    first, next_first = (
+        b.map(((n - capacity).apply("max", 0) + gap - 1) / gap * gap).load() for n in (before, lengths)
+    )
+    rows = b.concat([b.map((first + b.count(room, 1) < before).where(past.load(), 0), past.shape), new], 2)
+    numbers = b.count(room + count)
+    old = (first + numbers < before).where(first + numbers, lengths)
+    places = b.map((numbers < capacity).where(old, before + numbers - capacity).cast("int32"))
+    kept = next_first + b.count(room, 1)
+    sources = (kept < lengths).where((kept < before).where(kept - first, capacity + kept - before), 0)
+    checked = position(b, b.map((before < 0).where(b.size(room + count), sources)), room + count)
+    picked = b.gather(b.reshape(rows, (product(rows.shape[:3]), size)), _row_numbers(b, new, room + count, checked))
+    present = b.map((kept < lengths).where(b.reshape(picked, past.shape).load(), 0), past.shape)
+    return _Cache(rows, places.load(), present)
+
+
+def _bias_of_rows(b: Builder, bias: Tensor, places: Expr, lengths: Expr) -> Expr:
+    """The columns of a bias that belong to the rows of a rolling cache."""
+    *lines, width = bias.shape
+    starts = b.reshape(b.count(product(lines)).payload, (*lines, 1)).load() * b.size(width)
+    columns = position(b, b.map((places < lengths).where(places, 0)), width)
+    return b.gather(b.reshape(bias, (product(bias.shape),)), b.map(starts + columns)).load()
+
+
+def _turned(b: Builder, form: AttentionForm, q: Tensor, k: Tensor, places: Tensor, first_prompt: bool) -> list[Tensor]:
+    """Q and the new keys, normalised and turned. `places` is [batch, token]."""
+    parts = [q, k]
+    for i, (weights, epsilon) in enumerate(form.norms):
+        parts[i] = rms_normalization(b, parts[i], weights, axis=-1, epsilon=epsilon)
+    if not (rotation := form.rotation):
+        return parts
+    at = rotation.positions or places
+    if rotation.positions and first_prompt:
+        require(product(at.shape) > 0, "its position_ids are empty")
+        at = b.map(places.load() + b.scalar(b.slice(b.reshape(at, (product(at.shape),)), 0, 0, 1)))
+    cos, sin = b.gather(rotation.cos, at), b.gather(rotation.sin, at)
+    return [_rotated(b, x, cos, sin, rotation.pairs, rotation.interleaved) for x in parts]
+
+
+_check_group_query = partial(check_attention, sinks=False, extras=("bidirectional", "rolling", "norms"))
+
+
+@rule("GroupQueryAttention", domain=MICROSOFT, sizes=[6], outputs=3, check=_check_group_query)
 def group_query_attention(b: Builder, *inputs: Tensor | None, **attributes: Any) -> list[Tensor]:
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(b, form)
@@ -232,39 +312,28 @@ def group_query_attention(b: Builder, *inputs: Tensor | None, **attributes: Any)
     require(product(form.total_length.shape) == 1, "its total length is wrong")
     (total,) = b.sizes(form.total_length)
     require(total >= count, "its total length is wrong")
-    kept = form.past_key.shape[2] if form.past_key and len(form.past_key.shape) == 4 else 0
-    room = total if total >= kept else kept
     lengths = b.reshape(form.last_positions, (batch, 1, 1, 1)).load().cast("int64") + 1
-    before = lengths * 0 if count == total else lengths - b.size(count)  # A first prompt is padded on the right.
-    onward = before + b.count(count, 1)
-    places = b.map((onward < 0).where(b.size(room), onward), (batch, 1, count, 1))
-    if rotation := form.rotation:
-        at = rotation.positions or b.reshape(places, (batch, count))
-        q, k = (
-            _rotated(b, x, b.gather(rotation.cos, at), b.gather(rotation.sin, at), rotation.pairs, rotation.interleaved)
-            for x in (q, k)
-        )
-    heads = b.reshape(b.count(batch * form.kv_heads).payload, (batch, form.kv_heads, 1, 1)).load()
-    rows = b.map(heads * b.size(room) + position(b, places, room))
-
-    def cache(past: Tensor | None, new: Tensor) -> Tensor:
-        shape = (batch, form.kv_heads, room, new.shape[3])
-        old = b.full(0, shape)
-        if past:
-            require_shape(past, *shape[:2], kept, shape[3])
-            old = b.padded(b.map((b.count(kept, 1) < before).where(past.load(), 0), past.shape), 2, 0, room - kept)
-        return b.reshape(scatter_rows(b, b.reshape(old, (product(shape[:3]), shape[3])), rows, new), shape)
-
-    k, v = cache(form.past_key, k), cache(form.past_value, v)
+    first_prompt = count == total  # It is padded on the right.
+    before = lengths * 0 if first_prompt else lengths - b.size(count)
+    places = b.map(before + b.count(count, 1), (batch, 1, count, 1))
+    q, k = _turned(b, form, q, k, b.reshape(places, (batch, count)), first_prompt)
+    keys, values = (
+        _rolled(b, past, new, before, lengths, form.window or 1)
+        if form.rolling
+        else _appended(b, past, new, before, total)
+        for past, new in ((form.past_key, k), (form.past_value, v))
+    )
+    own, ends = b.map(places.load().cast("int32")).load(), b.map(lengths.cast("int32")).load()
     scores = _scaled(q, form.scale)
     if form.softcap:
         scores = (scores / number(form.softcap)).apply("tanh") * number(form.softcap)
     if bias := form.attention_bias:
         require(len(bias.shape) == 4 and bias.shape[3] >= total, "its bias is shorter than the keys")
-        scores += b.slice(bias, 3, 0, total).load()
-    keys, own = b.count(total, dtype="int32"), b.map(places.load().cast("int32")).load()
-    visible = (own < keys).apply("not").apply("and", keys < b.map(lengths.cast("int32")).load())
+        scores += _bias_of_rows(b, bias, keys.places, ends) if form.rolling else b.slice(bias, 3, 0, total).load()
+    visible = keys.places < ends
+    if form.causal:
+        visible = (own < keys.places).apply("not").apply("and", visible)
     if form.window is not None:
-        visible = visible.apply("and", own - keys < min(form.window, 2**31 - 1))
-    y = _attend(b, q, b.slice(k, 2, 0, total), b.slice(v, 2, 0, total), visible.where(scores, -math.inf), "masked")
-    return [_joined(b, y), k, v]
+        visible = visible.apply("and", own - keys.places < min(form.window, 2**31 - 1))
+    y = _attend(b, q, keys.rows, values.rows, visible.where(scores, -math.inf), "masked")
+    return [_joined(b, y), keys.present, values.present]

@@ -111,21 +111,28 @@ def lrn(x: Array, *, size: int, alpha: float, beta: float, bias: float) -> Array
     return x / (bias + alpha / size * sum(squares[:, i : i + x.shape[1]] for i in range(size))) ** beta
 
 
-@op("SkipLayerNormalization", domain=MICROSOFT, widen=True)
+def _wide_sum(x: Array, skip: Array, bias: Array | None) -> Array:
+    """In float32 at least, which is also the type of the statistics."""
+    total = x.astype(np.promote_types(x.dtype, np.float32), copy=False) + skip
+    return total if bias is None else total + bias
+
+
+@op("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
     x: Array, skip: Array, scale: Array, shift: Array | None = None, bias: Array | None = None, *, epsilon: float
 ) -> tuple[Array, ...]:
-    total = x + skip if bias is None else x + skip + bias
-    return *layer_normalization(total, scale, shift, axis=-1, epsilon=epsilon), total
+    total = _wide_sum(x, skip, bias)
+    y, *statistics = layer_normalization(total, scale, shift, axis=-1, epsilon=epsilon)
+    return y.astype(x.dtype, copy=False), *statistics, total.astype(x.dtype, copy=False)
 
 
-@op("SkipSimplifiedLayerNormalization", domain=MICROSOFT, widen=True)
+@op("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_normalization(
     x: Array, skip: Array, scale: Array, bias: Array | None = None, *, epsilon: float
 ) -> tuple[Array, ...]:
-    total = x + skip if bias is None else x + skip + bias
+    total = _wide_sum(x, skip, bias)
     y, inverse = rms_normalization(total, scale, axis=-1, epsilon=epsilon)
-    return y, np.zeros_like(inverse), inverse, total
+    return y.astype(x.dtype, copy=False), np.zeros_like(inverse), inverse, total.astype(x.dtype, copy=False)
 
 
 @op("EmbedLayerNormalization", domain=MICROSOFT)

@@ -15,8 +15,12 @@ from splice_numpy.ops.matmul import matmul
 from splice_numpy.table import MICROSOFT, Array, axis_of, numpy_type, op, option_of, remembering
 
 
-def _unpack(x: Array, bits: int) -> Array:
+def unpack(x: Array, bits: int) -> Array:
     """The numbers that the bytes hold, along the last axis, low bits first."""
+    if bits == 3:  # These run on from one byte into the next.
+        count = x.shape[-1] * 8 // 3
+        triples = np.unpackbits(x, -1, 3 * count, "little").reshape(*x.shape[:-1], count, 3)
+        return triples @ np.array([1, 2, 4], np.uint8)
     shifts = option_of({b: np.arange(0, 8, b, dtype=np.uint8) for b in (1, 2, 4, 8)}, bits, "bits")
     return ((x[..., None] >> shifts) & (2**bits - 1)).reshape(*x.shape[:-1], x.shape[-1] * len(shifts))
 
@@ -25,12 +29,12 @@ def _unpack(x: Array, bits: int) -> Array:
 def _matrix(packed: Array, scales: Array, zeros: Array | None, groups: Array | None, sizes: tuple[int, ...]) -> Array:
     depth, columns, bits, block_size = sizes
     blocks = np.arange(depth) // block_size if groups is None else groups[:depth]
-    values = _unpack(packed.reshape(columns, -1), bits)[:, :depth].astype(np.float32)
+    values = unpack(packed.reshape(columns, -1), bits)[:, :depth].astype(np.float32)
     if zeros is None:
         values -= 2 ** (bits - 1)
     else:
         zeros = zeros.reshape(columns, -1)
-        values -= (_unpack(zeros, bits) if zeros.dtype == np.uint8 else zeros.astype(np.float32)).take(blocks, 1)
+        values -= (unpack(zeros, bits) if zeros.dtype == np.uint8 else zeros.astype(np.float32)).take(blocks, 1)
     return (values * scales.reshape(columns, -1).astype(np.float32).take(blocks, 1)).T
 
 
@@ -70,7 +74,7 @@ def gather_block_quantized(
     gathered, blocked = axis_of(gather_axis, data.ndim), axis_of(quantize_axis, data.ndim)
     packed = data.dtype == np.uint8
     values = gather(data, indices, axis=gathered)
-    values = (_unpack(values, bits) if packed else values).astype(np.float32)
+    values = (unpack(values, bits) if packed else values).astype(np.float32)
 
     def per_value(parameter: Array) -> Array:
         if gathered == blocked:
@@ -81,7 +85,7 @@ def gather_block_quantized(
         )
 
     if zeros is not None:
-        values = values - per_value(_unpack(zeros, bits) if packed else zeros)
+        values = values - per_value(unpack(zeros, bits) if packed else zeros)
     elif packed:
         values = values - 2 ** (bits - 1)
     return (values * per_value(scales)).astype(scales.dtype)
@@ -95,8 +99,8 @@ def _half(blocks: Array) -> Array:
 _FORMATS: dict[str, tuple[int, Callable[[Array], Array]]] = {
     "gguf:q8_1": (36, lambda b: _half(b) * b[:, 4:].view(np.int8)),
     "gguf:q8_k": (292, lambda b: b[:, :4].copy().view("<f4") * b[:, 4:260].view(np.int8)),
-    "gguf:q1_0": (18, lambda b: _half(b) * (_unpack(b[:, 2:], 1).astype(np.int8) * 2 - 1)),
-    "gguf:q2_0": (18, lambda b: _half(b) * (_unpack(b[:, 2:], 2).astype(np.int8) - 1)),
+    "gguf:q1_0": (18, lambda b: _half(b) * (unpack(b[:, 2:], 1).astype(np.int8) * 2 - 1)),
+    "gguf:q2_0": (18, lambda b: _half(b) * (unpack(b[:, 2:], 2).astype(np.int8) - 1)),
 }
 
 

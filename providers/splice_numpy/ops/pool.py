@@ -62,6 +62,10 @@ def average_pool(x: Array, *, kernel_shape: list[int], count_include_pad: int = 
     return _window_sums(x, axes) / _window_sums(np.ones(counted, x.dtype), counting)
 
 
+def whole_window_means(x: Array, *, kernel_shape: list[int], **window: Any) -> Array:
+    return _window_sums(x, window_axes(x.shape[2:], kernel_shape, window)) / math.prod(kernel_shape)
+
+
 def _window_sums(x: Array, axes: list[WindowAxis]) -> Array:
     return reduce(np.add, taps(padded(x, axes, 0), axes))
 

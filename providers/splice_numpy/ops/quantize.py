@@ -153,11 +153,10 @@ def qgemm(
 ) -> Array:
     total = _exact_product(a.T if transA else a, b.T if transB else b, a_zero, b_zero) + (0 if c is None else c)
     scale = alpha * _plain(a_scale) * _plain(b_scale)
-    return (
-        total.astype(np.float32) * scale
-        if y_scale is None or y_zero is None
-        else _requantize(total, scale, y_scale, y_zero)
-    )
+    y_scale = np.ones((), np.float32) if y_scale is None else y_scale
+    if y_zero is None:
+        return total.astype(np.float32) * (scale / _plain(y_scale))
+    return _requantize(total, scale, y_scale, y_zero)
 
 
 @op("ConvInteger", blas=True)
@@ -234,8 +233,10 @@ def qlinear_softmax(*inputs: Array | None, axis: int, opset: int) -> Array:
 
 
 @op("QLinearAveragePool", domain=MICROSOFT, max_inputs=5)
-def qlinear_average_pool(*inputs: Array | None, channels_last: int, **window: Any) -> Array:
-    return _in_floats(partial(pool.average_pool, **window), inputs, channels_last=channels_last)
+def qlinear_average_pool(*inputs: Array | None, channels_last: int, count_include_pad: int, **window: Any) -> Array:
+    """As in onnxruntime, and unlike in AveragePool, `count_include_pad` also counts the taps that `ceil_mode` adds."""
+    average = pool.whole_window_means if count_include_pad else pool.average_pool
+    return _in_floats(partial(average, **window), inputs, channels_last=channels_last)
 
 
 @op("QLinearGlobalAveragePool", domain=MICROSOFT, max_inputs=5)

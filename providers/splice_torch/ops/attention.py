@@ -13,6 +13,7 @@ from torch.nn import functional
 from splice import AttentionForm, Unsupported, check_attention, read_attention
 from splice_torch.faults import OUT_OF_RANGE, positions, refuse
 from splice_torch.ops.matmul import linear
+from splice_torch.ops.norm import rms_normalization
 from splice_torch.ops.shape import padded
 from splice_torch.table import MICROSOFT, Kind, op
 
@@ -228,7 +229,34 @@ def multi_head_attention(*inputs: Tensor | None, **attributes: Any) -> tuple[Ten
     return _attend_masked(form, q, k, v), k, v
 
 
-@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], max_outputs=3, check=_without_sinks)
+def _appended(past: Tensor | None, new: Tensor, before: Tensor, places: Tensor, room: int) -> Tensor:
+    """The cache with the new rows after each sequence's past, and zeros after those."""
+    old = new[:, :, :0] if past is None else past
+    stale = torch.arange(room, device=new.device) >= before
+    old = padded(old, [(0, room - old.shape[2]), (0, 0)]).masked_fill(stale[:, None, :, None], 0)
+    return old.scatter(2, positions(places, room)[:, None, :, None].expand(new.shape), new)
+
+
+def _rolled(
+    form: AttentionForm, past: Tensor, new: Tensor, before: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A rolling cache: the rows to attend to, their places, and the next cache. An empty row's place is -1."""
+    assert form.window
+    room, count = past.shape[2], new.shape[2]
+    gap, numbers = room - form.window + 1, torch.arange(room + count, device=new.device)
+    first, next_first = (((n - room).clamp(min=0) + gap - 1) // gap * gap for n in (before, lengths))
+    old, kept = first + numbers[:room], next_first + numbers[:room]
+    rows = torch.cat([past.masked_fill((old >= before)[:, None, :, None], 0), new], 2)
+    places = torch.cat([old.masked_fill(old >= before, -1), before + numbers[:count]], 1)
+    sources = torch.where(kept < before, kept - first, room + kept - before).clamp(0, room + count - 1)
+    present = rows.gather(2, sources[:, None, :, None].expand(past.shape))
+    return rows, places, present.masked_fill((kept >= lengths)[:, None, :, None], 0)
+
+
+_check_group_query = partial(check_attention, sinks=False, extras=("bidirectional", "rolling", "norms"))
+
+
+@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], max_outputs=3, check=_check_group_query)
 def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tensor, Tensor]:
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(form)
@@ -236,30 +264,44 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
     if k.shape[2] != count:
         raise Unsupported("torch has GroupQueryAttention only with a key for each query")
     (total,) = form.total_length
-    room = max(total, 0 if form.past_key is None else form.past_key.shape[2])
-    keys = torch.arange(room, device=q.device)
     lengths = form.last_positions.reshape(len(q), 1).long() + 1
     before = lengths * 0 if count == total else lengths - count  # A first prompt is padded on the right.
-    refuse(before < 0, OUT_OF_RANGE)
-    places = positions(before + keys[:count], room)
+    refuse(before < 0 if form.rolling else (before < 0) | (before > form.past_length), OUT_OF_RANGE)
+    own = before + torch.arange(count, device=q.device)
+    if form.norms:
+        q, k = (rms_normalization(x, w, axis=-1, epsilon=e)[0] for x, (w, e) in zip((q, k), form.norms, strict=True))
     if rotation := form.rotation:
-        at = positions(places if rotation.positions is None else rotation.positions, len(rotation.cos))
+        at = own
+        if rotation.positions is not None:
+            at = own + rotation.positions.flatten()[:1] if count == total else rotation.positions
+        at = positions(at, len(rotation.cos))
         q, k = (_rotated(x, rotation.cos[at], rotation.sin[at], rotation.interleaved) for x in (q, k))
-
-    def cache(past: Tensor | None, new: Tensor) -> Tensor:
-        old = new[:, :, :0] if past is None else past
-        old = padded(old, [(0, room - old.shape[2]), (0, 0)]).masked_fill((keys >= before)[:, None, :, None], 0)
-        return old.scatter(2, places[:, None, :, None].expand(new.shape), new)
-
-    k, v = cache(form.past_key, k), cache(form.past_value, v)
-    age = places[:, None, :, None] - keys[:total]
-    visible = (age >= 0) & (keys[:total] < lengths[:, None, None])
+    bias = form.attention_bias
+    if form.rolling:
+        k, places, present_key = _rolled(form, form.past_key, k, before, lengths)
+        v, _, present_value = _rolled(form, form.past_value, v, before, lengths)
+        if bias is not None:
+            bias = bias.take_along_dim(positions(places, bias.shape[3])[:, None, None], 3)
+    else:
+        room = max(total, form.past_length)
+        present_key = _appended(form.past_key, k, before, own, room)
+        present_value = _appended(form.past_value, v, before, own, room)
+        k, v, places = (
+            present_key[:, :, :total],
+            present_value[:, :, :total],
+            torch.arange(total, device=q.device)[None],
+        )
+        bias = None if bias is None else bias[..., :total]
+    age = own[:, :, None] - places[:, None]
+    visible = ((places >= 0) & (places < lengths))[:, None]
+    if form.causal:
+        visible = visible & (age >= 0)
     if form.window is not None:
         visible = visible & (age < form.window)
-    bias = q.new_zeros(()) if form.attention_bias is None else form.attention_bias[..., :total]
-    mask = torch.where(visible, bias, -math.inf)
+    mask = torch.where(visible[:, None], q.new_zeros(()) if bias is None else bias, -math.inf)
     if not form.softcap:
-        return _joined(_attend(q, k[:, :, :total], v[:, :, :total], mask, form.scale)), k, v
-    each_k, each_v = (x[:, :, :total].repeat_interleave(form.heads // form.kv_heads, 1) for x in (k, v))
-    scores = form.softcap * (q @ each_k.mT * ((form.scale or q.shape[3] ** -0.5) / form.softcap)).tanh()
-    return _joined((scores + mask).softmax(-1).nan_to_num(0) @ each_v), k, v
+        return _joined(_attend(q, k, v, mask, form.scale)), present_key, present_value
+    k, v = (x.repeat_interleave(form.heads // form.kv_heads, 1) for x in (k, v))
+    scores = form.softcap * (q @ k.mT * ((form.scale or q.shape[3] ** -0.5) / form.softcap)).tanh() + mask
+    weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
+    return _joined(weights @ v), present_key, present_value

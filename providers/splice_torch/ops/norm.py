@@ -116,7 +116,7 @@ def lrn(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tens
     return x / (bias + alpha / size * squares.unfold(-1, size, 1).sum(-1).movedim(-1, 1)) ** beta
 
 
-@op("SkipLayerNormalization", Kind.HEAVY, domain=MICROSOFT, widen=True)
+@op("SkipLayerNormalization", Kind.HEAVY, domain=MICROSOFT)
 def skip_layer_normalization(
     x: Tensor,
     skip: Tensor,
@@ -127,17 +127,19 @@ def skip_layer_normalization(
     epsilon: float,
     num_outputs: int,
 ) -> tuple[Tensor, ...]:
-    total = x + skip if bias is None else x + skip + bias
-    return *layer_normalization(total, scale, shift, axis=-1, epsilon=epsilon, num_outputs=num_outputs), total
+    total = _wide(x) + skip if bias is None else _wide(x) + skip + bias
+    shift = None if shift is None else _wide(shift)
+    y, *statistics = layer_normalization(total, _wide(scale), shift, axis=-1, epsilon=epsilon, num_outputs=num_outputs)
+    return y.to(x.dtype), *statistics, total.to(x.dtype)
 
 
-@op("SkipSimplifiedLayerNormalization", Kind.HEAVY, domain=MICROSOFT, widen=True)
+@op("SkipSimplifiedLayerNormalization", Kind.HEAVY, domain=MICROSOFT)
 def skip_rms_normalization(
     x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float
 ) -> tuple[Tensor, ...]:
-    total = x + skip if bias is None else x + skip + bias
+    total = _wide(x) + skip if bias is None else _wide(x) + skip + bias
     y, inverse = rms_normalization(total, scale, axis=-1, epsilon=epsilon)
-    return y, torch.zeros_like(inverse), inverse, total
+    return y.to(x.dtype), torch.zeros_like(inverse), inverse, total.to(x.dtype)
 
 
 @op("EmbedLayerNormalization", Kind.HEAVY, domain=MICROSOFT)

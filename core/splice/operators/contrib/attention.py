@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _FLOAT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 
 def _read(op_type: str, inputs: Sequence[Term | None], attributes: Mapping[str, Any]) -> AttentionForm:
-    if undescribed(op_type, len(inputs), attributes) or any(x and x.shape is None for x in inputs):
+    if undescribed(op_type, inputs, attributes) or any(x and x.shape is None for x in inputs):
         raise NoBody
     try:
         return read_attention(op_type, inputs, attributes)
@@ -49,7 +50,10 @@ def _visible(b: Builder, form: AttentionForm, keys: Term) -> Term:
     """The keys that the mask shows, for [batch, head, query, key]."""
     if form.mask_form in ("keys", "pairs"):
         flags = b.op("Unsqueeze", form.mask, axes=[1, 2] if form.mask_form == "keys" else [1])
-        return b.op("Greater", flags, b.constant(0, flags.dtype))
+        shown = b.op("Greater", flags, b.constant(0, flags.dtype))
+        if form.mask_form == "pairs":
+            return shown
+        return b.op("Or", shown, b.op("Equal", _size(b, form.mask, 1), b.constant(1, _INT64)))  # One column is no mask.
     numbers = b.op("Unsqueeze", form.mask.cast(_INT64), axes=[1, 2, 3])
     batch = _size(b, form.query, 0)
     sequences = _count(b, batch)
@@ -153,24 +157,57 @@ def _rotary(b: Builder, x: Term, positions: Term, cos: Term, sin: Term, **attrib
         positions = b.op("Unsqueeze", _count(b, _size(b, heads, 2)) + rotation.start.scalar(), axes=[0])
     else:  # Too few positions fail here, and are not broadcast.
         positions = b.op("Reshape", positions, _size(b, heads, 2) * b.constant([0, 1], _INT64))
-
-    def columns(of: Term, start: int, stop: int, step: int = 1) -> Term:
-        return b.op("Slice", of, starts=[start], ends=[stop], axes=[3], steps=[step])
-
     places = b.op("Unsqueeze", positions, axes=[1])
-    cos, sin = (columns(b.op("Gather", table, places), 0, pairs).widened() for table in (cos, sin))
-    if rotation.interleaved:
+    cos, sin = (_columns(b, b.op("Gather", table, places), 0, pairs).widened() for table in (cos, sin))
+    y = _rotated(b, heads, size, cos, sin, pairs, rotation.interleaved)
+    return y if x.rank == 4 else _joined(b, y, width)
+
+
+def _multimodal_rotary(
+    b: Builder, x: Term, positions: Term, cos: Term, sin: Term, *, mrope_section: Sequence[int], **attributes: Any
+) -> Term:
+    width, turned = x.static_size(-1), attributes.get("rotary_embedding_dim")
+    pairs = turned // 2 if turned else cos.static_size(1)
+    count = 1 if x.rank == 4 else attributes.get("num_heads") or width // max(2 * pairs, 1)
+    heads = x.widened() if x.rank == 4 else _heads(b, x.widened(), count, width)
+    layout, size = attributes.get("mrope_layout", 0), width // count
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or not 0 < sum(mrope_section) == pairs <= size // 2:
+        raise NoBody
+    # For each pair, which of the three positions turns it.
+    if layout == 0:
+        streams = np.repeat([0, 1, 2], mrope_section)
+    else:
+        streams = np.array([i % 3 if i < 3 * mrope_section[i % 3] else 0 for i in range(pairs)])
+
+    def angles(table: Term) -> Term:
+        rows = _columns(b, b.op("Gather", table, positions), 0, pairs).widened()  # [stream, batch, token, pair]
+        time, height, across = (b.op("Gather", rows, b.constant(i, _INT64)) for i in range(3))
+        spatial = b.op("Where", b.constant(streams == 1, ir.DataType.BOOL), height, across)
+        mixed = b.op("Where", b.constant(streams == 0, ir.DataType.BOOL), time, spatial)
+        return b.op("Unsqueeze", mixed * attributes.get("scale", 1.0), axes=[1])
+
+    y = _rotated(b, heads, size, angles(cos), angles(sin), pairs, attributes.get("interleaved") == 1)
+    return y if x.rank == 4 else _joined(b, y, width)
+
+
+def _columns(b: Builder, x: Term, start: int, stop: int, step: int = 1) -> Term:
+    return b.op("Slice", x, starts=[start], ends=[stop], axes=[3], steps=[step])
+
+
+def _rotated(b: Builder, heads: Term, size: int, cos: Term, sin: Term, pairs: int, interleaved: bool) -> Term:
+    """Turn [batch, head, token, size] by angles of [batch, 1, token, pairs]."""
+    columns = partial(_columns, b)
+    if interleaved:
         first, second = columns(heads, 0, 2 * pairs, 2), columns(heads, 1, 2 * pairs, 2)
     else:
         first, second = columns(heads, 0, pairs), columns(heads, pairs, 2 * pairs)
     parts = [first * cos - second * sin, first * sin + second * cos]
-    if rotation.interleaved:
+    if interleaved:
         paired = b.op("Concat", *(b.op("Unsqueeze", part, axes=[4]) for part in parts), axis=4)
         parts = [b.op("Reshape", paired, shape=[0, 0, 0, 2 * pairs])]
     if 2 * pairs < size:
         parts.append(columns(heads, 2 * pairs, size))
-    y = b.op("Concat", *parts, axis=3)
-    return y if x.rank == 4 else _joined(b, y, width)
+    return b.op("Concat", *parts, axis=3)
 
 
 SCHEMAS = [
@@ -208,7 +245,7 @@ SCHEMAS = [
     ),
     ContribSchema(
         "GroupQueryAttention",
-        "Causal attention in which groups of query heads share a head of a cache, whose sequences differ in length.",
+        "Attention in which groups of query heads share a head of a cache, whose sequences differ in length.",
         inputs="""
             query: T, key?: T, value?: T, past_key?: T_CACHE, past_value?: T_CACHE,
             seqlens_k: M, total_sequence_length: M, cos_cache?: T, sin_cache?: T, position_ids?: int64,
@@ -244,6 +281,25 @@ SCHEMAS = [
         positive=["num_heads", "kv_num_heads"],
     ),
     ContribSchema(
+        "SparseAttention",
+        "GroupQueryAttention in which a head sees only the blocks of keys that its layout, a CSR matrix, lists.",
+        inputs="""
+            query: T, key?: T, value?: T, past_key: T, past_value: T, block_row_indices: M, block_col_indices: M,
+            total_sequence_length: M, key_total_sequence_lengths: M, cos_cache?: T, sin_cache?: T
+        """,
+        outputs="output: T, present_key: T, present_value: T",
+        types={"T": FLOATS_TO_32, "M": "int32"},
+        attributes={
+            "num_heads": INT,
+            "kv_num_heads": INT,
+            "sparse_block_size": INT,
+            "scale": FLOAT,
+            "do_rotary": INT,
+            "rotary_interleaved": INT,
+        },
+        positive=["num_heads", "kv_num_heads", "sparse_block_size"],
+    ),
+    ContribSchema(
         "RotaryEmbedding",
         "Turns pairs of values in each head by angles that depend on the position.",
         inputs="input: T, position_ids: M, cos_cache: T, sin_cache: T",
@@ -258,5 +314,23 @@ SCHEMAS = [
         },
         fixed_inputs=True,
         body=_rotary,
+    ),
+    ContribSchema(
+        "MRotaryEmbedding",
+        "RotaryEmbedding with three positions for a token (time, height, width), each for its share of the pairs.",
+        inputs="input: T, position_ids: M, cos_cache: T, sin_cache: T",
+        outputs="output: T",
+        types={"T": FLOATS_TO_32, "M": "int64"},
+        attributes={
+            "mrope_section": INTS,
+            "mrope_layout": INT,
+            "num_heads": INT,
+            "rotary_embedding_dim": INT,
+            "interleaved": INT,
+            "scale": FLOAT,
+            "is_packed_batching": INT,
+        },
+        required=["mrope_section"],
+        body=_multimodal_rotary,
     ),
 ]

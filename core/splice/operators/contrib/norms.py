@@ -33,7 +33,7 @@ def _layer_norm(b: Builder, x: Term, scale: Term, shift: Term | None, epsilon: f
     return [y, mean, b.op("Reciprocal", deviation)] if statistics else [y]
 
 
-def _rms_norm(b: Builder, x: Term, scale: Term, axis: int, epsilon: float, statistics: bool) -> list[Term]:
+def rms_norm(b: Builder, x: Term, scale: Term, axis: int, epsilon: float, statistics: bool) -> list[Term]:
     """From `axis` on: the result and, with `statistics`, the inverse root mean square."""
     if axis != -1 and not -x.rank <= axis < x.rank:
         raise NoBody
@@ -48,7 +48,7 @@ def _rms_norm(b: Builder, x: Term, scale: Term, axis: int, epsilon: float, stati
 
 
 def _simplified(b: Builder, x: Term, scale: Term, *, axis: int, epsilon: float, stash_type: int) -> list[Term]:
-    return _rms_norm(b, x, scale, axis, epsilon, statistics=1 in b.wanted)
+    return rms_norm(b, x, scale, axis, epsilon, statistics=1 in b.wanted)
 
 
 def _skip(
@@ -65,9 +65,9 @@ def _skip_simplified(
 ) -> list[Term | None]:
     total = _sum(x, skip, bias)
     if 1 in b.wanted or 2 in b.wanted:
-        y, inverse = _rms_norm(b, total, scale, -1, epsilon, statistics=True)
+        y, inverse = rms_norm(b, total, scale, -1, epsilon, statistics=True)
         return [y, b.op("ConstantOfShape", b.op("Shape", inverse)), inverse, total]
-    return [*_rms_norm(b, total, scale, -1, epsilon, statistics=False), None, None, total]
+    return [*rms_norm(b, total, scale, -1, epsilon, statistics=False), None, None, total]
 
 
 def _rows(b: Builder, table: Term, ids: Term) -> Term:

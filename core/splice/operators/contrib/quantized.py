@@ -85,12 +85,10 @@ def _qgemm(
     right = b.op("Transpose", right) if transB else right
     total = b.op("MatMulInteger", left, right, left_zero, right_zero)
     y = (total + bias if bias else total).cast(_FLOAT32) * (left_scale.scalar() * alpha * right_scale)
-    return _quantized(b, y, y_zero.dtype, y_scale, y_zero) if y_scale and y_zero else y
-
-
-def _qgemm_type(node: ir.Node) -> ir.DataType | None:
-    requantizes = len(node.inputs) > 8 and all(node.inputs[7:9])
-    return input_type(node, 8) if requantizes else _FLOAT32
+    if y_zero:
+        scale = y_scale.scalar() if y_scale else b.constant(1, _FLOAT32)
+        return b.op("QuantizeLinear", y, scale, y_zero.scalar())
+    return y / y_scale.scalar() if y_scale else y
 
 
 def _qlinear_conv(b: Builder, x: Term, *rest: Term, channels_last: int, **window: Any) -> Term:
@@ -106,6 +104,12 @@ def _unary(op_type: str, b: Builder, *inputs: Any, channels_last: int = 0, **att
     x = _dequantized(b, *inputs[:3])
     y = _channels_first(b, function, x, inputs[0].rank) if channels_last else function(x)
     return _quantized(b, y, inputs[0].dtype, *inputs[3:])
+
+
+def _average_pool(b: Builder, *inputs: Any, **attributes: Any) -> Term:
+    if attributes["ceil_mode"] and attributes["count_include_pad"]:  # It counts taps that AveragePool does not.
+        raise NoBody
+    return _unary("AveragePool", b, *inputs, **attributes)
 
 
 def _binary(op_type: str, b: Builder, *inputs: Any) -> Term:
@@ -199,7 +203,7 @@ SCHEMAS = [
     ),
     ContribSchema(
         "QGemm",
-        "alpha * a_scale * b_scale * (MatMulInteger(A, B) + C), quantised if y has a scale and a zero point.",
+        "alpha * a_scale * b_scale * (MatMulInteger(A, B) + C) / y_scale, quantised if y has a zero point.",
         inputs="""
             A: TA, a_scale: T, a_zero_point?: TA, B: TB, b_scale: T, b_zero_point?: TB, C?: TC,
             y_scale?: T, y_zero_point?: TYZ
@@ -207,7 +211,7 @@ SCHEMAS = [
         outputs="Y: TY",
         types={"T": "float", "TA": BYTES, "TB": BYTES, "TC": "int32", "TYZ": BYTES, "TY": f"float {BYTES}"},
         attributes={"alpha": 1.0, "transA": 0, "transB": 0},
-        output_type=_qgemm_type,
+        output_type=lambda node: input_type(node, 8, absent=_FLOAT32),
         body=_qgemm,
     ),
     ContribSchema(
@@ -282,7 +286,7 @@ SCHEMAS = [
             "strides": INTS,
         },
         required=["kernel_shape"],
-        body=partial(_unary, "AveragePool"),
+        body=_average_pool,
     ),
     ContribSchema(
         "QLinearGlobalAveragePool",
