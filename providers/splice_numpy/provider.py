@@ -18,6 +18,9 @@ class NumpyProvider:
     def claim(self, free: Sequence[Node], ctx: splice.Context) -> Iterable[splice.Claim | splice.Decline]:
         return table.claim(free, ctx)
 
+    def infer_outputs(self, node: Node, ctx: splice.Context) -> Sequence[tuple[Any, Any]] | None:
+        return table.infer_outputs(node, ctx)
+
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
         kernel, threads = table.compile(partition, ctx), ctx.threads
         uses_blas = any(table.find(node, ctx).traits.blas for node in partition.nodes)

@@ -18,6 +18,7 @@ from support.models import graph, model, normal, placement, session
 
 MANUAL = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs/migrating.md").read_text()))
 CLASSES = ["InferenceSession", "SessionOptions", "RunOptions", "IOBinding", "OrtValue"]
+CLASSES += ["OrtDevice", "OrtMemoryInfo", "SparseTensor", "AdapterFormat", "LoraAdapter", "OrtArenaCfg"]
 LEFTOVERS = {"contextlib", "cuda_version", "import_capi_exception", "package_name", "version"}
 RELU = model("(float[n] x) => (float[n] y) { y = Relu(x) }")
 
@@ -37,7 +38,8 @@ def test_methods_take_onnxruntimes_keywords(owner):
     for name, method in inspect.getmembers(theirs, lambda each: inspect.isfunction(each) or inspect.ismethod(each)):
         if name[0] != "_" and name not in MISSING.get(owner, ()):
             keywords = {p.name for p in inspect.signature(method).parameters.values() if p.kind != p.POSITIONAL_ONLY}
-            assert keywords - {"memory_info"} <= inspect.signature(getattr(ours, name)).parameters.keys(), name
+            if keywords - {"self"} or not isinstance(getattr(ours, name), property):  # A result's `format` is both.
+                assert keywords <= inspect.signature(getattr(ours, name)).parameters.keys(), name
 
 
 def test_every_error_class_is_there():
@@ -50,9 +52,9 @@ def test_every_error_class_is_there():
 def test_what_is_missing_says_so(tmp_path):
     with pytest.raises(errors.NotOffered, match="OpTable"):
         splice.SessionOptions().register_custom_ops_library("ops.so")
-    with pytest.raises(errors.NotOffered, match="dense"):
-        splice.SparseTensor.sparse_coo_from_numpy()
-    assert not isinstance(3, splice.SparseTensor | None)
+    with pytest.raises(errors.NotOffered, match="cache"):
+        splice.ModelPackage.open()
+    assert not isinstance(3, splice.ModelCompiler | None)
     assert not hasattr(splice, "get_ep_devices")
     with pytest.raises(errors.InvalidProtobuf, match=r"Use the \.onnx file"):
         splice.InferenceSession(b"\x14\0\0\0ORTM" + bytes(40))

@@ -1,9 +1,10 @@
 """Each test is a program written for onnxruntime. It runs on both, and what it observes must be the same."""
 
 import json
+import logging
+import pickle
 import queue
 import warnings
-from functools import wraps
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ import onnxruntime
 import pytest
 
 import splice
+from support.both import on_both
 from support.models import model, normal
 
 MODEL = onnx.parser.parse_model(
@@ -23,17 +25,6 @@ MODEL = onnx.parser.parse_model(
 ).SerializeToString()
 FEEDS = {"x": normal(2, 4, 3), "i": np.array([1, 0])}
 CPU = "CPUExecutionProvider"
-
-
-def on_both(program):
-    @wraps(program)
-    def test(**arguments):
-        onnxruntime.set_default_logger_severity(4)
-        theirs, ours = (program(**arguments | {"ort": ort}) for ort in (onnxruntime, splice))
-        assert theirs is not None
-        np.testing.assert_equal(ours, theirs)
-
-    return pytest.mark.parametrize("ort", ["both"])(test)
 
 
 def described(ports):
@@ -203,6 +194,189 @@ def test_bits_as_another_type(ort):
     return value.data_type(), s.run_with_ort_values(["y"], {"x": value})[0].numpy()
 
 
+@on_both
+def test_raw_bytes_for_strings_keep_their_zeros(ort):
+    s = ort.InferenceSession(model("(string[2] x) => (string[2] y) { y = Identity(x) }"))
+    return s.run(None, {"x": np.array([b"a\0b\0", "\u00e9ab".encode()], np.void)})[0].tolist()
+
+
+@on_both
+def test_a_sequence_says_its_type(ort):
+    s = ort.InferenceSession(model("(float[1] x) => (seq(float[1]) y) { y = SequenceConstruct(x, x) }"))
+    (value,) = s.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(normal(1))})
+    return value.data_type(), value.element_type(), value.is_tensor_sequence(), value.is_sparse_tensor()
+
+
+@on_both
+@pytest.mark.parametrize("settings", [(8, 0, 4, 2), ({"max_mem": 9, "max_power_of_two_extend_bytes": 3},), ({},)])
+def test_arena_settings(ort, settings):
+    return fields(ort.OrtArenaCfg(*settings))
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("providers", "options"),
+    [
+        (None, None),
+        ([("a", {1: 2}), "b"], None),
+        (["a", "c", "a"], [{"x": 1}, {}, {"y": 2}]),
+        (3, None),
+        ([3], None),
+        ([CPU], 3),
+        (["a"], ["x"]),
+        ([CPU, CPU], [{}]),
+        ([("a", {})], [{}]),
+    ],
+)
+def test_the_helper_for_provider_arguments(ort, providers, options):
+    home = ort if ort is splice else ort.capi.onnxruntime_inference_collection
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            return home.check_and_normalize_provider_args(providers, options, ["a", "b"]), len(caught)
+        except ValueError:
+            return "refused"
+
+
+def with_config(text):
+    proto = onnx.load_from_string(MODEL)
+    proto.metadata_props.add(key="ort_config", value=text)
+    return proto.SerializeToString()
+
+
+@on_both
+@pytest.mark.parametrize(("variable", "keywords"), [("1", {}), ("0", {}), ("0", {"read_config_from_model": 0})])
+def test_options_in_the_model_count_if_asked_for(ort, monkeypatch, variable, keywords):
+    monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", variable)
+    given = {"intra_op_num_threads": 2, "inter_op_num_threads": 3, "graph_optimization_level": 1}
+    s = ort.InferenceSession(with_config(json.dumps({"session_options": given})), **keywords)
+    return [int(getattr(s.get_session_options(), name)) for name in given], s.run(None, FEEDS)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"session_options": {"graph_optimization_level": 7}}'])
+def test_broken_options_in_the_model_are_named(text):
+    with pytest.raises(splice.errors.InvalidModel, match="ort_config"):
+        splice.InferenceSession(with_config(text), read_config_from_model=1)
+
+
+def test_a_callback_gets_the_log_until_it_is_removed(monkeypatch):
+    monkeypatch.setattr("splice.system.defaults.defaults.severity", 2)
+    logger, messages = logging.getLogger("splice"), []
+    before = logger.level, logger.propagate, list(logger.handlers)
+    try:
+        splice.set_default_logger_callback(lambda *_: 1 / 0, 0)
+        splice.InferenceSession(MODEL)
+        splice.set_default_logger_callback(lambda *message: messages.append(message), severity=1)
+        splice.InferenceSession(MODEL)
+        for wrong in [("text",), (print, 5)]:
+            with pytest.raises(RuntimeError):
+                splice.set_default_logger_callback(*wrong)
+    finally:
+        splice.set_default_logger_callback(None)
+    assert [(severity, text.split()[0]) for severity, _, _, _, text in messages] == [(1, "Compiled")]
+    assert (logger.level, logger.propagate, logger.handlers) == before
+
+
+@on_both
+@pytest.mark.parametrize("providers", [[CPU], ["CoreMLExecutionProvider", CPU]])
+@pytest.mark.filterwarnings("ignore:.*CoreML")
+def test_the_assignment_of_nodes(ort, providers):
+    branches = "then_branch = t () => (float[n] p) { p = Relu(b) }, else_branch = e () => (float[n] q) { q = Abs(b) }"
+    body = f"[folded] k = Neg(w) [sum] a = Add(x, k) b = com.microsoft.Gelu(a) [choice] y = If(c)<{branches}>"
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    data = model(f"(float[n] x, bool c) => (float[n] y) {{ {body} }}", w=normal(1))
+    return sorted(
+        (each.ep_name, [(node.name, node.domain, node.op_type) for node in each.get_nodes()])
+        for each in ort.InferenceSession(data, options, providers).get_provider_graph_assignment_info()
+    )
+
+
+def test_under_splices_own_names_a_subgraph_is_a_partition():
+    options = splice.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    data = model("(float[3] x) => (y) { a = Relu(x) b = Neg(a) y = Atan(b) }")
+    subgraphs = splice.InferenceSession(data, options).get_provider_graph_assignment_info()
+    found = [(each.ep_name, [node.op_type for node in each.get_nodes()]) for each in subgraphs]
+    assert found == [("fused", ["Relu", "Neg"]), ("numpy", ["Atan"])]
+
+
+def stored_outside(tmp_path):
+    """A model with an initializer, a Constant and a body's initializer in a file that is gone, and that file."""
+    branch = "() => (float[4] p) <float[4] inner = {0, 0, 0, 0}> { p = Add(b, inner) }"
+    body = f"""k = Constant<value = float[4] {{0, 0, 0, 0}}>() a = Add(x, w) b = Mul(a, k)
+        y = If(c)<then_branch = t {branch}, else_branch = e () => (float[4] q) {{ q = Neg(b) }}>"""
+    proto = onnx.load_from_string(model(f"(float[4] x, bool c) => (float[4] y) {{ {body} }}", w=normal(4)))
+    nodes = proto.graph.node
+    for seed, tensor in enumerate([nodes[0].attribute[0].t, nodes[3].attribute[0].g.initializer[0]], 1):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(normal(4, seed=seed), tensor.name))
+    onnx.save(
+        proto,
+        tmp_path / "m.onnx",
+        save_as_external_data=True,
+        location="w.bin",
+        size_threshold=0,
+        convert_attribute=True,
+    )
+    contents = (tmp_path / "w.bin").read_bytes()
+    (tmp_path / "w.bin").unlink()
+    return tmp_path / "m.onnx", contents
+
+
+@on_both
+@pytest.mark.parametrize("buffer", [bytes, bytearray, lambda data: np.frombuffer(data, np.float32)])
+def test_external_data_in_memory(ort, tmp_path, buffer):
+    proto = onnx.load_from_string(model("(float[4] x) => (float[4] y) { y = Add(x, w) }", w=normal(4)))
+    contents = buffer(bytes(4) + proto.graph.initializer[0].raw_data + bytes(4))
+    onnx.external_data_helper.set_external_data(proto.graph.initializer[0], "./data/w.bin", offset=4)
+    proto.graph.initializer[0].ClearField("raw_data")
+    (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    options = ort.SessionOptions()
+    options.add_external_initializers_from_files_in_memory(["unused", "data/w.bin"], [b"?", contents], [1, 20])
+    sessions = [ort.InferenceSession(each, options) for each in (proto.SerializeToString(), tmp_path / "m.onnx")]
+    return [each.run(None, {"x": normal(4, seed=1)}) for each in sessions]
+
+
+def test_files_in_memory_serve_nodes_and_bodies_and_are_not_pickled(tmp_path):
+    path, contents = stored_outside(tmp_path)
+    options, padded = splice.SessionOptions(), bytearray(contents + bytes(1 << 16))
+    options.add_external_initializers_from_files_in_memory(["w.bin"], [padded], [len(padded)])
+    padded[:] = bytes(len(padded))
+    pickled = pickle.dumps(splice.InferenceSession(path, pickle.loads(pickle.dumps(options)), ["numpy"]))
+    (y,) = pickle.loads(pickled).run(None, {"x": np.ones(4, np.float32), "c": np.array(True)})
+    np.testing.assert_allclose(y, (1 + normal(4)) * normal(4, seed=1) + normal(4, seed=2), rtol=1e-6)
+    assert len(pickled) < 1 << 16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((["w.bin"], [bytes(48)], [40]), "40 bytes that were given for 'w.bin' lack tensor"),
+        ((["w.bin"], [bytes(48)], [49]), "has 48 bytes"),
+        ((["w.bin"], [bytes(48)], []), "one item for each file"),
+        ((["w.bin"], ["text"], [4]), "must be bytes"),
+        ((["w.bin", "./w.bin"], [b"", b""], [0, 0]), "already have the file"),
+        ((["other.bin"], [bytes(48)], [48]), "stored in 'w.bin'"),
+    ],
+)
+def test_wrong_files_in_memory_are_named(tmp_path, arguments, message):
+    path, options = stored_outside(tmp_path)[0], splice.SessionOptions()
+    with pytest.raises(splice.errors.SpliceError, match=message):
+        options.add_external_initializers_from_files_in_memory(*arguments)
+        splice.InferenceSession(path.read_bytes(), options)
+
+
+@pytest.mark.parametrize(("kind", "later"), [(splice.SessionOptions, "_files"), (splice.RunOptions, "_adapters")])
+def test_options_that_were_pickled_without_a_later_field_work(kind, later):
+    earlier = kind(logid="mine")
+    delattr(earlier, later)
+    options = pickle.loads(pickle.dumps(earlier))
+    s = splice.InferenceSession(MODEL, options if kind is splice.SessionOptions else None, ["numpy"])
+    results = s.run(None, FEEDS, options if kind is splice.RunOptions else None)
+    np.testing.assert_equal((options.logid, results), ("mine", onnxruntime.InferenceSession(MODEL).run(None, FEEDS)))
+
+
 def opening(text, opset=18):
     return lambda ort: ort.InferenceSession(model(text, opset))
 
@@ -232,6 +406,7 @@ def sizes_disagree(ort):
         ("Fail", opening("(float[n] x) => (float[n] y) { y = test.Odd(x) }")),
         ("Fail", opening("(float[n] x) => (float[n] y) { y = Relu(x) }", 99)),
         ("Fail", terminated),
+        ("Fail", lambda ort: ort.InferenceSession(MODEL).get_provider_graph_assignment_info()),
         ("Fail", sizes_disagree),
         (ValueError, lambda ort: ort.InferenceSession(MODEL).run(None, {"x": FEEDS["x"]})),
         (RuntimeError, lambda ort: ort.SessionOptions().get_session_config_entry("nothing")),

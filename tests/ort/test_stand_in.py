@@ -15,11 +15,15 @@ import importlib.metadata, importlib.util, multiprocessing, sys
 import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as C
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, NotImplemented
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, NotImplemented, OrtValueVector
+from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args, get_ort_device_type
 from onnxruntime.transformers.io_binding_helper import TypeHelper
 
 def work():
-    session = ort.InferenceSession("m.onnx")
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = ort.InferenceSession("m.onnx", options)
+    assert [each.ep_name for each in session.get_provider_graph_assignment_info()] == ["CPUExecutionProvider"]
     assert session.get_providers() == ["CPUExecutionProvider"] and session._model_path == "m.onnx"
     assert TypeHelper.get_io_numpy_type_map(session) == {"x": np.float32, "y": np.float32}
     assert "fused" in str(session.explain()) and not any("pybind11_state" in line for line in open("/proc/self/maps"))

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidModel, InvalidProtobuf, NoSuchFile, SpliceError
 from splice.model import diagnose, wire
+from splice.model.external import take_from_memory
 from splice.model.gradient import expand_gradients
 from splice.model.limits import check_size
 from splice.model.source import Source, all_graphs
@@ -29,8 +30,16 @@ class _NotAModel(InvalidArgument, TypeError):
     """The model is neither a path nor bytes. It is a TypeError too, as in onnxruntime."""
 
 
-def load(model: ModelArgument, given: Mapping[str, NDArray[Any]] | None = None, folder: str = "") -> Source:
-    """Read a model. `given` replaces initializers, and `folder` has the external data of one that comes as bytes."""
+def load(
+    model: ModelArgument,
+    given: Mapping[str, NDArray[Any]] | None = None,
+    folder: str = "",
+    files: Mapping[str, bytes] | None = None,
+) -> Source:
+    """Read a model. `given` replaces initializers, and `folder` has the external data of one that comes as bytes.
+
+    `files` has the contents of external data files, which are then not looked for on the disk.
+    """
     large: dict[int, NDArray[np.uint8]] = {}
     if isinstance(model, bytes | bytearray | memoryview):
         data = bytes(model)
@@ -48,6 +57,8 @@ def load(model: ModelArgument, given: Mapping[str, NDArray[Any]] | None = None, 
         )
     del data
     embedded = _embedded(proto.graph).difference(given or ())
+    if files:
+        large |= take_from_memory(proto, files, given or ())
     weights = detach_weights(proto.graph, path, large, given)
     for graph in all_graphs(proto):
         make_self_contained(graph, path)

@@ -18,7 +18,7 @@ from splice.system.defaults import defaults
 
 def load_as_asked(model: ModelArgument, options: SessionOptions) -> Source:
     """Load a model, with the weights, the sizes and the seed that the options give it."""
-    source = load(model, options._weights, data_folder(options._entries))
+    source = load(model, options._weights, data_folder(options._entries), options._files)
     if options._sizes or options._denoted_sizes:
         _fix_dimensions(source.skeleton, options._sizes, options._denoted_sizes)
     if defaults.seed is not None:

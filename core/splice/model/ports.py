@@ -42,6 +42,8 @@ def signature_of(source: Source) -> Signature:
 
 
 def declared_port(info: onnx.ValueInfoProto) -> Port:
+    if info.type.HasField("sparse_tensor_type"):
+        return _sparse_port(info)
     tensor = info.type.tensor_type
     try:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
@@ -59,12 +61,22 @@ def declared_port(info: onnx.ValueInfoProto) -> Port:
     return Port(info.name, text, dtype, dims if tensor.HasField("shape") else None, element)
 
 
+def _sparse_port(info: onnx.ValueInfoProto) -> Port:
+    """Its `element` is the dense tensor that it stands for. The messages of the two types have the same fields."""
+    as_dense = onnx.ValueInfoProto(name=info.name)
+    as_dense.type.tensor_type.ParseFromString(info.type.sparse_tensor_type.SerializeToString())
+    dense = declared_port(as_dense)
+    return Port(info.name, f"sparse_{dense.type}", None, dense.shape, dense)
+
+
 def inferred_port(declared: Port, value: ir.Value, resized: bool, known: Container[object]) -> Port:
     """An output as inference found it.
 
     A dimension that stays open has the model's name for it, or else inference's if that is `known` from an input.
     """
     port = declared
+    if port.type.startswith("sparse"):
+        return port
     if isinstance(value.type, ir.TensorType) and value.dtype:
         port = replace(port, type=f"tensor({value.dtype.name.lower()})", dtype=value.dtype.numpy())
     names = port.shape and tuple(None if resized and isinstance(dim, int) else dim for dim in port.shape)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from splice.ort.terms.missing import naming_what_it_lacks
 from splice.ort.terms.options import RunOptionsExtras
 
 
-@naming_what_it_lacks
 @dataclass(slots=True, kw_only=True, eq=False)
 class RunOptions(RunOptionsExtras):
     """Settings for one or more runs."""

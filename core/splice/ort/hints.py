@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import enum
 from typing import Any
+
+from splice.ort.terms.devices import OrtAllocatorType as OrtAllocatorType  # Pickles name these three at this path.
+from splice.ort.terms.devices import OrtMemoryInfo as OrtMemoryInfo
+from splice.ort.terms.devices import OrtMemType as OrtMemType
 
 
 def _ignore(*arguments: Any, **keywords: Any) -> None:
@@ -15,20 +18,18 @@ set_global_thread_pool_sizes = create_and_register_allocator = create_and_regist
 
 
 class OrtArenaCfg:
-    __init__ = _ignore
+    """The settings of an arena, as a dict or as the first four numbers. They are kept, and have no effect."""
 
+    max_mem = 0
+    arena_extend_strategy = -1
+    initial_chunk_size_bytes = -1
+    max_dead_bytes_per_chunk = -1
+    initial_growth_chunk_size_bytes = -1
+    max_power_of_two_extend_bytes = -1
 
-class OrtMemoryInfo:
-    __init__ = _ignore
-
-
-class OrtAllocatorType(enum.IntEnum):
-    INVALID = -1
-    ORT_DEVICE_ALLOCATOR = 0
-    ORT_ARENA_ALLOCATOR = 1
-
-
-class OrtMemType(enum.IntEnum):
-    CPU_INPUT = -2
-    CPU_OUTPUT = CPU = -1
-    DEFAULT = 0
+    def __init__(self, *numbers: Any, **settings: Any) -> None:
+        if numbers and isinstance(numbers[0], dict):
+            vars(self).update(numbers[0])
+        else:
+            names = "max_mem", "arena_extend_strategy", "initial_chunk_size_bytes", "max_dead_bytes_per_chunk"
+            vars(self).update(zip(names, numbers, strict=False), **settings)

@@ -8,6 +8,9 @@ from typing import Any, NoReturn
 
 from splice import errors
 from splice.ort import hints
+from splice.ort.arguments import check_and_normalize_provider_args
+from splice.ort.logger import set_default_logger_callback
+from splice.ort.terms import assignment, devices, sparse
 from splice.ort.terms.missing import MISSING, absent
 from splice.version import VERSION
 
@@ -15,8 +18,24 @@ STANDS_FOR = "1.23.0"  # The version in `site` too.
 
 _OWN = {
     **{name: value for name, value in vars(hints).items() if name.startswith("Ort") or value is hints._ignore},
+    **{
+        each.__name__: each
+        for each in (
+            assignment.OrtEpAssignedNode,
+            assignment.OrtEpAssignedSubgraph,
+            devices.OrtDeviceMemoryType,
+            devices.OrtDeviceVendorId,
+            devices.OrtMemoryInfoDeviceType,
+            devices.get_ort_device_type,
+            sparse.SparseBlockSparseView,
+            sparse.SparseCooView,
+            sparse.SparseCsrView,
+            check_and_normalize_provider_args,
+            set_default_logger_callback,
+        )
+    },
     "get_version_string": lambda: STANDS_FOR,
-    "get_build_info": lambda: f"Splice {VERSION}",
+    "get_build_info": lambda: f"Splice {VERSION} Build Info: onnxruntime-interface={STANDS_FOR}",
     "has_collective_ops": lambda: False,
 }
 ERRORS: dict[str, type[Exception]] = {

@@ -61,6 +61,7 @@ def _described(partition: Partition, graph: Subgraph, member: Member, baked: Ite
             reads=names(graph.reads[node]),
             writes=tuple(value.name for value in node.outputs if value.name),
             note=notes[node],
+            domain=node.domain,
         )
         for node in partition.nodes
     ]

@@ -20,7 +20,9 @@ _KINDS = {"seq": "sequences", "map": "maps", "int": "integers", "bool": "boolean
 def check_node(node: ir.Node, opset: int) -> None:
     """Raise InvalidModel if the node breaks its schema; fill in the output types that its inputs imply."""
     schema = find_schema(node.domain, node.op_type, opset)
-    if isinstance(schema, ContribSchema):
+    if schema and (objection := _unwanted_sparse_input(node, schema)):
+        verdict: str | list[ir.DataType | None] = objection
+    elif isinstance(schema, ContribSchema):
         verdict = schema.objection(node) or schema.output_types(node)
     else:
         verdict = _standard_verdict(node, opset)
@@ -33,6 +35,15 @@ def check_node(node: ir.Node, opset: int) -> None:
 
 def tensor_dtype(value: ir.Value) -> ir.DataType | None:
     return value.dtype if isinstance(value.type, ir.TensorType) else None
+
+
+def _unwanted_sparse_input(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
+    for i, value in enumerate(node.inputs):
+        if value and isinstance(value.type, ir.SparseTensorType):
+            allowed = schema.inputs[min(i, len(schema.inputs) - 1)].types if schema.inputs else ()
+            if not any(kind.startswith("sparse") for kind in allowed):
+                return f"takes no sparse tensor, and gets {value.name!r}"
+    return None
 
 
 def _standard_verdict(node: ir.Node, opset: int) -> str | list[ir.DataType | None]:

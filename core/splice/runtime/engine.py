@@ -13,7 +13,7 @@ from splice.runtime.feeds import FeedChecker
 from splice.runtime.members import blaming
 from splice.runtime.plan import PlanRequest
 from splice.runtime.ports import Port, Signature, resized_ports
-from splice.runtime.results import owned
+from splice.runtime.results import owned, with_sparse
 from splice.runtime.runner import Runner, Services
 from splice.runtime.values import FindDevice
 from splice.system.locks import ForkSafeLock
@@ -43,6 +43,7 @@ class Engine:
         self._main = self._runner(signature.outputs, ())
         self.plan = self._main.plan
         self.outputs = self.plan.ports
+        self._sparse = [port.name for port in self.outputs if port.type.startswith("sparse")]
 
     def request(self, tensors: Sequence[str], overridden: Iterable[str] = ()) -> PlanRequest:
         """What to ask of the compiler for these tensors, if those initializers are fed too."""
@@ -66,7 +67,7 @@ class Engine:
         names = [] if names is None else _checked_names(names)
         feeds, devices = self.feeds.check(feeds)
         given: set[int] = set()
-        if not names and not devices and len(feeds) == len(self.inputs):
+        if not names and not devices and len(feeds) == len(self.inputs) and not self._sparse:
             return [owned(result, given) for result in self._main.run(feeds)]
         groups = self._look_up(names)
         results = self._results({name: HOST for group in groups for name in group}, feeds, devices)
@@ -92,7 +93,7 @@ class Engine:
             with self._lock:
                 runner = self._extra.get((tensors, overridden), lambda: self._runner(tensors, overridden))
         if not fed and all(device is HOST for device in wanted.values()):
-            return dict(zip(tensors, runner.run(feeds), strict=True))
+            return with_sparse(dict(zip(tensors, runner.run(feeds), strict=True)), self._sparse)
         schedule = runner.between(fed, [wanted.get(name) for name in tensors])
         results = dict(zip(tensors, schedule.run(feeds), strict=True))
         taken = set(map(id, (*feeds.values(), *schedule.slots)))
@@ -101,7 +102,7 @@ class Engine:
                 with blaming(device.name, f"copying {name!r}"):
                     results[name] = device.upload(device.download(results[name]))
             taken.add(id(results[name]))
-        return results
+        return with_sparse(results, self._sparse)
 
     def _runner(self, tensors: Sequence[str], overridden: Iterable[str]) -> Runner:
         plan = self.services.compiler.compile(self.request(tensors, overridden), self.warnings.add)

@@ -10,6 +10,7 @@ import numpy as np
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
+from splice.ort.terms.sparse import SparseTensor
 from splice.runtime.ports import Port, no_such_input
 from splice.runtime.values import DeviceValue, FindDevice, share_dlpack
 from splice.system.wording import listed, shape_text
@@ -78,10 +79,12 @@ class FeedChecker:
         return feed._tensor if isinstance(feed, DeviceValue) and feed._device == HOST else feed
 
     def _value(self, feed: Any, port: Port) -> Any:
-        """A feed of any kind on the host: a tensor, an optional, a sequence or a map."""
+        """A feed of any kind on the host: a tensor, a sparse one, an optional, a sequence or a map."""
         if port.dtype is not None:
             array = feed if type(feed) is np.ndarray else self._array(feed, port, port.dtype)
             return _tensor(array, port, port.dtype)
+        if port.type.startswith("sparse"):
+            return _sparse(feed, port)
         if port.element and port.type.startswith("optional"):
             return None if feed is None else self._value(feed, port.element)
         if port.element:
@@ -130,7 +133,21 @@ def _map(feed: Any, port: Port) -> dict[Any, Any]:
         raise InvalidArgument(f"Input {port.name!r} is a {port.type}. Feed a dict of those: {error}.") from None
 
 
+def _sparse(feed: Any, port: Port) -> SparseTensor:
+    if not isinstance(feed, SparseTensor):
+        raise InvalidArgument(
+            f"Input {port.name!r} is a {port.type}, but got {type(feed).__name__}. "
+            f"Make one with SparseTensor.sparse_coo_from_numpy or sparse_csr_from_numpy."
+        )
+    if feed.data_type() != port.type:
+        raise InvalidArgument(f"Input {port.name!r} must be a {port.type}, but got {feed!r}. Convert its values.")
+    _check_shape(tuple(feed.dense_shape()), port)
+    return feed
+
+
 def _tensor(array: Any, port: Port, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "O" and array.dtype.type is np.void and not array.dtype.names:
+        array = _raw_strings(array, port)
     if array.dtype != dtype:
         is_text = dtype.kind == "O" and array.dtype.kind in "SUT"
         if not is_text and array.dtype.newbyteorder("=") != dtype:
@@ -157,6 +174,14 @@ def _strings(array: Any) -> Any:
     return np.array(texts, object).reshape(array.shape)
 
 
+def _raw_strings(array: Any, port: Port) -> Any:
+    """numpy's raw bytes as strings. Unlike its other strings, they keep the zeros at their end."""
+    try:
+        return np.array([each.tobytes().decode() for each in array.flat], object).reshape(array.shape)
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"Input {port.name!r} must be text in UTF-8, but is not: {error}.") from None
+
+
 def _wrong_type(array: Any, port: Port, dtype: np.dtype[Any]) -> InvalidArgument:
     if dtype.kind == "O":
         wanted, spelling = "string", "str"
@@ -181,7 +206,8 @@ def _check_shape(shape: tuple[int, ...], port: Port) -> None:
         return
     same_rank = len(shape) == len(port.shape)
     if not same_rank or any(type(want) is int and want != got for want, got in zip(port.shape, shape, strict=True)):
+        resizing = "" if port.dtype is None else ", or change it with session.resize"
         raise InvalidArgument(
             f"Input {port.name!r} must have shape {shape_text(port.shape)}, but got {shape_text(shape)}. "
-            + ("Feed that shape, or change it with session.resize." if same_rank else "Reshape the array.")
+            + (f"Feed that shape{resizing}." if same_rank else "Reshape the array.")
         )

@@ -51,6 +51,7 @@ class PlannedNode(NamedTuple):
     reads: Sequence[str]
     writes: Sequence[str]
     note: str
+    domain: str = ""
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from splice.errors import OutOfMemory
+from splice.ort.terms.sparse import SparseTensor, sparse_of
 from splice.system.wording import memory_text
 
 _ARRAYS = (np.ndarray, np.generic)
@@ -32,4 +35,13 @@ def owned(value: Any, given: set[int]) -> Any:
             except MemoryError as error:
                 raise OutOfMemory(f"A result cannot be copied. {memory_text(error)}") from None
         given.add(id(value))
-    return value
+        return value
+    return copy.deepcopy(value) if isinstance(value, SparseTensor) else value
+
+
+def with_sparse(results: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """The results, with the named ones as sparse tensors. A model's sparse constants are dense within a run."""
+    for name in names:
+        if isinstance(results.get(name), np.ndarray):
+            results[name] = sparse_of(results[name])
+    return results

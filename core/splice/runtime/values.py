@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
+from splice.ort.terms.errors import Misuse
+from splice.ort.terms.sparse import SparseTensor
 from splice.runtime.members import blaming
 from splice.system.wording import shape_text
 
@@ -30,16 +32,20 @@ class DeviceValue:
 
     def numpy(self) -> Any:
         """The value on the host: the array itself if it lies there, and else a copy."""
+        if isinstance(self._tensor, SparseTensor):
+            raise Misuse(f"{self!r} is sparse. Read it with .as_sparse_tensor().")
         with blaming(self._device.name, "downloading a tensor"):
             return self._device.download(self._tensor)
 
     def shape(self) -> list[int]:
         """The tensor's dimensions."""
+        if isinstance(self._tensor, SparseTensor):
+            return self._tensor.dense_shape()
         measurable = self._tensor if hasattr(self._tensor, "shape") else self._array()
         return list(measurable.shape)
 
     def is_tensor(self) -> bool:
-        """Whether it is a tensor, and not a sequence, a map or an empty optional."""
+        """Whether it is a tensor, and not a sparse one, a sequence, a map or an empty optional."""
         return self._device != HOST or isinstance(self._tensor, np.ndarray)
 
     def __repr__(self) -> str:
@@ -48,7 +54,8 @@ class DeviceValue:
 
     def _array(self) -> NDArray[Any]:
         if not self.is_tensor():
-            raise InvalidArgument(f"{self!r} is not a tensor. Read it with .numpy().")
+            reader = "as_sparse_tensor" if isinstance(self._tensor, SparseTensor) else "numpy"
+            raise Misuse(f"{self!r} is not a tensor. Read it with .{reader}().")
         return self.numpy()
 
     def _dtype(self) -> np.dtype[Any]:
@@ -78,8 +85,17 @@ class _Capsule:
         return _DLPACK_CPU, 0
 
 
+class _Writable:
+    """An array's memory, without its flag. numpy takes a capsule that has no such flag for read-only, and it is not."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+
+
 def share_dlpack(data: Any, find_device: FindDevice) -> tuple[Any, Device]:
     """A tensor that shares the memory of an object with `__dlpack__`, and its device."""
+    unflagged = type(data).__name__ == "PyCapsule" and '"dltensor"' in repr(data)
     if type(data).__name__ == "PyCapsule":
         data = _Capsule(data)
     if not hasattr(data, "__dlpack_device__"):
@@ -93,6 +109,8 @@ def share_dlpack(data: Any, find_device: FindDevice) -> tuple[Any, Device]:
             ):  # numpy's DLPack lacks these.
                 bits = data.view(getattr(torch, f"int{8 * data.itemsize}"))
                 return np.from_dlpack(bits).view(_numpy_type(data.dtype)), HOST
+        if unflagged:
+            return np.asarray(_Writable(np.from_dlpack(data))), HOST
         kind, index = data.__dlpack_device__()
         if kind in (_DLPACK_CPU, _DLPACK_PINNED):
             return data if isinstance(data, np.ndarray) else np.from_dlpack(data), HOST

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
-from splice.ort.terms.session import BindingExtras
+from splice.ort.terms.devices import OrtDevice, place_of
+from splice.ort.terms.session import BindingExtras, NativeSession, taking_an_ort_device
 from splice.plugins.devices import find_device
 from splice.runtime.engine import Engine
 from splice.session.values import OrtValue, at_address
+from splice.session.vector import OrtValueVector
 
 
 class IOBinding(BindingExtras):
     """Inputs and outputs for `session.run_with_iobinding`, from `session.io_binding()`. For one thread at a time."""
 
     def __init__(self, session: Any) -> None:
-        self._session = session
+        self._session = session._session if isinstance(session, NativeSession) else session
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Device | OrtValue] = {}
         self._results: list[OrtValue] | None = None
@@ -31,12 +34,14 @@ class IOBinding(BindingExtras):
         """Bind a value, on whichever device it lies."""
         self.bind_cpu_input(name, _required(ortvalue))
 
+    @taking_an_ort_device
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
         """Bind memory by its address. The caller keeps it alive."""
         self.bind_cpu_input(name, at_address(buffer_ptr, shape, element_type, self._device(device_type, device_id)))
 
+    @taking_an_ort_device
     def bind_output(
         self,
         name: str,
@@ -56,16 +61,15 @@ class IOBinding(BindingExtras):
         """Have each run write into the value, which must have the result's shape and type."""
         self._bind(name, _required(ortvalue))
 
-    def get_outputs(self) -> list[OrtValue]:
+    def get_outputs(self) -> OrtValueVector:
         """The last run's results, in the order in which they were bound."""
         if self._results is None:
             raise InvalidArgument("There are no outputs yet. Bind them, and call session.run_with_iobinding.")
-        return list(self._results)
+        return OrtValueVector(self._results)
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Copies of the last run's results, on the host."""
-        arrays = [(value.numpy(), value._tensor) for value in self.get_outputs()]
-        return [array.copy() if array is tensor and array is not None else array for array, tensor in arrays]
+        return [copy.copy(value._tensor) if value._device == HOST else value.numpy() for value in self.get_outputs()]
 
     def synchronize_inputs(self) -> None:
         """Wait until their devices have computed the bound inputs."""
@@ -86,19 +90,20 @@ class IOBinding(BindingExtras):
         """Forget the bound outputs, and the last run's results."""
         self._outputs, self._results = {}, None
 
-    def _device(self, kind: str | Device, index: int) -> Device:
-        return find_device(kind, index, (member.device for member in self._session._open().lineup.members))
+    def _device(self, kind: str | Device | OrtDevice, index: int = 0, vendor_id: int = -1) -> Device:
+        own = (member.device for member in self._session._open().lineup.members)
+        return find_device(*place_of(kind, index, vendor_id), own)
 
     def _bind(self, name: str, target: Device | OrtValue) -> None:
         self._session._open().engine.check_tensor_name(name)
         self._outputs[name] = target
 
-    def _run(self, engine: Engine) -> None:
+    def _run(self, engine: Engine, feeds: Mapping[str, Any]) -> None:
         if not self._outputs:
             raise InvalidArgument("No output is bound. Call bind_output for each that you need.")
         devices = {name: to if isinstance(to, Device) else to._device for name, to in self._outputs.items()}
         types = {port.name: port.dtype for port in engine.outputs}
-        tensors = engine.run_to(devices, self._inputs)
+        tensors = engine.run_to(devices, feeds)
         results = [
             OrtValue(tensor) if device == HOST else OrtValue(tensor, device, types.get(name))
             for (name, device), tensor in zip(devices.items(), tensors, strict=True)

@@ -14,9 +14,14 @@ from splice.errors import InvalidArgument, SessionClosed
 from splice.model.load import ModelArgument
 from splice.model.overrides import load_as_asked
 from splice.model.save import whole_model
-from splice.model.source import Source
+from splice.model.source import Source, all_graphs
 from splice.options import ProviderArgument, Request, RunOptions, SessionOptions, check_options, read_requests
+from splice.ort.terms import assignment
+from splice.ort.terms.adapters import with_adapters
+from splice.ort.terms.devices import OrtDevice, OrtMemoryInfo, memory_of
+from splice.ort.terms.entries import check_assignment_recorded
 from splice.ort.terms.missing import naming_what_it_lacks
+from splice.ort.terms.model_config import apply_model_config, wants_model_config
 from splice.ort.terms.session import PUBLISHED, SessionExtras, ignore_keywords, publish
 from splice.report.explanation import Explanation
 from splice.report.trace import Profiler
@@ -31,6 +36,7 @@ from splice.session.lifetime import Lifetime
 from splice.session.opening import Opened, Shapes, open_model
 from splice.session.pickling import Saved, packed, unpacked
 from splice.session.values import OrtValue
+from splice.session.vector import OrtValueVector
 from splice.system.locks import ForkSafeLock
 
 Result = TypeVar("Result")
@@ -73,7 +79,11 @@ class InferenceSession(SessionExtras):
         check_options(options)
         self._model_path = os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         requests = read_requests(providers, provider_options) or options._providers
-        self._begin(copy.copy(options), requests, partial(load_as_asked, path_or_bytes, options), {})
+        load: Callable[[], Source] = partial(load_as_asked, path_or_bytes, options)
+        options = copy.copy(options)
+        if wants_model_config(kwargs):
+            load = _configured_by_model(load, options)
+        self._begin(options, requests, load, {})
         if options.optimized_model_filepath:
             self._open().save_folded(options)
 
@@ -106,6 +116,24 @@ class InferenceSession(SessionExtras):
         """The options that each provider was asked for with."""
         return {name: dict(options) for name, options in self._open().lineup.named.items()}
 
+    def get_provider_graph_assignment_info(self) -> list[assignment.OrtEpAssignedSubgraph]:
+        """The nodes by provider, as objects with `ep_name` and `get_nodes()`. `explain()` tells more.
+
+        As in onnxruntime, the config entry `session.record_ep_graph_assignment_info` must be "1".
+        """
+        opened = self._open()
+        check_assignment_recorded(self._sess_options._entries)
+        names = {node.name for graph in all_graphs(opened.source.skeleton) for node in graph.node}
+        return list(assignment.assigned_subgraphs(opened.engine.plan, self.get_providers(), names))
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        """For each input, the memory in which it is first read. A feed that lies there is not copied."""
+        return self._memory_infos(self.get_inputs(), assignment.input_devices(self._open().engine.plan))
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        """For each output, the memory in which it is made."""
+        return self._memory_infos(self.get_outputs(), assignment.output_devices(self._open().engine.plan))
+
     def set_providers(
         self,
         providers: Sequence[ProviderArgument] | None = None,
@@ -125,6 +153,8 @@ class InferenceSession(SessionExtras):
         A name may be that of an output, an inner tensor or a node; a node with several outputs gives a list.
         The first run that asks for a new set of inner tensors compiles a plan for them.
         """
+        if run_options is not None:
+            input_feed = self._adapted(input_feed, run_options)
         return self._running(run_options, Engine.run, output_names, input_feed)
 
     def run_async(
@@ -145,9 +175,9 @@ class InferenceSession(SessionExtras):
 
     def run_with_ort_values(
         self, output_names: Iterable[str] | None, input_dict_ort_values: Feeds, run_options: RunOptions | None = None
-    ) -> list[OrtValue]:
+    ) -> OrtValueVector:
         """Like `run`, with each result as an OrtValue on the host."""
-        return [OrtValue(result, HOST) for result in self.run(output_names, input_dict_ort_values, run_options)]
+        return OrtValueVector(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
 
     def io_binding(self) -> IOBinding:
         """A new, empty set of bindings for `run_with_iobinding`."""
@@ -158,18 +188,18 @@ class InferenceSession(SessionExtras):
         """Run on the bound inputs. It may return before a device has finished; reading a result waits."""
         if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
             raise InvalidArgument("run_with_iobinding takes a binding made by this session's io_binding().")
-        self._running(run_options, iobinding._run)
+        self._running(run_options, iobinding._run, self._adapted(iobinding._inputs, run_options))
 
     def create_ortvalue_from_shape_and_type(
         self,
         shape: Sequence[int],
         element_type: Any,
-        device_type: str | Device = "cpu",
+        device_type: str | Device | OrtDevice = "cpu",
         device_id: int = 0,
         vendor_id: int = -1,
     ) -> OrtValue:
         """Zeros on one of the session's devices."""
-        device = self.io_binding()._device(device_type, device_id)
+        device = self.io_binding()._device(device_type, device_id, vendor_id)
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device)
 
     def resize(self, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
@@ -244,6 +274,17 @@ class InferenceSession(SessionExtras):
         self._lifetime.adopt(opened.lineup.close)
         publish(self)
 
+    def _memory_infos(self, ports: Sequence[NodeArg], devices: Mapping[str, str]) -> list[OrtMemoryInfo]:
+        arena = bool(self._sess_options.enable_cpu_mem_arena)
+        return [memory_of(devices.get(port.name, HOST.name), arena) for port in ports]
+
+    def _adapted(self, feeds: Feeds, options: RunOptions | None) -> Feeds:
+        """The feeds with the parameters of the active adapters. Arguments of a wrong type are left to the run."""
+        if not (isinstance(options, RunOptions) and options._adapters and isinstance(feeds, Mapping)):
+            return feeds
+        engine = self._open().engine
+        return with_adapters(feeds, options._adapters, engine.signature.overridable, engine.inputs)
+
     def _running(self, options: RunOptions | None, work: Callable[..., Result], *arguments: Any) -> Result:
         """Call `work` with the engine and the arguments, as one run."""
         lifetime = self._lifetime
@@ -272,3 +313,12 @@ class InferenceSession(SessionExtras):
         if opened is None:
             raise SessionClosed("The session is closed. Create a new InferenceSession.")
         return opened
+
+
+def _configured_by_model(load: Callable[[], Source], options: SessionOptions) -> Callable[[], Source]:
+    """Load the model now, and change the options as its metadata says."""
+    with budget.limited(options.memory_limit or None):
+        source = load()
+    apply_model_config(options, {entry.key: entry.value for entry in source.skeleton.metadata_props})
+    check_options(options)
+    return lambda: source

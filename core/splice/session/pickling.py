@@ -36,11 +36,13 @@ class Saved:
 def packed(saved: Saved) -> dict[str, Any]:
     """The state that a pickle holds."""
     check_files(saved.source.weights.values())
+    options = {each.name: getattr(saved.options, each.name) for each in dataclasses.fields(saved.options)}
+    del options["_files"]  # What the model needs of them is among the weights.
     return {
         "version": VERSION,
         "graph": saved.source.skeleton.SerializeToString(),
         "weights": dict(saved.source.weights),
-        "options": {each.name: getattr(saved.options, each.name) for each in dataclasses.fields(saved.options)},
+        "options": options,
         "providers": saved.requests,
         "shapes": dict(saved.shapes),
         "added": dict(saved.added),

@@ -20,6 +20,7 @@ from splice.operators.contrib import (
     precursors,
     quantized,
     quantized_layers,
+    sparse,
 )
 from splice.operators.contrib.schema import ContribSchema
 
@@ -41,6 +42,7 @@ _FAMILIES = (
     precursors,
     quantized,
     quantized_layers,
+    sparse,
 )
 
 CONTRIB_SCHEMAS: dict[tuple[str, str], ContribSchema] = {

@@ -60,7 +60,8 @@ class ContribSchema(OpSchema):
     ) -> None:
         """
         inputs, outputs: "X: T, bias?: T, rest*: float", where ? marks an optional one and * any number.
-        types: the element types that each type variable allows, parted by spaces.
+        types: the element types that each type variable allows, parted by spaces. One that is not a
+            tensor's is written in full, as in `sparse_tensor(float)`.
         attributes: each one's default, or its type if it has none.
         required: the attributes that a node must set.
         positive: those that it must set, to 1 or more.
@@ -86,7 +87,7 @@ class ContribSchema(OpSchema):
             doc,
             inputs=[self._formal(parameter) for parameter in self._inputs],
             outputs=[self._formal(parameter) for parameter in self._outputs],
-            type_constraints=[(key, [f"tensor({t})" for t in allowed], "") for key, allowed in self._allowed.items()],
+            type_constraints=[(key, list(map(_type_text, allowed)), "") for key, allowed in self._allowed.items()],
             attributes=declared,
         )
 
@@ -188,6 +189,10 @@ def input_type(node: ir.Node, position: int, absent: ir.DataType | None = None) 
     """The type of one of the node's inputs, or `absent` if the node leaves it out."""
     value = node.inputs[position] if 0 <= position < len(node.inputs) else None
     return value.dtype if value else absent
+
+
+def _type_text(name: str) -> str:
+    return name if "(" in name else f"tensor({name})"
 
 
 def _parameters(text: str) -> list[_Parameter]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from splice.errors import InvalidArgument, NotOffered
+from splice.errors import Fail, InvalidArgument, NotOffered
 
 _NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+_RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
 _SAVED_DATA_MIN_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
@@ -38,6 +39,11 @@ def check_saving(path: object, entries: Mapping[str, str]) -> None:
     min_bytes = entries.get(_SAVED_DATA_MIN_BYTES, "0")
     if not min_bytes.isdecimal():
         raise InvalidArgument(f"{_SAVED_DATA_MIN_BYTES} must be a whole number, but is {min_bytes!r}.")
+
+
+def check_assignment_recorded(entries: Mapping[str, str]) -> None:
+    if entries.get(_RECORD_ASSIGNMENT) != "1":
+        raise Fail(f"The session lacks the config entry {_RECORD_ASSIGNMENT!r} = '1'. Add it, or use explain().")
 
 
 def allows_fallback(entries: Mapping[str, str]) -> bool:

@@ -11,16 +11,12 @@ Class = TypeVar("Class", bound=type)
 
 _BY_OWNER = {
     "InferenceSession": {
-        "Use session.explain().": "get_provider_graph_assignment_info",
         "Splice has no tuning results; it keeps generated code in a cache.": "get_tuning_results set_tuning_results",
-        "Name providers in providers=[...].": "get_input_epdevices set_ep_dynamic_options",
-        "Use OrtValue.device_name().": "get_input_memory_infos get_output_memory_infos",
-        "Use run_with_iobinding.": "run_with_ortvaluevector",
+        "Name providers in providers=[...].": "set_ep_dynamic_options",
         "CUDA graphs are released with the session.": "release_captured_graph",
     },
     "SessionOptions": {
         "Splice loads no C libraries. Write the operator with splice.OpTable.": "register_custom_ops_library",
-        "Pass the model's path, or use add_external_initializers.": "add_external_initializers_from_files_in_memory",
         "Name providers in providers=[...].": (
             "add_provider_for_devices set_provider_selection_policy set_provider_selection_policy_delegate"
         ),
@@ -29,16 +25,8 @@ _BY_OWNER = {
         ),
         "Ctrl-C stops a load.": "set_load_cancellation_flag",
     },
-    "RunOptions": {"Feed the adapter's weights as inputs.": "add_active_adapter"},
-    "OrtValue": {"Use dense tensors.": "ort_value_from_sparse_tensor as_sparse_tensor"},
     "splice": {
-        "Use dense tensors.": "SparseTensor OrtSparseFormat",
-        "Feed the adapter's weights as inputs.": "AdapterFormat LoraAdapter",
-        "Use session.explain().": "OrtEpAssignedNode OrtEpAssignedSubgraph",
         "Use OrtValue.update_inplace.": "copy_tensors OrtSyncStream",
-        "Name devices as 'cpu' or 'cuda'.": (
-            "OrtDevice OrtDeviceMemoryType OrtDeviceVendorId OrtMemoryInfoDeviceType OrtExternalInitializerInfo"
-        ),
         "Name providers in providers=[...].": (
             "get_ep_devices OrtEpDevice OrtHardwareDevice OrtHardwareDeviceType OrtExecutionProviderDevicePolicy"
         ),
@@ -47,9 +35,8 @@ _BY_OWNER = {
         ),
         "Splice has no compiled model files; it keeps generated code in a cache.": (
             "ModelCompiler OrtCompileApiFlags OrtEpContextData OrtEpContextDataBuffer ModelPackage ModelPackageContext "
-            "ModelPackageComponentContext ModelPackageOptions ModelPackageWriteMode"
+            "ModelPackageComponentContext ModelPackageOptions ModelPackageWriteMode OrtExternalInitializerInfo"
         ),
-        "Add a handler to the logger 'splice'.": "set_default_logger_callback",
         "Run `splice providers`.": "print_debug_info",
     },
 }
