@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from onnx_ir import Node
@@ -22,15 +21,7 @@ class NumpyProvider:
         return table.infer_outputs(node, ctx)
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
-        kernel, threads = table.compile(partition, ctx), ctx.threads
-        uses_blas = any(table.find(node, ctx).traits.blas for node in partition.nodes)
-
-        def run(inputs: Sequence[Any]) -> Sequence[Any]:
-            pool = blas.threads()
-            pool.limit(threads)
-            try:
-                return kernel(inputs)
-            finally:
-                pool.restore()
-
-        return np.errstate(all="ignore")(run if uses_blas else kernel)
+        kernel = table.compile(partition, ctx)
+        if any(table.find(node, ctx).traits.blas for node in partition.nodes):
+            kernel = blas.with_threads(ctx.threads, kernel)
+        return np.errstate(all="ignore")(kernel)

@@ -17,7 +17,7 @@ import splice
 from splice import axis_of as axis_of
 from splice import option_of as option_of
 from splice.errors import InvalidArgument, SpliceError
-from splice_numpy.blas import awaited_by_forks
+from splice_numpy.blas import guarded
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,7 +45,7 @@ def op(
     """
 
     def runnable(function: Callable[..., Any]) -> Callable[..., Any]:
-        function = awaited_by_forks(function) if blas else function
+        function = guarded(function) if blas else function
         return _checked(_widened(function) if widen else function)
 
     def register(function: Function) -> Function:

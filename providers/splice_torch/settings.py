@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +14,7 @@ import torch
 
 import splice
 
+_POLL_SECONDS = 0.0005
 _FIRST_PROCESS = os.getpid()  # Unlike a fork handler, comparing with it also notices a fork made by C code.
 
 
@@ -32,13 +34,20 @@ def limited_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     set_openmp = getattr(_runtime(), "omp_set_num_threads", torch.set_num_threads)
     set_mkl = getattr(_runtime(), "MKL_Set_Num_Threads_Local", int)
-    set_openmp(count)
-    mkl_before = set_mkl(count)
-    try:
-        yield
-    finally:
+    mkl_before = 0  # MKL then follows its count for the whole process.
+
+    def restore() -> None:
         set_mkl(mkl_before)
         set_openmp(before)
+
+    try:
+        set_openmp(count)
+        mkl_before = set_mkl(count)
+        yield
+        restore()
+    except BaseException:  # Unlike `finally`, this also finishes a `restore` that Ctrl-C has cut short.
+        restore()
+        raise
 
 
 class Precision:
@@ -46,31 +55,46 @@ class Precision:
 
     def __init__(self, *switches: Any) -> None:
         self._switches = switches
-        self._reset()
+        self._users: set[object] = set()
+        self._setting = ""
+        self._before: list[tuple[Any, str]] = []
         self._lock = splice.ForkSafeLock(in_child=self._reset)
 
     def _reset(self) -> None:
-        self._users, self._setting = 0, ""
-        self._before: list[tuple[Any, str]] = []
+        self._users.clear()
+        self._leave(None)
 
     @contextmanager
     def at(self, setting: str) -> Iterator[None]:
+        user = object()
+        try:
+            while not self._join(user, setting):
+                time.sleep(_POLL_SECONDS)
+            yield
+            self._leave(user)
+        except BaseException:  # As in `limited_threads`.
+            self._leave(user)
+            raise
+
+    def _join(self, user: object, setting: str) -> bool:
         with self._lock:
-            self._lock.wait_for(lambda: not self._users or self._setting == setting)
             if not self._users:
                 fine = ("ieee", "none") if setting == "ieee" else (setting,)
                 self._before = [(each, old) for each in self._switches if (old := each.fp32_precision) not in fine]
                 for switch, _ in self._before:
                     switch.fp32_precision = setting
-            self._users, self._setting = self._users + 1, setting
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    for switch, old in self._before:
-                        switch.fp32_precision = old
+                self._setting = setting
+            if self._setting == setting:
+                self._users.add(user)
+            return user in self._users
+
+    def _leave(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                for switch, old in self._before:
+                    switch.fp32_precision = old
+                self._before = []
 
 
 _backends: Any = torch.backends

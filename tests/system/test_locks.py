@@ -1,3 +1,4 @@
+import contextlib
 import os
 import threading
 import time
@@ -74,10 +75,13 @@ def test_a_fork_waits_for_as_long_as_the_locks_function_says():
     del lock
 
 
-def test_waiting_lets_another_thread_have_the_lock():
+def test_the_lock_works_in_an_exit_stack():
     lock, steps = splice.ForkSafeLock(), []
-    thread = while_held(lock, lambda: (lock.wait_for(lambda: bool(steps)), steps.append("waiter")))
-    with lock:
-        steps.append("other")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lock)
+        thread = threading.Thread(target=lambda: while_held(lock, lambda: steps.append("other")).join())
+        thread.start()
+        time.sleep(0.05)
+        steps.append("holder")
     thread.join()
-    assert steps == ["other", "waiter"]
+    assert steps == ["holder", "other"]

@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from splice.errors import InvalidArgument
+from splice.runtime.budget import reserve
 
 Array = NDArray[Any]
 Choice = TypeVar("Choice")
 
+_PART = 1 << 15  # The taps that are worked out at once. Their temporaries fit a second-level cache.
 _NEAREST: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -64,15 +66,35 @@ def resize_axes(
             continue
         if output < 0 or not size:
             raise InvalidArgument(f"axis {axis}, of size {size}, cannot be resized to {output}.")
-        at = _coordinates(mapping, size, output, scale, crop) if output else np.zeros(0)
-        if reach and output:
-            places, weights = _taps(at, size, reach, min(scale, 1) if attributes.get("antialias") else 1, attributes)
-        else:
-            rounding = attributes.get("nearest_mode", "ceil" if scale < 1 else "floor")
-            places, weights = _choose(_NEAREST, rounding, "nearest_mode")(at).astype(np.int64)[None], None
-        outside = (at < 0) | (at > size - 1) if cropping else None
-        axes.append(ResizeAxis(axis, places.clip(0, size - 1), weights, outside))
+        axes.append(_sampled(axis, size, output, scale, crop, reach if output else 0, attributes))
     return axes[::-1]
+
+
+def _sampled(
+    axis: int, size: int, output: int, scale: float, crop: Array, reach: int, attributes: Mapping[str, Any]
+) -> ResizeAxis:
+    """One axis's tables. They can be larger than the result, so they are reserved, and filled a part at a time."""
+    mapping = attributes.get("coordinate_transformation_mode", "asymmetric")
+    rounding = attributes.get("nearest_mode", "ceil" if scale < 1 else "floor")
+    narrowing = min(scale, 1) if attributes.get("antialias") else 1
+    taps = 2 * math.ceil(reach / narrowing) if reach else 1
+    reserve(taps * output * (16 if reach else 8))
+    places = np.empty((taps, output), np.int64)
+    weights = np.empty((taps, output)) if reach else None
+    outside = np.empty(output, bool) if mapping == "tf_crop_and_resize" else None
+    step = max(_PART // taps, 1)
+    for start in range(0, output, step):
+        part = slice(start, start + step)
+        at = _coordinates(mapping, np.arange(*part.indices(output)), size, output, scale, crop)
+        if weights is None:
+            places[0, part] = _choose(_NEAREST, rounding, "nearest_mode")(at)
+        else:
+            places[:, part], weights[:, part] = _taps(at, size, reach, narrowing, attributes)
+        if outside is not None:
+            outside[part] = (at < 0) | (at > size - 1)
+    if weights is not None and not (used := weights.any(1)).all():
+        places, weights = places[used], weights[used]
+    return ResizeAxis(axis, places.clip(0, size - 1, out=places), weights, outside)
 
 
 def _choose(options: Mapping[str, Choice], key: str, name: str) -> Choice:
@@ -106,9 +128,8 @@ def _outputs(
     return list(map(int, given * before.astype(np.float32))), given.astype(np.float64)
 
 
-def _coordinates(mode: str, size: int, output: int, scale: float, crop: Array) -> Array:
-    """Where in the input each output lies."""
-    i = np.arange(output)
+def _coordinates(mode: str, i: Array, size: int, output: int, scale: float, crop: Array) -> Array:
+    """Where in the input the outputs `i` lie."""
     start, end = crop
     half_pixel = (i + 0.5) / scale - 0.5
     along = i / (output - 1) if output > 1 else np.full(output, 0.5)
@@ -140,6 +161,5 @@ def _taps(at: Array, size: int, reach: int, narrowing: float, attributes: Mappin
         weights = np.select([d <= 1, d < 2], [near, far], 0)
     if attributes.get("exclude_outside"):
         weights = np.where((places >= 0) & (places < size), weights, 0)
-    used = weights.any(1)
     with np.errstate(invalid="ignore"):
-        return places[used], (weights / weights.sum(0))[used]
+        return places, weights / weights.sum(0)

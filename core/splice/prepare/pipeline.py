@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
 
 from splice.model.source import Source, functions_of
 from splice.prepare.captures import check_captures
@@ -32,6 +35,13 @@ class Preparer:
     """The providers that are asked whether they take a node whole. If none does, its function replaces it."""
     folder: Member | None
     """The provider that folds constants."""
+    _graphs: weakref.WeakSet[ir.Graph] = field(default_factory=weakref.WeakSet, init=False, compare=False)
+
+    def drop_weights(self) -> None:
+        """Take the constants out of all graphs so far. A graph is cyclic, so it lives on until a full collection."""
+        for graph in list(self._graphs):
+            for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+                value.const_value = None
 
     def prepare(
         self,
@@ -59,6 +69,7 @@ class Preparer:
                 resized=resized,
                 is_body=is_body,
             )
+            self._graphs.add(draft.graph)
             for run_pass in PASSES:
                 run_pass(draft)
             graph = subgraph(draft.nodes, draft.outputs)

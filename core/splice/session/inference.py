@@ -271,7 +271,7 @@ class InferenceSession(SessionExtras):
         """Open the model on these providers, and retire any that the session had."""
         self._opened = opened = open_model(load, self._sess_options, requests, shapes)
         self._requests = requests
-        self._lifetime.adopt(opened.lineup.close)
+        self._lifetime.adopt(opened.closer())
         publish(self)
 
     def _memory_infos(self, ports: Sequence[NodeArg], devices: Mapping[str, str]) -> list[OrtMemoryInfo]:
@@ -287,16 +287,12 @@ class InferenceSession(SessionExtras):
 
     def _running(self, options: RunOptions | None, work: Callable[..., Result], *arguments: Any) -> Result:
         """Call `work` with the engine and the arguments, as one run."""
-        lifetime = self._lifetime
-        lifetime.runs.append(None)
-        try:
-            if options is None and self._profiler is None and not self._sess_options.memory_limit:
-                return work(self._open().engine, *arguments)
-            return self._supervised(options, self._profiler, partial(work, self._open().engine, *arguments))
-        finally:
-            lifetime.runs.pop()
-            if lifetime.retired:
-                lifetime.close_retired()
+        return self._lifetime.running(self._with_engine, options, work, arguments)
+
+    def _with_engine(self, options: RunOptions | None, work: Callable[..., Result], arguments: Sequence[Any]) -> Result:
+        if options is None and self._profiler is None and not self._sess_options.memory_limit:
+            return work(self._open().engine, *arguments)
+        return self._supervised(options, self._profiler, partial(work, self._open().engine, *arguments))
 
     def _supervised(self, options: RunOptions | None, profiler: Profiler | None, work: Callable[[], Result]) -> Result:
         if not isinstance(options, RunOptions | None):

@@ -2,25 +2,49 @@
 
 from __future__ import annotations
 
+import traceback
 import weakref
 from collections.abc import Callable
+from contextvars import copy_context
+from typing import Any, TypeVar
 
 from splice.system.memory import release_memory
 
 Close = Callable[[], object]
+Result = TypeVar("Result")
 
 
 class Lifetime:
     """Knows the line-up in use, those that it replaced, and the runs under way.
 
-    A run appends to `runs` before it takes the session's state, so that `close_retired` cannot miss it. Afterwards it
-    pops, and calls `close_retired` if anything is `retired`. Threads can change a list without a lock.
+    Threads can change a set without a lock.
     """
 
     def __init__(self) -> None:
-        self.runs: list[None] = []
-        self.retired: list[Close] = []
+        self._runs: set[object] = set()
+        self._retired: list[Close] = []
         self._current: list[Close] = []
+
+    def running(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `work` as one run. It must take the session's state itself, so that `close_retired` cannot miss it.
+
+        Wherever Ctrl-C lands, nothing of the run is left: its context variables are a copy's, and it is not counted.
+        """
+        run = object()
+        try:
+            self._runs.add(run)
+            result = copy_context().run(work, *arguments)
+            self._runs.discard(run)
+            if self._retired:
+                self.close_retired()
+            return result
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                # A context manager that was cut off between its halves puts things back once nothing refers to it.
+                traceback.clear_frames(error.__traceback__)
+            self._runs.discard(run)
+            self.close_retired()
+            raise
 
     def adopt(self, close: Close) -> None:
         """Retire the line-up in use for another. That one is closed at the latest when the session is collected."""
@@ -29,13 +53,13 @@ class Lifetime:
 
     def retire(self) -> None:
         """Note that no new run can reach the line-up in use."""
-        self.retired, self._current = self.retired + self._current, []
+        self._retired, self._current = self._retired + self._current, []
 
     def close_retired(self) -> None:
         """Close the retired line-ups, if no run is under way. A finalizer works only once, whoever calls it."""
-        retired = self.retired
-        if retired and not self.runs:
+        retired = self._retired
+        if retired and not self._runs:
             for close in retired:
                 close()
-            self.retired = [each for each in self.retired if each not in retired]
+            self._retired = [each for each in self._retired if each not in retired]
             release_memory()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,10 @@ class Opened:
     def shapes(self) -> Shapes:
         return {name: port.shape for name, port in self.engine.resized.items()}
 
+    def closer(self) -> Callable[[], None]:
+        """A function that closes the providers and lets go of the weights. It keeps neither the plans nor the model."""
+        return partial(_close, self.lineup, self.compiler.preparer)
+
     def resized(self, shapes: Shapes) -> Opened:
         opened = replace(self, engine=self.engine.with_shapes(shapes))
         opened.announce()
@@ -94,6 +99,11 @@ class Opened:
         request = self.engine.request(signature.outputs, signature.overridable if signature.overrides_intended else ())
         source = folded_source(self.compiler.prepare(request))
         save(source, Path(options.optimized_model_filepath), *entries.saved_data(options._entries))
+
+
+def _close(lineup: Lineup, preparer: Preparer) -> None:
+    lineup.close()
+    preparer.drop_weights()
 
 
 def open_model(

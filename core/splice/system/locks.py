@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 # Of two fork handlers the later runs first. logging's takes a lock that the holder of one of ours may need.
 import logging  # noqa: F401
 import os
@@ -9,11 +11,23 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING
 
 _POLL_SECONDS = 0.001
 
 _all: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 _delaying: list[weakref.ref[ForkSafeLock]] = []
+
+
+class _Forwarded(property):
+    """A method that is another object's own.
+
+    `with` then calls straight into C. In a method written in Python, Ctrl-C could land while it holds the lock.
+    """
+
+    def __call__(self, instance: object, *arguments: object) -> object:
+        return self.__get__(instance)(*arguments)  # This is how `ExitStack` calls it.
 
 
 class ForkSafeLock:
@@ -26,7 +40,14 @@ class ForkSafeLock:
     in_child: is called in a forked child, to reset what the parent's other threads have left behind.
     """
 
-    _waiting: threading.Condition | None
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> object: ...
+        def __exit__(self, *exception: object) -> None: ...
+
+    else:
+        __enter__ = _Forwarded(attrgetter("_lock.__enter__"))
+        __exit__ = _Forwarded(attrgetter("_lock.__exit__"))
 
     def __init__(
         self, *, delays_forks: bool | Callable[[], bool] = False, in_child: Callable[[], None] | None = None
@@ -37,26 +58,8 @@ class ForkSafeLock:
         if delays_forks:
             _delaying.append(weakref.ref(self, _delaying.remove))
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        if self._lock._is_owned():  # type: ignore[attr-defined]  # It is not, if this thread forked meanwhile.
-            try:
-                if self._waiting:
-                    self._waiting.notify_all()
-            finally:
-                self._lock.release()
-
-    def wait_for(self, condition: Callable[[], bool]) -> None:
-        """While the lock is held: let other threads have it until `condition` holds."""
-        if not condition():
-            self._waiting = self._waiting or threading.Condition(self._lock)
-            self._waiting.wait_for(condition)
-
     def _open(self) -> None:
         self._lock = threading.RLock()
-        self._waiting = None
 
 
 def _delaying_locks() -> list[ForkSafeLock]:
@@ -73,7 +76,8 @@ def _before_fork() -> None:
 
 def _in_parent() -> None:
     for lock in _delaying_locks():
-        lock.__exit__()
+        with contextlib.suppress(RuntimeError):  # It was made after the others were taken.
+            lock.__exit__(None, None, None)
 
 
 def _in_child() -> None:

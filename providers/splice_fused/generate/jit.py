@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import mmap
 from collections.abc import Iterable
 from functools import cache as memoize
 from pathlib import Path
@@ -15,6 +16,8 @@ from splice import ForkSafeLock
 from splice_fused.generate import cache
 from splice_fused.generate.code import Code, Routine
 from splice_fused.generate.target import Target
+
+_LLVM_BYTES = 32 << 20  # A few times what the largest routine takes to compile.
 
 _lock = ForkSafeLock(delays_forks=True)  # A child must not find LLVM halfway through a change.
 _addresses: dict[tuple[Routine, Target], int] = {}
@@ -44,6 +47,7 @@ def prepare(routines: Iterable[Routine], target: Target) -> None:
     with _lock:
         names = {each: _name(each, target) for each in set(routines) if (each, target) not in _addresses}
         for routine, name in names.items():
+            _check_room()
             code = cache.read(name)
             if code is None:
                 code = object_code(routine, target, name)
@@ -52,6 +56,14 @@ def prepare(routines: Iterable[Routine], target: Target) -> None:
         if names:
             _engine().finalize_object()
         _addresses.update(((routine, target), _engine().get_function_address(name)) for routine, name in names.items())
+
+
+def _check_room() -> None:
+    """Raise MemoryError if a limit on the address space leaves too little for LLVM, which would end the process."""
+    try:
+        mmap.mmap(-1, _LLVM_BYTES).close()
+    except OSError:
+        raise MemoryError("There is no room to generate code") from None
 
 
 def _name(routine: Routine, target: Target) -> str:

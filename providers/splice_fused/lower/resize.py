@@ -43,7 +43,9 @@ class _Axis:
         places = found[0].places if found else np.arange(size)[None]
         weights = found[0].weights if found and found[0].weights is not None else np.ones((1, output))
         more = _TAPS[self.attributes["mode"]] - len(places)
-        return np.concatenate([places, places[[0] * more]]), np.pad(weights, [(0, more), (0, 0)]).astype(np.float32)
+        if more:
+            places, weights = np.concatenate([places, places[[0] * more]]), np.pad(weights, [(0, more), (0, 0)])
+        return places, weights.astype(np.float32)
 
     def part(self, which: int, size: int, output: int) -> NDArray[Any]:
         """The places (0) or the weights (1) of `taps`."""
