@@ -16,11 +16,7 @@ from splice_torch.compiler import Compiled
 from splice_torch.memory import from_array, to_array, typed_exhaustion
 from splice_torch.program import Program
 from splice_torch.replay import Replays
-from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads
-
-
-def without_autocast(kind: str) -> Any:
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads, without_autocast, without_gradients
 
 
 class CpuKernel:
@@ -59,7 +55,7 @@ class DeviceKernel:
             CUDA_PRECISION.at(self._precision),
             without_autocast("cuda"),
             typed_exhaustion(self._device),
-            torch.no_grad(),
+            without_gradients(),
         ):
             earlier = faults.marks(tensors)
             results = self._graphs(tensors) if self._graphs else _flagged(self._program, earlier, tensors)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -47,6 +47,26 @@ def limited_threads(count: int) -> Iterator[None]:
         restore()
     except BaseException:  # Unlike `finally`, this also finishes a `restore` that Ctrl-C has cut short.
         restore()
+        raise
+
+
+def without_autocast(kind: str) -> AbstractContextManager[None]:
+    return _switched_off(partial(torch.set_autocast_enabled, kind)) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+def without_gradients() -> AbstractContextManager[None]:
+    return _switched_off(torch.set_grad_enabled) if torch.is_grad_enabled() else nullcontext()
+
+
+@contextmanager
+def _switched_off(switch: Callable[[bool], object]) -> Iterator[None]:
+    """Turn off one of the calling thread's modes. torch's own context managers can be left halfway by Ctrl-C."""
+    try:
+        switch(False)
+        yield
+        switch(True)
+    except BaseException:  # As in `limited_threads`.
+        switch(True)
         raise
 
 

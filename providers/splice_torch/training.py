@@ -19,10 +19,9 @@ from splice.errors import Unsupported, UnsupportedOperator
 from splice_torch import claims
 from splice_torch.calls import Call, calls_of
 from splice_torch.compiler import Weights, compile_calls
-from splice_torch.kernel import without_autocast
 from splice_torch.memory import CPU, fetch, from_array, send, to_array, typed_exhaustion
 from splice_torch.ops.random import lent_generator
-from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads
+from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads, without_autocast
 from splice_torch.table import Kind, Traits
 
 

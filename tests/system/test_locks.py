@@ -85,3 +85,12 @@ def test_the_lock_works_in_an_exit_stack():
         steps.append("holder")
     thread.join()
     assert steps == ["holder", "other"]
+
+
+def test_waiting_lets_another_thread_have_the_lock():
+    lock, steps = splice.ForkSafeLock(), []
+    thread = while_held(lock, lambda: (lock.wait_for(lambda: bool(steps)), steps.append("waiter")))
+    with lock:
+        steps.append("other")
+    thread.join()
+    assert steps == ["other", "waiter"]

@@ -155,7 +155,7 @@ class InferenceSession(SessionExtras):
         """
         if run_options is not None:
             input_feed = self._adapted(input_feed, run_options)
-        return self._running(run_options, Engine.run, output_names, input_feed)
+        return self._lifetime.running(self._with_engine, run_options, Engine.run, output_names, input_feed)
 
     def run_async(
         self,
@@ -188,7 +188,8 @@ class InferenceSession(SessionExtras):
         """Run on the bound inputs. It may return before a device has finished; reading a result waits."""
         if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
             raise InvalidArgument("run_with_iobinding takes a binding made by this session's io_binding().")
-        self._running(run_options, iobinding._run, self._adapted(iobinding._inputs, run_options))
+        feeds = self._adapted(iobinding._inputs, run_options)
+        self._lifetime.running(self._with_engine, run_options, iobinding._run, feeds)
 
     def create_ortvalue_from_shape_and_type(
         self,
@@ -285,14 +286,12 @@ class InferenceSession(SessionExtras):
         engine = self._open().engine
         return with_adapters(feeds, options._adapters, engine.signature.overridable, engine.inputs)
 
-    def _running(self, options: RunOptions | None, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Call `work` with the engine and the arguments, as one run."""
-        return self._lifetime.running(self._with_engine, options, work, arguments)
-
-    def _with_engine(self, options: RunOptions | None, work: Callable[..., Result], arguments: Sequence[Any]) -> Result:
+    def _with_engine(self, options: RunOptions | None, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `work` with the engine and the arguments."""
+        engine = (self._opened or self._open()).engine  # A small model's run feels each call.
         if options is None and self._profiler is None and not self._sess_options.memory_limit:
-            return work(self._open().engine, *arguments)
-        return self._supervised(options, self._profiler, partial(work, self._open().engine, *arguments))
+            return work(engine, *arguments)
+        return self._supervised(options, self._profiler, partial(work, engine, *arguments))
 
     def _supervised(self, options: RunOptions | None, profiler: Profiler | None, work: Callable[[], Result]) -> Result:
         if not isinstance(options, RunOptions | None):

@@ -30,19 +30,19 @@ class Lifetime:
 
         Wherever Ctrl-C lands, nothing of the run is left: its context variables are a copy's, and it is not counted.
         """
-        run = object()
+        run, context = object(), copy_context()
         try:
             self._runs.add(run)
-            result = copy_context().run(work, *arguments)
+            result = context.run(work, *arguments)
             self._runs.discard(run)
             if self._retired:
                 self.close_retired()
             return result
         except BaseException as error:
+            self._runs.discard(run)
             if not isinstance(error, Exception):
                 # A context manager that was cut off between its halves puts things back once nothing refers to it.
-                traceback.clear_frames(error.__traceback__)
-            self._runs.discard(run)
+                context.run(traceback.clear_frames, error.__traceback__)
             self.close_retired()
             raise
 

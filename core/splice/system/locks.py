@@ -58,6 +58,11 @@ class ForkSafeLock:
         if delays_forks:
             _delaying.append(weakref.ref(self, _delaying.remove))
 
+    def wait_for(self, condition: Callable[[], bool]) -> None:
+        """While the lock is held: let other threads have it until `condition` holds."""
+        while not condition():
+            threading.Condition(self._lock).wait(_POLL_SECONDS)
+
     def _open(self) -> None:
         self._lock = threading.RLock()
 

@@ -15,6 +15,7 @@ import llvmlite.binding as llvm
 from splice import ForkSafeLock
 from splice_fused.generate import cache
 from splice_fused.generate.code import Code, Routine
+from splice_fused.generate.interrupts import uninterrupted
 from splice_fused.generate.target import Target
 
 _LLVM_BYTES = 32 << 20  # A few times what the largest routine takes to compile.
@@ -26,7 +27,8 @@ _addresses: dict[tuple[Routine, Target], int] = {}
 def can_execute() -> bool:
     """Whether this process may run code that it has made. systemd and SELinux can forbid it."""
     try:
-        llvm.check_jit_execution()
+        with uninterrupted():
+            llvm.check_jit_execution()
     except OSError:
         return False
     return True
@@ -46,16 +48,25 @@ def prepare(routines: Iterable[Routine], target: Target) -> None:
     """
     with _lock:
         names = {each: _name(each, target) for each in set(routines) if (each, target) not in _addresses}
-        for routine, name in names.items():
-            _check_room()
-            code = cache.read(name)
-            if code is None:
-                code = object_code(routine, target, name)
-                cache.write(name, code)
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-        if names:
+        if not names:
+            return
+        codes = [_cached_code(routine, target, name) for routine, name in names.items()]
+        _check_room()
+        with uninterrupted():
+            for code in codes:
+                _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
-        _addresses.update(((routine, target), _engine().get_function_address(name)) for routine, name in names.items())
+            _addresses.update(((each, target), _engine().get_function_address(name)) for each, name in names.items())
+
+
+def _cached_code(routine: Routine, target: Target, name: str) -> bytes:
+    code = cache.read(name)
+    if code is None:
+        _check_room()
+        with uninterrupted():
+            code = object_code(routine, target, name)
+        cache.write(name, code)
+    return code
 
 
 def _check_room() -> None:
