@@ -26,7 +26,8 @@ class CpuKernel:
         self._program, self._fed, self._threads = compiled.program, compiled.fed, threads
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        with limited_threads(self._threads), CPU_PRECISION.at("ieee"), without_autocast("cpu"), torch.inference_mode():
+        # Inference mode ends by putting autocast back as it found it, and after Ctrl-C it may end last.
+        with limited_threads(self._threads), CPU_PRECISION.at("ieee"), torch.inference_mode(), without_autocast("cpu"):
             return list(map(to_array, self._program([from_array(inputs[i]) for i in self._fed])))
 
 

@@ -51,7 +51,9 @@ def limited_threads(count: int) -> Iterator[None]:
 
 
 def without_autocast(kind: str) -> AbstractContextManager[None]:
-    return _switched_off(partial(torch.set_autocast_enabled, kind)) if torch.is_autocast_enabled(kind) else nullcontext()
+    if not torch.is_autocast_enabled(kind):
+        return nullcontext()
+    return _switched_off(partial(torch.set_autocast_enabled, kind))
 
 
 def without_gradients() -> AbstractContextManager[None]:

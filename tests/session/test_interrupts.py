@@ -21,7 +21,7 @@ WEIGHTS = normal(128, 128)
 PRODUCT = FEEDS["x"].astype(float).dot(WEIGHTS).astype(np.float32)
 MODEL = graph("y = MatMul(x, w)", FEEDS, dynamic=True, w=WEIGHTS)
 BLAS = ThreadpoolController().select(user_api="blas")
-SAMPLES = int(__import__("os").environ.get("N", 15))
+SAMPLES = 15  # Of the many thousand places that compiling passes.
 
 
 @pytest.fixture(autouse=True)
