@@ -103,8 +103,11 @@ def _schedule(
         with blaming(devices[slot].name, f"uploading {name!r}"):
             slots[slot] = services.uploads.of(plan.constants[name], devices[slot])
 
-    producers = {
-        slot: computes[step.action] for step in wiring.steps if isinstance(step.action, int) for slot in step.writes
+    checks = {
+        slot: partial(computes[step.action].check, position)
+        for step in wiring.steps
+        if isinstance(step.action, int)
+        for position, slot in enumerate(step.writes)
     }
 
     def bound(step: Step) -> Transfer | Compute:
@@ -112,7 +115,7 @@ def _schedule(
             return computes[step.action]
         source = HOST if step.action.source == HOST.name else devices[step.reads[0]]
         target = HOST if step.action.target == HOST.name else devices[step.writes[0]]
-        return Transfer(step.action.tensor, source, target, None if source == HOST else producers.get(step.reads[0]))
+        return Transfer(step.action.tensor, source, target, None if source == HOST else checks.get(step.reads[0]))
 
     steps = [(bound(step), step.reads, step.writes, step.frees) for step in wiring.steps]
     return Schedule(slots, wiring.feeds, steps, wiring.outputs)

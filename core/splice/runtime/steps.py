@@ -21,15 +21,15 @@ class Transfer:
     tensor: str
     source: Device
     target: Device
-    producer: Compute | None = None
-    """The step that made the tensor on a device. Only on the host can its result be checked."""
+    check: Callable[[Any], None] | None = None
+    """Checks a tensor that a kernel has made on a device. That can be done only on the host."""
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
         device = self.target if self.source == HOST else self.source
         with blaming(device.name, f"moving {self.tensor!r} from {self.source.name} to {self.target.name}"):
             array = self.source.download(inputs[0])
-            if self.producer:
-                self.producer.check(self.producer.partition.outputs.index(self.tensor), array)
+            if self.check:
+                self.check(array)
             return [self.target.upload(array)]
 
 

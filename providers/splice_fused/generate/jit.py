@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import mmap
 from collections.abc import Iterable
@@ -29,7 +30,9 @@ def can_execute() -> bool:
     try:
         with uninterrupted():
             llvm.check_jit_execution()
-    except OSError:
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError("There is no room to generate code") from None
         return False
     return True
 
@@ -51,7 +54,7 @@ def prepare(routines: Iterable[Routine], target: Target) -> None:
         if not names:
             return
         codes = [_cached_code(routine, target, name) for routine, name in names.items()]
-        _check_room()
+        check_room()
         with uninterrupted():
             for code in codes:
                 _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -62,14 +65,14 @@ def prepare(routines: Iterable[Routine], target: Target) -> None:
 def _cached_code(routine: Routine, target: Target, name: str) -> bytes:
     code = cache.read(name)
     if code is None:
-        _check_room()
+        check_room()
         with uninterrupted():
             code = object_code(routine, target, name)
         cache.write(name, code)
     return code
 
 
-def _check_room() -> None:
+def check_room() -> None:
     """Raise MemoryError if a limit on the address space leaves too little for LLVM, which would end the process."""
     try:
         mmap.mmap(-1, _LLVM_BYTES).close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Stage(Scheduler):
         self._homes = {t: dense(b, t.shape, t.dtype) for t, b in zip(flow.outputs, self.schedule.outputs, strict=True)}
         self._outputs = set(flow.outputs)
         self._readers_left: Counter[Buffer] = Counter()
+        self._starts: dict[p.Tensor, dict[p.Tensor, Size]] = {}
 
     def view(self, tensor: p.Tensor) -> View:
         """Where the tensor lies. A constant is stored when it is first asked for."""
@@ -90,12 +91,19 @@ class Stage(Scheduler):
         for user in self._users[tensor]:
             if isinstance(user, p.Reshape) and user.output in self._outputs and len(self._users[tensor]) == 1:
                 return self._homes[user.output].reshape(tensor.shape)
-            if isinstance(user, p.Concat) and user.inputs.count(tensor) == 1:
+            if isinstance(user, p.Concat) and tensor in self._part_starts(user):
                 whole = self.home(user.output, order, depth + 1) or self.fresh(user.output.shape, tensor.dtype, order)
                 self._homes[user.output] = whole
                 self._readers_left[whole.buffer] += 1  # Never overwritten in place: its parts come at any time.
-                return concat_parts(user, whole)[user.inputs.index(tensor)]
+                return _part(whole, user.axis, self._part_starts(user)[tensor], tensor)
         return None
+
+    def _part_starts(self, concat: p.Concat) -> dict[p.Tensor, Size]:
+        """Where on the Concat's axis each input starts that it takes only once."""
+        if concat.output not in self._starts:
+            counts = Counter(concat.inputs)
+            self._starts[concat.output] = {tensor: start for tensor, start in _starts(concat) if counts[tensor] == 1}
+        return self._starts[concat.output]
 
     def place(self, primitive: p.Primitive, order: Sequence[int], arrange: Arrange = lambda view: view) -> View:
         """Choose the memory of the primitive's output, and return it arranged."""
@@ -156,10 +164,16 @@ def with_dense_rows(view: View | None) -> View | None:
 
 def concat_parts(concat: p.Concat, whole: View) -> list[View]:
     """Each input's part of the Concat's output, which lies in `whole`."""
-    parts: list[View] = []
+    return [_part(whole, concat.axis, start, tensor) for tensor, start in _starts(concat)]
+
+
+def _starts(concat: p.Concat) -> Iterator[tuple[p.Tensor, Size]]:
     start: Size = 0
     for tensor in concat.inputs:
-        part = whole.slice(concat.axis, start, tensor.shape[concat.axis])
-        parts.append(View(part.buffer, part.dtype, tensor.shape, part.strides, part.offset))
+        yield tensor, start
         start += tensor.shape[concat.axis]
-    return parts
+
+
+def _part(whole: View, axis: int, start: Size, tensor: p.Tensor) -> View:
+    part = whole.slice(axis, start, tensor.shape[axis])
+    return View(part.buffer, part.dtype, tensor.shape, part.strides, part.offset)

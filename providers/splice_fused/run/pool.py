@@ -17,7 +17,7 @@ import numpy as np
 from splice import ForkSafeLock
 from splice_fused import pages
 from splice_fused.generate import walk
-from splice_fused.generate.jit import address_of
+from splice_fused.generate.jit import address_of, check_room
 from splice_fused.generate.target import Target
 
 _next_core = itertools.count()  # Shared, so that two sessions do not pin their workers to the same cores first.
@@ -67,8 +67,9 @@ class _Crew:
         for number, worker in enumerate(self._workers, 1):
             thread = threading.Thread(target=self._work, args=(number, worker), name=f"splice-{number}", daemon=True)
             try:
+                check_room()  # `start` waits for ever for a thread that gets its stack, and then no more memory.
                 thread.start()
-            except RuntimeError:  # The system has no more threads. The others take over this one's tasks.
+            except (MemoryError, RuntimeError):  # The system has no more threads. The others take over this one's tasks.
                 break
             if thread.native_id == self._starter:
                 break
