@@ -21,6 +21,8 @@ Terms = dict[tuple[int, ...], int]
 Size: TypeAlias = "int | Sym"
 Shape: TypeAlias = "tuple[Size, ...]"
 
+_MAX_TERMS = 16  # More than the sizes of an ordinary Concat or Split have, whose sums must stay comparable.
+
 
 class Trace:
     """The atoms and guards of one lowering."""
@@ -291,6 +293,15 @@ def round_up(a: Size, multiple: int) -> Size:
 
 def product(sizes: Iterable[Size]) -> Size:
     return math.prod(sizes)
+
+
+def running_sums(sizes: Iterable[Size]) -> list[Size]:
+    """0, and the sum after each size. A sum of many terms becomes an atom, or a wide node would take quadratic time."""
+    sums: list[Size] = [0]
+    for size in sizes:
+        total = sums[-1] + size
+        sums.append(total.trace.named(total) if isinstance(total, Sym) and len(total.terms) > _MAX_TERMS else total)
+    return sums
 
 
 def split_constant(size: Size) -> tuple[str, Size, int]:

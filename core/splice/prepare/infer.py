@@ -23,6 +23,7 @@ _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "MaxPool", "Resize"}
 _MAX_SIZES = 1024  # In one tensor of sizes.
 _MAX_AXES = 64  # numpy's limit.
 _MAX_FORMULA_LENGTH = 200
+_MAX_TERMS = 16  # Open sizes in one sum. sympy prints a sum anew for each term that it gains.
 _HIGH_POWER = re.compile(r"\*\*\W*([3-9]|\d\d)")
 
 
@@ -60,6 +61,8 @@ class Inference:
     def infer(self, node: ir.Node) -> str | None:
         """Set the types and shapes of the node's outputs. Returns what is wrong, if inference fails."""
         rule = registry.get(node.domain, node.op_type, version=self._opsets[node.domain])
+        if _sums_many_sizes(node):
+            rule = _concat_of_many
         if rule is None:
             self._types_from_schema(node)
             return None
@@ -114,6 +117,24 @@ class Inference:
             for value in node.outputs:
                 if (kind := found.get(str(value.name))) and kind.tensor_type.elem_type:
                     value.type = ir.TensorType(ir.DataType(kind.tensor_type.elem_type))
+
+
+def _sums_many_sizes(node: ir.Node) -> bool:
+    if node.domain or node.op_type != "Concat" or len(node.inputs) <= _MAX_TERMS:
+        return False
+    axis = node.attributes.get_int("axis", 1)
+    shapes = [value.shape for value in node.inputs if value and value.shape is not None]
+    sizes = [shape[axis] for shape in shapes if -len(shape) <= axis < len(shape)]
+    names = [size.value for size in sizes if not isinstance(size, int)]
+    return names.count(None) + len(set(filter(None, names))) > _MAX_TERMS
+
+
+def _concat_of_many(_: ShapeInferenceContext, node: ir.Node) -> None:
+    """The rule for a Concat that leaves the size of its axis open."""
+    first = next(value for value in node.inputs if value and value.shape is not None)
+    dims: list[int | ir.SymbolicDim | None] = list(first.shape or ())
+    dims[node.attributes.get_int("axis", 1)] = None
+    node.outputs[0].type, node.outputs[0].shape = first.type, ir.Shape(dims)
 
 
 def _forget_extremes(value: ir.Value) -> None:

@@ -15,7 +15,7 @@ from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.schedule import Argument, Machine, Schedule
 from splice_fused.layout.steps import Scheduler
 from splice_fused.layout.views import Buffer, View, dense
-from splice_fused.sizes import Shape, Size, product, same_shape
+from splice_fused.sizes import Shape, Size, product, running_sums, same_shape
 
 _MAX_BIAS = 1 << 14  # Elements. A larger constant is not searched for subnormals.
 
@@ -168,10 +168,7 @@ def concat_parts(concat: p.Concat, whole: View) -> list[View]:
 
 
 def _starts(concat: p.Concat) -> Iterator[tuple[p.Tensor, Size]]:
-    start: Size = 0
-    for tensor in concat.inputs:
-        yield tensor, start
-        start += tensor.shape[concat.axis]
+    return zip(concat.inputs, running_sums(tensor.shape[concat.axis] for tensor in concat.inputs), strict=False)
 
 
 def _part(whole: View, axis: int, start: Size, tensor: p.Tensor) -> View:

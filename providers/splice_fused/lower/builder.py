@@ -18,7 +18,7 @@ from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.lower.values import Values
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Shape, Size, fixed, product, same, same_shape
+from splice_fused.sizes import Shape, Size, fixed, product, running_sums, same, same_shape
 
 Made = TypeVar("Made")
 
@@ -108,10 +108,7 @@ class Builder:
             len(x.shape) == len(first) and (x.shape[:axis], x.shape[axis + 1 :]) == (before, after) for x in inputs
         ):
             raise InvalidArgument(f"the shapes {[list(x.shape) for x in inputs]} differ outside axis {axis}")
-        length: Size = 0
-        for x in inputs:
-            length += x.shape[axis]
-        shape = (*before, length, *after)
+        shape = (*before, running_sums(x.shape[axis] for x in inputs)[-1], *after)
         return inputs[0] if len(inputs) == 1 else self.add(p.Concat(inputs, Tensor(shape, inputs[0].dtype), axis))
 
     def padded(self, x: Tensor, axis: int, before: Size, after: Size, fill: Tensor | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from splice_fused import primitives as p
 from splice_fused.lower.builder import Builder, axis_of, broadcast, constant, require
 from splice_fused.lower.rules import ANY, rule
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Size, ceil_div, larger, product, same, smaller
+from splice_fused.sizes import Size, ceil_div, larger, product, running_sums, same, smaller
 
 _FAR = 2**31 - 1  # Exporters write "to the end" as this or more.
 
@@ -191,13 +191,10 @@ def split(b: Builder, x: Tensor, split: Tensor | None = None, *, axis: int, num_
         chunk = ceil_div(length, num_outputs)
         even = same(chunk * num_outputs, length)
         counts = [chunk if even else larger(smaller(chunk, length - i * chunk), 0) for i in range(num_outputs)]
-    parts = []
-    start: Size = 0
-    for count in counts:
-        parts.append(_slice(b, x, {axis: (start, 1, count)}))
-        start += count
+    *starts, end = running_sums(counts)
+    parts = [_slice(b, x, {axis: (start, 1, count)}) for start, count in zip(starts, counts, strict=True)]
     require(
-        len(counts) == num_outputs and start == length and all(count >= 0 for count in counts),
+        len(counts) == num_outputs and end == length and all(count >= 0 for count in counts),
         f"the sizes {counts} do not split {length} into {num_outputs} parts",
     )
     return parts

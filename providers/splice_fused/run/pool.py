@@ -69,7 +69,7 @@ class _Crew:
             try:
                 check_room()  # `start` waits for ever for a thread that gets its stack, and then no more memory.
                 thread.start()
-            except (MemoryError, RuntimeError):  # The system has no more threads. The others take over this one's tasks.
+            except (MemoryError, RuntimeError):  # The system has no more threads. The others take over its tasks.
                 break
             if thread.native_id == self._starter:
                 break
