@@ -126,7 +126,8 @@ def fault(case, subject, expected=None):
     if subject.provider == PEER:
         return _third_opinion(case, subject, expected[0])
     try:
-        results = answers(subject.open(case.model), case.feeds)
+        session = subject.open(case.model)
+        results = answers(session, case.feeds)
     except Exception as error:
         return f"{type(error).__name__}: {error}", None
     for which, (got, want) in enumerate(zip(results, expected, strict=True)):
@@ -134,6 +135,18 @@ def fault(case, subject, expected=None):
             continue
         if found := "it refused the feeds" if got is None else _wrong(got, want, case, which):
             return found, which
+        if found := false_size(session, want):
+            return found, which
+    return None
+
+
+def false_size(session, results):
+    """The first output whose shape is not what `get_outputs` states, or None. It states no shape by an empty list."""
+    for stated, result in zip(session.get_outputs(), results, strict=True):
+        if stated.shape and isinstance(result, np.ndarray):
+            sizes = zip(stated.shape, result.shape, strict=False)
+            if len(stated.shape) != result.ndim or any(isinstance(a, int) and a != b for a, b in sizes):
+                return f"get_outputs states {stated.shape} for {stated.name}, which is {list(result.shape)}"
     return None
 
 

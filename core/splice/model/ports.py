@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from dataclasses import replace
 
 import onnx
-import onnx_ir as ir
 
 from splice.errors import InvalidModel
 from splice.model.names import node_names
@@ -67,28 +65,6 @@ def _sparse_port(info: onnx.ValueInfoProto) -> Port:
     as_dense.type.tensor_type.ParseFromString(info.type.sparse_tensor_type.SerializeToString())
     dense = declared_port(as_dense)
     return Port(info.name, f"sparse_{dense.type}", None, dense.shape, dense)
-
-
-def inferred_port(declared: Port, value: ir.Value, resized: bool, known: Container[object]) -> Port:
-    """An output as inference found it.
-
-    A dimension that stays open has the model's name for it, or else inference's if that is `known` from an input.
-    """
-    port = declared
-    if port.type.startswith("sparse"):
-        return port
-    if isinstance(value.type, ir.TensorType) and value.dtype:
-        port = replace(port, type=f"tensor({value.dtype.name.lower()})", dtype=value.dtype.numpy())
-    names = port.shape and tuple(None if resized and isinstance(dim, int) else dim for dim in port.shape)
-    if value.shape is None or not isinstance(value.type, ir.TensorType):
-        return replace(port, shape=names)
-    if names is None or len(names) != len(value.shape):
-        names = (None,) * len(value.shape)
-    dims = (
-        dim if isinstance(dim, int) else name or (dim.value if dim.value in known else None)
-        for dim, name in zip(value.shape, names, strict=True)
-    )
-    return replace(port, shape=tuple(dims))
 
 
 def _type_text(kind: onnx.TypeProto) -> str:

@@ -14,7 +14,7 @@ from onnx_ir import Node, Value
 
 from splice.contract import Subgraph
 from splice.errors import InvalidModel, UnsupportedOperator
-from splice.model.ports import declared_port, inferred_port
+from splice.model.ports import declared_port
 from splice.model.source import Source
 from splice.plan.kernels import compile_partitions, names, successors, type_texts
 from splice.plan.place import Declines, Partitioner
@@ -22,6 +22,7 @@ from splice.prepare.bodies import body_source
 from splice.prepare.context import GraphContext
 from splice.prepare.draft import Prepared
 from splice.prepare.order import subgraph
+from splice.prepare.outputs import output_ports
 from splice.prepare.pipeline import Preparer
 from splice.runtime.members import Member
 from splice.runtime.plan import Handover, Plan, PlanRequest, Warn
@@ -172,11 +173,8 @@ class ModelCompiler:
         declared = self.source.skeleton.graph.output
         if request.outputs != tuple(info.name for info in declared):
             return []
-        known = {dim for _, shape in request.inputs for dim in shape or ()}
-        return [
-            inferred_port(declared_port(info), value, request.resized, known)
-            for info, value in zip(declared, prepared.graph.outputs, strict=True)
-        ]
+        shapes = [shape or () for _, shape in request.inputs]
+        return output_ports(list(map(declared_port, declared)), prepared.graph, shapes, request.resized)
 
 
 def _fed_ports(body: Source) -> dict[str, Port]:
