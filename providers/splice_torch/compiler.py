@@ -19,7 +19,7 @@ from splice_torch.calls import Call
 from splice_torch.memory import CPU, typed_exhaustion
 from splice_torch.program import Builder, Program, Side
 from splice_torch.reuse import reusing
-from splice_torch.settings import limited_threads
+from splice_torch.settings import affordable_threads, limited_threads
 from splice_torch.table import Kind
 
 Weights = MutableMapping[Hashable, Tensor]
@@ -53,7 +53,7 @@ def compile_calls(
     def sided(values: Sequence[Value]) -> list[tuple[Value, Side]]:
         return [(value, Side.HOST if value in hosted else Side.DEVICE) for value in values]
 
-    with limited_threads(ctx.threads), typed_exhaustion(device), torch.inference_mode(False):
+    with limited_threads(affordable_threads(ctx.threads)), typed_exhaustion(device), torch.inference_mode(False):
         program = Builder(device, ctx, partial(_upload, device, weights)).program(sided(inputs), calls, sided(outputs))
     return Compiled(program, fed, [value in hosted for value in inputs], [value in hosted for value in outputs])
 

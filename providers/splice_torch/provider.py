@@ -15,6 +15,7 @@ from splice_torch.calls import calls_of
 from splice_torch.compiler import Weights, compile_calls
 from splice_torch.kernel import CpuKernel, DeviceKernel
 from splice_torch.memory import CPU, as_splice_device
+from splice_torch.settings import affordable_threads
 from splice_torch.training import TrainingProvider
 
 
@@ -40,8 +41,8 @@ class TorchProvider:
         calls = calls_of(partition, ctx, self._device)
         compiled = compile_calls(partition, calls, ctx, self._device, self._weights)
         if self._device == CPU:
-            return CpuKernel(compiled, ctx.threads)
-        return DeviceKernel(compiled, ctx.threads, self._graphs, self._tf32)
+            return CpuKernel(compiled, affordable_threads(ctx.threads))
+        return DeviceKernel(compiled, affordable_threads(ctx.threads), self._graphs, self._tf32)
 
     def for_training(self, watched: Collection[str], normalising: Collection[str]) -> TrainingProvider:
         """A provider on the same device whose tensors keep their gradients.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,12 +17,23 @@ import torch
 import splice
 
 _POLL_SECONDS = 0.0005
+_THREAD_BYTES = 80 << 20  # The address space of a thread's stack and of its arena in glibc.
 _FIRST_PROCESS = os.getpid()  # Unlike a fork handler, comparing with it also notices a fork made by C code.
 
 
 @cache
 def _runtime() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)  # Symbols are looked up in the libraries that it links, too.
+
+
+def affordable_threads(count: int) -> int:
+    """`count`, or 1 if a limit on the address space leaves no room for that many. OpenMP would end the process."""
+    if sys.platform == "linux":
+        try:
+            mmap.mmap(-1, count * _THREAD_BYTES, flags=mmap.MAP_PRIVATE, prot=0).close()
+        except OSError:
+            return 1
+    return count
 
 
 @contextmanager

@@ -223,3 +223,38 @@ def test_memory_stays_level_over_new_shapes_and_many_sessions(tmp_path):
     """
     growth, left = map(float, printed(tmp_path, script))
     assert growth < 1.05 and left < 50
+
+
+@linux
+@pytest.mark.parametrize("provider", ["fused", "numpy"])
+def test_a_limit_on_the_address_space_gives_the_answer_or_out_of_memory(tmp_path, provider):
+    script = """
+    import resource, splice_fused.provider, splice_numpy.provider
+    splice.InferenceSession, splice.SessionOptions  # Their imports come before the limit.
+    for mebibytes in (0, 4, 20, 36, 44, 70, 1000):
+        if not os.fork():
+            signal.alarm(100)
+            size = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE") + (mebibytes << 20)
+            given = feeds(4, 300)
+            resource.setrlimit(resource.RLIMIT_AS, (size, size))
+            try:
+                print(opened(sys.argv[1]).run(None, given)[0].shape == (4, 300, 32), flush=True)
+            except splice.errors.OutOfMemory:
+                print("refused", flush=True)
+            os._exit(0)
+        assert os.wait()[1] == 0, mebibytes
+    """
+    outcomes = printed(tmp_path, script, BLOCK, provider)
+    assert (outcomes[0], outcomes[-1], set(outcomes)) == ("refused", "True", {"refused", "True"})
+
+
+@linux
+def test_torch_takes_one_thread_where_the_address_space_has_no_room_for_more(tmp_path):
+    script = """
+    import resource, splice_torch.provider
+    opened("numpy")
+    size = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE") + (200 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (size, size))
+    print(*work(splice.InferenceSession("m.onnx", splice.SessionOptions(intra_op_num_threads=64), ["torch"])).shape)
+    """
+    assert printed(tmp_path, script) == ["4", "300", "32"]
