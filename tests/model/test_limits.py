@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -108,6 +109,25 @@ def test_the_memory_limit_stops_a_loop_that_gathers_for_ever():
     body = 'y = Loop("", "")<body = b (int64 i, bool c) => (bool d, z) { d = Identity(c) z = Neg(x) }>'
     with pytest.raises(errors.OutOfMemory, match="memory_limit"):
         session(graph(body, X), memory_limit=MIB // 8).run(None, X)
+
+
+@each_provider
+@pytest.mark.parametrize(("mode", "taps"), [("nearest", 1), ("linear", 2), ("cubic", 4)])
+def test_resize_of_a_long_axis_takes_little_more_than_its_tables_and_counts_them(provider, mode, taps):
+    feeds, length = {"x": np.ones((1, 1, 200_000), np.float32)}, 500_000
+    data = graph(f'y = Resize<mode = "{mode}">(x, "", s)', feeds, dynamic=True, s=np.float32([1, 1, 2.5]))
+    opened = alone(data, provider)
+    tracemalloc.start()
+    try:
+        (y,) = opened.run(None, feeds)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(y, np.ones((1, 1, length)), rtol=1e-6)
+    tables = 16 * taps * length  # An index and a weight for each tap of each output.
+    assert peak < 2 * tables + 4 * y.nbytes
+    with pytest.raises(errors.OutOfMemory, match="memory_limit"):
+        alone(data, provider, memory_limit=y.nbytes + MIB).run(None, feeds)
 
 
 @pytest.mark.parametrize("limit", [-1, "1 GB", np.nan])

@@ -228,3 +228,20 @@ def test_an_installed_plugin_is_used_only_when_named_and_a_broken_one_harms_no_o
     assert placement(session(CHAIN, "mine"))[1] == ("mine", ["Relu"])
     with pytest.raises(errors.PluginError, match="No module named 'no_such_module'"):
         session(CHAIN, "broken")
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [(np.ones((2, 3), np.float16), "an array of float16"), (None, "None"), ([1.0], "a list")],
+)
+def test_a_result_of_the_wrong_type_names_the_provider_and_the_node(result, words):
+    opened = session(CHAIN, provider(lambda inputs: [result]))
+    with pytest.raises(errors.PluginError, match=f"'mine' gave {words} for 'b', a result of node 'relu'.*float32"):
+        opened.run(None, FEEDS)
+
+
+def test_a_devices_result_of_the_wrong_type_is_found_when_it_comes_to_the_host():
+    data = graph("a = Neg(x) y = Relu(a)", FEEDS, "a y")
+    opened = session(data, FakeDevice("far").provider(Neg=np.negative, Relu=lambda x: x.astype(np.float64)))
+    with pytest.raises(errors.PluginError, match="'far' gave an array of float64 for 'y'"):
+        opened.run(None, FEEDS)

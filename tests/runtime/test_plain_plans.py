@@ -87,8 +87,8 @@ def test_the_compiler_keeps_no_graph_of_a_plan_that_is_gone():
 def by_hand():
     """y = -(x + w): the sum on a card, and the rest on the host."""
     partitions = [
-        PlannedPartition("adder", "card", [], ("x", "w"), ("sum",), frozenset(), frozenset()),
-        PlannedPartition("negator", "cpu", [], ("sum",), ("y",), frozenset(), frozenset()),
+        PlannedPartition("adder", "card", [], ("x", "w"), ("sum",), frozenset(), frozenset(), (None,)),
+        PlannedPartition("negator", "cpu", [], ("sum",), ("y",), frozenset(), frozenset(), (None,)),
     ]
     kernels = [lambda inputs: [[a + b for a, b in zip(*inputs, strict=True)]], lambda inputs: [-inputs[0]]]
     request = PlanRequest((("x", (2,)),), ("y",))

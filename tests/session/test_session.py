@@ -1,3 +1,4 @@
+import gc
 import logging
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 import splice
 from splice import errors
 from splice.system.machine import usable_cores
-from support.models import assert_close, graph, ints, model, normal, oracle, placement, session
+from support.models import PROVIDERS, assert_close, graph, ints, model, normal, oracle, placement, session
 
 W = normal(4, 3, 3, 3)
 CNN = model(
@@ -169,6 +170,22 @@ def test_close_frees_the_weights_and_later_calls_say_so():
     for call in (opened.get_inputs, opened.explain, lambda: opened.run(None, FEEDS), lambda: opened.resize({})):
         with pytest.raises(errors.SessionClosed):
             call()
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_close_frees_the_weights_without_the_garbage_collector(provider):
+    opened, collections = session(CNN, provider), []
+    opened.run(None, FEEDS)
+    weights = weakref.ref(opened._opened.source.weights["w"])
+    gc.disable()
+    gc.callbacks.append(lambda phase, info: collections.append(info))
+    try:
+        opened.close()
+        assert weights() is None
+    finally:
+        gc.callbacks.pop()
+        gc.enable()
+    assert collections == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

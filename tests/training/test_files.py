@@ -174,3 +174,21 @@ def test_the_command_stopped_and_resumed_gives_the_same_model(train, monkeypatch
 def test_the_command_names_what_is_wrong_with_the_data(train, arrays, message):
     np.savez("data.npz", **arrays)
     assert message in train("--output out.onnx", 1)
+
+
+@pytest.mark.parametrize("kind", ["train", "inference"])
+def test_training_goes_on_and_exports_after_its_file_is_written_over(tmp_path, kind):
+    weights = {"w": normal(4, 2**20 + 1), "b": np.zeros(2**20 + 1, np.float32)}  # Large enough to be mapped.
+    data = model("(float[n, 4] x) => (y) { p = MatMul(x, w) y = Add(p, b) }", **weights)
+    (path := tmp_path / "model.onnx").write_bytes(data)
+    batch = {"x": X[:2]}, LABELS[:2]
+    disturbed, calm = TrainingSession(path, trainable=["b"]), TrainingSession(data, trainable=["b"])
+    assert disturbed.step(*batch) == calm.step(*batch)
+    path.write_bytes(b"something else")
+    assert disturbed.step(*batch) == calm.step(*batch)
+    disturbed.export(tmp_path / "saved", kind)
+    if kind == "train":
+        assert TrainingSession.load(tmp_path / "saved").step(*batch) == calm.step(*batch)
+    else:
+        saved = {each.name: each for each in onnx.load(tmp_path / "saved").graph.initializer}
+        np.testing.assert_array_equal(onnx.numpy_helper.to_array(saved["w"]), weights["w"])
