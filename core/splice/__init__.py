@@ -54,16 +54,12 @@ if TYPE_CHECKING:
     from splice.options import GraphOptimizationLevel as GraphOptimizationLevel
     from splice.options import RunOptions as RunOptions
     from splice.options import SessionOptions as SessionOptions
-    from splice.ort.adapters import AdapterFormat as AdapterFormat
-    from splice.ort.adapters import LoraAdapter as LoraAdapter
     from splice.ort.hints import disable_telemetry_events as disable_telemetry_events
     from splice.ort.hints import enable_telemetry_events as enable_telemetry_events
     from splice.ort.install import install_as_onnxruntime as install_as_onnxruntime
     from splice.ort.providers import get_all_providers as get_all_providers
     from splice.ort.providers import get_available_providers as get_available_providers
     from splice.ort.providers import get_device as get_device
-    from splice.ort.terms.devices import OrtDevice as OrtDevice
-    from splice.ort.terms.devices import OrtMemoryInfo as OrtMemoryInfo
     from splice.ort.terms.sparse import OrtSparseFormat as OrtSparseFormat
     from splice.ort.terms.sparse import SparseTensor as SparseTensor
     from splice.report.explanation import Explanation as Explanation
@@ -74,7 +70,6 @@ if TYPE_CHECKING:
     from splice.session import InferenceSession as InferenceSession
     from splice.session.binding import IOBinding as IOBinding
     from splice.session.values import OrtValue as OrtValue
-    from splice.session.vector import OrtValueVector as OrtValueVector
     from splice.system.defaults import set_default_logger_severity as set_default_logger_severity
     from splice.system.defaults import set_seed as set_seed
     from splice.system.files import atomic_write as atomic_write
@@ -122,16 +117,12 @@ _HOMES = {
     "GraphOptimizationLevel": "options",
     "RunOptions": "options",
     "SessionOptions": "options",
-    "AdapterFormat": "ort.adapters",
-    "LoraAdapter": "ort.adapters",
     "disable_telemetry_events": "ort.hints",
     "enable_telemetry_events": "ort.hints",
     "install_as_onnxruntime": "ort.install",
     "get_all_providers": "ort.providers",
     "get_available_providers": "ort.providers",
     "get_device": "ort.providers",
-    "OrtDevice": "ort.terms.devices",
-    "OrtMemoryInfo": "ort.terms.devices",
     "OrtSparseFormat": "ort.terms.sparse",
     "SparseTensor": "ort.terms.sparse",
     "Explanation": "report.explanation",
@@ -142,7 +133,6 @@ _HOMES = {
     "InferenceSession": "session",
     "IOBinding": "session.binding",
     "OrtValue": "session.values",
-    "OrtValueVector": "session.vector",
     "set_default_logger_severity": "system.defaults",
     "set_seed": "system.defaults",
     "atomic_write": "system.files",

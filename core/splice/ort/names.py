@@ -7,11 +7,12 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from splice import errors
-from splice.ort import hints
+from splice.ort import adapters, hints
 from splice.ort.arguments import check_and_normalize_provider_args
 from splice.ort.logger import set_default_logger_callback
 from splice.ort.terms import assignment, devices, sparse
 from splice.ort.terms.missing import MISSING, absent
+from splice.session.vector import OrtValueVector
 from splice.version import VERSION
 
 STANDS_FOR = "1.23.0"  # The version in `site` too.
@@ -21,8 +22,11 @@ _OWN = {
     **{
         each.__name__: each
         for each in (
+            adapters.AdapterFormat,
+            adapters.LoraAdapter,
             assignment.OrtEpAssignedNode,
             assignment.OrtEpAssignedSubgraph,
+            devices.OrtDevice,
             devices.OrtDeviceMemoryType,
             devices.OrtDeviceVendorId,
             devices.OrtMemoryInfoDeviceType,
@@ -30,6 +34,7 @@ _OWN = {
             sparse.SparseBlockSparseView,
             sparse.SparseCooView,
             sparse.SparseCsrView,
+            OrtValueVector,
             check_and_normalize_provider_args,
             set_default_logger_callback,
         )
