@@ -233,6 +233,13 @@ def test_a_bad_line_is_named(line, message):
         scored(b'{"a": 1, "b": 2}\n\n' + (line if isinstance(line, bytes) else line.encode()), "in.jsonl", keep=[])
 
 
+@pytest.mark.parametrize("gaps", [1, 300])
+def test_a_word_before_the_first_number_is_named_too(gaps):
+    text = '{"a": null, "b": 2}\n' * gaps + '{"a": "n/a", "b": 2}\n{"a": 1.5, "b": 2}\n'
+    with pytest.raises(InvalidArgument, match=rf"line {gaps + 2}: 'a' holds 1.5, .* 'n/a' in line {gaps + 1}\."):
+        scored(text, "in.jsonl", keep=[])
+
+
 def test_json_may_spell_infinity_and_be_faulty_in_keys_that_are_not_used():
     text = '{"x": [-Infinity, 1.5], "huge": 1e999, "twice": 1, "twice": 2}\n{"x": [2.5, true]}'
     assert scored(text, "in.jsonl", keep=[], columns="x") == {"y": [[-np.inf, 1.5], [2.5, 1]]}

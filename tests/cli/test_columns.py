@@ -65,6 +65,12 @@ def test_other_columns_are_named_and_left(caplog):
     assert "feed no input: 'PK', 'note'" in caplog.text
 
 
+@pytest.mark.parametrize(("label", "is_total"), [("Total", True), (" SUM:", True), ("Totally", False)])
+def test_a_row_of_totals_is_pointed_out(caplog, label, is_total):
+    assert feeds(PAIR, f"id,a,b\nx,1,2\ny,3,4\n{label},4,6\n\n") == {"a": [1, 3, 4], "b": [2, 4, 6]}
+    assert ("0.csv, line 4 is read as a row too" in caplog.text) == is_total
+
+
 def test_columns_go_together_with_other_files():
     inputs = PAIR | ports(c=("f4", ("n", 2)))
     assert feeds(inputs, "1 2", "b,a\n3,4") == {"a": [4], "b": [3], "c": [[1, 2]]}

@@ -116,7 +116,8 @@ class Reader:
         """Raise for the first row that holds a null. `counts` says how many of the array's items each row has."""
         if array.null_count:
             first = pc.index(array.is_null(), True).as_py()
-            raise BadRow(np.searchsorted(np.cumsum(counts), first, "right"), f"{self._name!r} holds a null")
+            row = np.searchsorted(np.cumsum(counts), first, "right")
+            raise BadRow(row, f"{self._name!r} holds a null, which its input cannot take. Fill it, or drop the row")
 
     def _converted(self, values: NDArray[Any], bounds: Rows) -> NDArray[Any]:
         """The values in the input's type. Floats may be rounded, and no other value may change."""

@@ -21,6 +21,7 @@ from splice.runtime.ports import Port
 from splice.system.wording import listed, shape_text
 from splice.tables.header import Header, find_header
 from splice.tables.names import named
+from splice.tables.totals import labels_totals
 
 _HEAD = 1 << 20  # The characters in which the header is sought.
 
@@ -48,6 +49,9 @@ class Columns:
             log.warning(f"{self.path}: these columns feed no input: {listed(unused)}.")
         for cells in self.header.rows_above:
             log.warning(f"{self.path}: {cells} stands above the header, and is not read.")
+        number, (label, *others) = rows[-1]
+        if others and labels_totals(label):
+            log.warning(f"{self.path}, line {number} is read as a row too. Delete it if it holds totals.")
         return feeds
 
     def _places(self) -> dict[str, int]:

@@ -23,12 +23,12 @@ from splice.errors import InvalidArgument
 from splice.system.text import encoding_of
 from splice.tables.header import Header, find_header
 from splice.tables.names import Choice, chosen, plain, present
+from splice.tables.totals import labels_totals
 
 _HEAD_BYTES, _BLOCK_BYTES = 1 << 20, 2 << 20
 _ADVICE = "Save it as CSV UTF-8, with rows of under 2 MiB."
 _EMPTY = "^$"
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]+(e[+-]?\d+)?\s*", re.IGNORECASE)
-_TOTAL = re.compile(rb"\s*((grand )?totals?|sum)\s*:?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def _scanned(file: Delimited, columns: Sequence[str], numbers: Sequence[str], bl
             forms[name] = [each for each in forms[name] if _all_match(cells, each)]
     if blank:
         logging.getLogger("splice").warning(f"{file.path}: rows whose cells are all empty are not scored: {blank:,}.")
-    if numbers and _TOTAL.fullmatch(last_label):
+    if numbers and labels_totals(last_label.decode(errors="replace")):
         logging.getLogger("splice").warning(f"{file.path}: the last row is scored too. Delete it if it holds totals.")
     kinds = {_EMPTY: pa.null(), INTEGER: pa.int64(), WITH_COMMA if decimal_comma else WITH_POINT: pa.float64()}
     types = {name: [*(kinds[each] for each in found if each in kinds), pa.string()] for name, found in forms.items()}

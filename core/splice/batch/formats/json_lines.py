@@ -12,7 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -154,7 +154,10 @@ def _misfit(path: Path, number: int, name: str, row: dict[str, Any]) -> InvalidA
                 pending += values
             case dict(values):
                 pending += values.values()
+    # The column's first value has set its type, and may itself be the odd one, such as "n/a" among numbers.
+    earlier = takewhile(lambda each: each[0] < number, _rows(path, json.loads))
+    examples = (f", such as {each[name]!r:.40} in line {at}" for at, each in earlier if each.get(name) is not None)
     return InvalidArgument(
-        f"{where} holds {row.get(name)!r:.40}, and no type holds that and its other values. "
+        f"{where} holds {row.get(name)!r:.40}, and no type holds that and its other values{next(examples, '')}. "
         f"Give them all one type, with null for a gap, and write very long numbers as strings."
     )
