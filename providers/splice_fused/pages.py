@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import sys
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,8 @@ from splice_fused.sizes import round_up
 
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
-_libc = cache(lambda: ctypes.CDLL(None))
+_PROT_NONE, _PAGE_NOACCESS = 0, 1  # The same protection, on POSIX and on Windows.
+_system = cache(lambda: ctypes.CDLL("kernel32" if sys.platform == "win32" else None))
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -39,7 +41,7 @@ def allocate_guarded(size: int) -> NDArray[np.uint8]:
     array = np.frombuffer(_map(round_up(size, page) + 2 * page), np.uint8)
     array[:] = 0xFF
     for offset in (0, len(array) - page):
-        if _libc().mprotect(ctypes.c_void_p(address(array) + offset), ctypes.c_size_t(page), 0):
+        if not _make_unreadable(address(array) + offset):
             raise MemoryError("The system refused another guard page.")
     return array[len(array) - page - size : len(array) - page]
 
@@ -53,6 +55,15 @@ def guarded_copy(array: NDArray[Any]) -> NDArray[Any]:
 
 def address(array: NDArray[Any]) -> int:
     return array.ctypes.data
+
+
+def _make_unreadable(start: int) -> bool:
+    """Forbid all access to the page at that address. False if the system refuses."""
+    page = ctypes.c_void_p(start), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        former = ctypes.c_uint32()
+        return _system().VirtualProtect(*page, _PAGE_NOACCESS, ctypes.byref(former)) != 0
+    return _system().mprotect(*page, _PROT_NONE) == 0
 
 
 def _map(size: int) -> mmap.mmap:

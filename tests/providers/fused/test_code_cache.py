@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,7 @@ def test_a_damaged_entry_is_compiled_again(compiles, tmp_path, damage):
     assert compiles() == 0
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such mode bits")
 def test_a_folder_that_others_can_write_is_not_trusted(compiles, tmp_path):
     count = compiles()
     assert (tmp_path / "code").stat().st_mode & 0o077 == 0
