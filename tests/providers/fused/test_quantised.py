@@ -111,8 +111,9 @@ def test_a_cast_to_16_bits_rounds_though_the_rest_is_computed_in_float32(dtype, 
 
 def test_a_float16_network_is_one_partition():
     feeds, w = {"x": normal(1, 8, 9, 9).astype(np.float16)}, (normal(8, 8, 3, 3) / 8).astype(np.float16)
-    data = graph("a = Conv(x, w) b = Relu(a) c = Conv(b, w) y = Softmax(c)", feeds, w=w)
-    assert_close(fused(data).run(None, feeds), oracle(data, feeds), 2e-3)
+    body, wide = "a = Conv(x, w) b = Relu(a) c = Conv(b, w) y = Softmax(c)", {"x": feeds["x"].astype(np.float32)}
+    (want,) = oracle(graph(body, wide, w=w.astype(np.float32)), wide)  # On ARM onnxruntime would sum in float16.
+    assert_close(fused(graph(body, feeds, w=w)).run(None, feeds), [want.astype(np.float16)], 2e-3)
 
 
 @pytest.mark.parametrize(("name", "feature"), [("avx512", "+avx512vnni"), ("avx2", "+avxvnni")])
