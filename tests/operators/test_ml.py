@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from support.models import alone, assert_providers_match, graph, ints, model, normal
+from splice.errors import InvalidArgument
+from support.models import alone, assert_close, assert_providers_match, graph, ints, model, normal
 
 OTHERS = ("fused", "torch")
 X = {"x": normal(9, 3)}
@@ -100,6 +101,30 @@ def test_labels():
     agree(mapper, {"x": np.array(["a", "z", "b"], object)})
     agree(mapper, {"x": ints(2, 3)})
     agree("Imputer<imputed_value_int64s = [7, 8], replaced_value_int64 = 1>(x)", {"x": ints(1, 2, 3, 1).reshape(2, 2)})
+
+
+def vectorized(kind, feed):
+    text = f'(map(string, {kind}) x) => (y) {{ y = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x) }}'
+    return alone(model(text), "numpy").run(None, {"x": feed})[0]
+
+
+@pytest.mark.parametrize("kind", ["bool", "int32", "int64"])
+def test_a_maps_values_take_its_type(kind):
+    assert_close([vectorized(kind, {"b": np.array(1)})], [np.array([[0, 1]], kind)], 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "feed", "message"),
+    [
+        ("string", [{"a": "x", "b": "y"}], "holds one row, and got a list of dicts"),
+        ("int64", {"a": 1.5}, "1.5 does not fit"),
+        ("int64", {"a": 2**70}, "too large"),
+        ("bool", {"a": "False"}, "'False' does not fit"),
+    ],
+)
+def test_a_map_that_would_be_misread_is_refused(kind, feed, message):
+    with pytest.raises(InvalidArgument, match=message):
+        vectorized(kind, feed)
 
 
 def test_maps_go_in_and_come_out():

@@ -15,7 +15,13 @@ from splice.runtime.ports import Port, no_such_input
 from splice.runtime.values import DeviceValue, FindDevice, share_dlpack
 from splice.system.wording import listed, shape_text
 
-_MAP_VALUES: dict[str, type] = {"float": np.float32, "double": np.float64, "int64": np.int64}
+_MAP_VALUES: dict[str, type] = {
+    "float": np.float32,
+    "double": np.float64,
+    "int64": np.int64,
+    "int32": np.int32,
+    "bool": np.bool_,
+}
 
 
 @dataclass(frozen=True)
@@ -127,10 +133,21 @@ def _python_numbers(array: Any, dtype: np.dtype[Any]) -> Any:
 def _map(feed: Any, port: Port) -> dict[Any, Any]:
     """A dict whose values have the declared type, which Python's numbers lack."""
     kind = _MAP_VALUES.get(port.type.split("(")[-1].rstrip(")"), str)
+    what = f"Input {port.name!r} is a {port.type}"
+    if isinstance(feed, list | tuple) and any(isinstance(item, Mapping) for item in feed):
+        raise InvalidArgument(f"{what}, which holds one row, and got a list of dicts. Feed each in a run of its own.")
     try:
-        return {key: kind(value) for key, value in dict(feed).items()}
-    except (TypeError, ValueError) as error:
-        raise InvalidArgument(f"Input {port.name!r} is a {port.type}. Feed a dict of those: {error}.") from None
+        return {key: _map_value(value, kind) for key, value in dict(feed).items()}
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidArgument(f"{what}. Feed a dict of those: {error}.") from None
+
+
+def _map_value(value: Any, kind: type) -> Any:
+    converted = kind(value)
+    spells_an_integer = isinstance(value, str) and issubclass(kind, np.integer)
+    if issubclass(kind, np.integer | np.bool_) and not spells_an_integer and converted != value:
+        raise ValueError(f"{value!r} does not fit that type")
+    return converted
 
 
 def _sparse(feed: Any, port: Port) -> SparseTensor:
