@@ -83,6 +83,21 @@ def test_distances_and_inverses(dtype):
     agree("Inverse", (normal(2, 3, 4, 4) + 4 * np.eye(4)).astype(dtype))
 
 
+@pytest.mark.parametrize(
+    ("attributes", "distance"),
+    [
+        ('metric = "manhattan"', 12),
+        ('metric = "cityblock"', 12),
+        ('metric = "minkowski", p = 3', 6),
+        ('metric = "minkowski", p = 1.0', 12),
+        ('metric = "minkowski"', 50**0.5),
+    ],
+)
+def test_the_distances_that_only_sklearn_onnx_writes(attributes, distance):
+    data, feeds = call(f"CDist<{attributes}>", np.float32([[1, 1, 1]]), np.float32([[4, -3, 6], [1, 1, 1]]))
+    assert_close(session(data).run(None, feeds), [np.float32([[distance, 0]])])
+
+
 def test_the_distance_of_near_points_far_from_the_origin_is_exact():
     data, feeds = call('CDist<metric = "euclidean">', np.float32([[1e4, 1e4]]), np.float32([[1e4 + 3, 1e4 + 4]]))
     assert session(data).run(None, feeds)[0].tolist() == [[5]]

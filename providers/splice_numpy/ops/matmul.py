@@ -88,14 +88,20 @@ def inverse(x: Array) -> Array:
 
 
 @op("CDist", domain=MICROSOFT)
-def pairwise_distances(a: Array, b: Array, *, metric: str) -> Array:
-    """Differences are squared one feature at a time. Expanding the square would cancel for near neighbours."""
+def pairwise_distances(a: Array, b: Array, *, metric: str, p: float = 2) -> Array:
+    """Differences are raised to their power one feature at a time. Expanding a square would cancel for near neighbours.
+
+    sklearn-onnx also writes the last three metrics and the attribute `p`, which onnxruntime refuses.
+    """
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
         raise ValueError("it takes two matrices with equally many columns")
-    take_root = option_of({"sqeuclidean": False, "euclidean": True}, metric, "metric")
+    powers = {"sqeuclidean": 2, "euclidean": 2, "cityblock": 1, "manhattan": 1, "minkowski": p}
+    power = option_of(powers, metric, "metric")
+    if not 0 < power < np.inf:
+        raise ValueError(f"its attribute p must be positive and finite, but is {p}")
     reserve(2 * len(a) * len(b) * a.itemsize)
-    squares = np.zeros((len(a), len(b)), a.dtype)
+    sums = np.zeros((len(a), len(b)), a.dtype)
     for first, second in zip(a.T, b.T, strict=True):
-        difference = first[:, None] - second
-        squares += np.square(difference, out=difference)
-    return np.sqrt(squares) if take_root else squares
+        terms = first[:, None] - second
+        sums += np.square(terms, out=terms) if power == 2 else np.power(np.abs(terms, out=terms), power, out=terms)
+    return sums if metric == "sqeuclidean" else sums ** (1 / power)
