@@ -26,7 +26,9 @@ ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 TEST_TOOLS = ("gevent", "hypothesis", "onnxruntime", "pytest", "pytest-xdist")
-QUICK_TESTS = ("tests/providers/fused",)
+KERNELS = ("attention", "convolution", "elementwise", "layers", "products", "quantised", "rows")
+KERNEL_TESTS = tuple(f"tests/providers/fused/test_{name}.py" for name in KERNELS)
+WIDER_TESTS = ("tests/providers/fused", "tests/cli", "tests/system")
 SPLICE = ("-c", "import sys, splice.cli; sys.exit(splice.cli.main())")
 STEP_SECONDS = 3 * 3600
 NEOVERSE_N1 = """\
@@ -47,11 +49,16 @@ class Port:
     """The command that starts it."""
     platform: str
     """As uv names it."""
+    tests: Sequence[str]
     at_floors: bool = False
     extras: Sequence[str] = ()
-    tests: Sequence[str] = QUICK_TESTS
     variables: Mapping[str, str] = field(default_factory=dict)
-    path_separator: str = ":"
+
+    def search_path(self, *folders: Path) -> str:
+        """Those folders as its PYTHONPATH. Wine has this machine's files on the drive Z."""
+        if "windows" in self.platform:
+            return ";".join(f"Z:{folder}" for folder in folders)
+        return ":".join(map(str, folders))
 
 
 def arm64(folder: Path) -> Port:
@@ -75,7 +82,7 @@ def arm64(folder: Path) -> Port:
     # qemu would show the host's /proc/cpuinfo, on which onnxruntime crashes. A file under its root takes that place.
     (root / "proc").mkdir(exist_ok=True)
     (root / "proc/cpuinfo").write_text("".join(f"processor : {i}\n{NEOVERSE_N1}\n" for i in range(os.cpu_count() or 1)))
-    return Port([python], "aarch64-manylinux_2_28")
+    return Port([python], "aarch64-manylinux_2_28", KERNEL_TESTS)
 
 
 def windows(folder: Path) -> Port:
@@ -88,17 +95,15 @@ def windows(folder: Path) -> Port:
     libraries = "ucrtbase=native,builtin;mscoree,mshtml="
     variables = {"WINEPREFIX": str(folder / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": libraries}
     call(["wine", "winecfg", "-v", "win10"], os.environ | variables)
-    tests = (*QUICK_TESTS, "tests/cli", "tests/system")
-    python = ["wine", str(root / "python.exe")]
-    return Port(python, "x86_64-pc-windows-msvc", tests=tests, variables=variables, path_separator=";")
+    return Port(["wine", root / "python.exe"], "x86_64-pc-windows-msvc", WIDER_TESTS, variables=variables)
 
 
 def floors(folder: Path) -> Port:
     """The oldest Python, with exactly the oldest release of each dependency. torch and Ray are left out."""
     call(["uv", "venv", "--quiet", "--clear", "--no-python-downloads", "--python", OLDEST_PYTHON, folder / "root"])
-    tests = (*QUICK_TESTS, "tests/cli", "tests/system", "tests/batch", "--ignore=tests/batch/test_ray.py")
+    tests = (*WIDER_TESTS, "tests/batch", "--ignore=tests/batch/test_ray.py")
     extras = ("batch", "gguf", "image")
-    return Port([folder / "root/bin/python"], "x86_64-manylinux_2_28", at_floors=True, extras=extras, tests=tests)
+    return Port([folder / "root/bin/python"], "x86_64-manylinux_2_28", tests, at_floors=True, extras=extras)
 
 
 PORTS = {
@@ -111,8 +116,8 @@ PORTS = {
 def check(port: Port, folder: Path, tests: Sequence[str] | None) -> None:
     """Run the demo with nothing but Splice's own dependencies, and then the tests."""
     site, for_tests = folder / "site", folder / "for-tests"
-    own = {"PYTHONPATH": str(site), "SPLICE_CACHE_DIR": "", "PYTHONDONTWRITEBYTECODE": ""}
-    variables = os.environ | own | port.variables
+    own = {"PYTHONPATH": port.search_path(site), "SPLICE_CACHE_DIR": "", "PYTHONDONTWRITEBYTECODE": ""}
+    variables = {**os.environ, **own, **port.variables}
     version = call([*port.python, "-c", "import sys; print(*sys.version_info[:2], sep='.')"], variables)
 
     def install(target: Path, *requirements: str) -> None:
@@ -128,7 +133,7 @@ def check(port: Port, folder: Path, tests: Sequence[str] | None) -> None:
     optional = PROJECT["optional-dependencies"]
     tools = [each for each in optional["test"] if re.split("[^\\w-]", each)[0] in TEST_TOOLS]
     install(for_tests, *PROJECT["dependencies"], *tools, *(each for extra in port.extras for each in optional[extra]))
-    variables["PYTHONPATH"] += f"{port.path_separator}{for_tests}"
+    variables["PYTHONPATH"] = port.search_path(site, for_tests)
     call([*port.python, "-m", "pytest", "-n0", "-q", "-p", "no:cacheprovider", *(tests or port.tests)], variables)
 
 
@@ -152,7 +157,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ports", nargs="*", metavar="PORT", help=f"{', '.join(PORTS)} (default: all)")
     parser.add_argument("--folder", type=Path, default=ROOT / "build/ports", help="for downloads, kept between runs")
-    parser.add_argument("--tests", nargs=argparse.REMAINDER, help="pytest's arguments, in place of the quick tests")
+    parser.add_argument("--tests", nargs=argparse.REMAINDER, help="pytest's arguments, in place of each port's tests")
     arguments = parser.parse_args()
     names = arguments.ports or list(PORTS)
     for name in names:

@@ -28,7 +28,17 @@ WITHOUT_NETWORK = ("unshare", "--map-root-user", "--net")
 ON_SPLICE = (sys.executable, "-m", "splice.compat")
 ON_ONNXRUNTIME = (sys.executable,)
 
-WRONG: dict[str, str] = {}
+TOO_SLOW = "test_sklearn_gaussian_process_regressor.py::TestSklearnGaussianProcessRegressor::test_x_issue_789_cdist"
+"""Before it opens a session, scikit-learn inverts a matrix of 7,500 rows at each step of a search."""
+
+_DICTS = "test_sklearn_dict_vectorizer_converter.py::TestSklearnDictVectorizerConverter::test_model_dict_vectorizer"
+WRONG = {
+    f"{_DICTS}_pipeline_boolean": "it ends early if the model is refused, and else feeds four dicts to one map",
+    f"{_DICTS}_pipeline_int": "it ends early if the feed is refused, and else wants shape [3] for a row of [1, 3]",
+    "test_sklearn_local_outlier_factor.py::TestSklearnLocalOutlierForest::test_local_outlier_factor_cdist_p3": (
+        "it ends early if the model is refused, and else wants seven decimals of a float32 of 32"
+    ),
+}
 """The tests that ask for more than a runtime owes, each with the reason."""
 
 
@@ -57,6 +67,7 @@ def run_tests(python: Sequence[str], source: Path, tests: Sequence[str], workers
         "PYTHONPATH": os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")])),
     }
     settings = ["-c", os.devnull, "--rootdir", ".", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    settings += ["--deselect", TOO_SLOW]
     output = ["-q", "--no-summary", f"--junitxml={report}", "-o", "junit_family=xunit1"]
     report.unlink(missing_ok=True)
     command = [*WITHOUT_NETWORK, *python, "-m", "pytest", "-n", str(workers), *settings, *output, *tests]
@@ -94,6 +105,7 @@ def main() -> int:
     for name in only_theirs:
         print(f"{name}: {WRONG.get(name, 'FAILS ONLY ON SPLICE')}")
     print(f"{len(ours) - len(rest)} of {len(ours)} tests pass on Splice, and {len(only_theirs)} more on onnxruntime.")
+    print(f"{TOO_SLOW} is left out, since its model is very slow to fit.")
     print(f"That took {time.monotonic() - start:.0f} s. The reports are in {folder}.")
     return 1 if set(only_theirs) - set(WRONG) else 0
 
