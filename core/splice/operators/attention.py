@@ -118,7 +118,7 @@ class AttentionForm:
     new_lengths: Any = None
     """An extra, [batch]: how many of the new tokens are not padding. There is then no first prompt."""
     past_used: Any = None
-    """An extra, one number: how many of the past's keys count. The present is the past with the new ones after those."""
+    """An extra, one number: how many of the past's keys count. In the present, the new ones follow those."""
     beams: Any = None
     """An extra, [batch / beams, beams, key]: for a lone query, the beam whose past holds each key. See `past_used`."""
     scores_output: Literal["logits", "weights"] | None = None

@@ -99,6 +99,37 @@ def rotary_embedding(*inputs: Array, **attributes: Any) -> Array:
     return y if x.ndim == 4 else join_heads(y)
 
 
+@op("MRotaryEmbedding", domain=MICROSOFT, widen=True, neutral={"is_packed_batching": 0})
+def multimodal_rotary_embedding(
+    x: Array,
+    positions: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    mrope_section: list[int],
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    interleaved: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    pairs = rotary_embedding_dim // 2 or cos.shape[-1]
+    heads = x if x.ndim == 4 else split_heads(x, num_heads or x.shape[-1] // max(2 * pairs, 1))
+    size = heads.shape[3]
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or not 0 < sum(mrope_section) == pairs <= size // 2:
+        raise ValueError(f"mrope_section must be three sizes that add up to {pairs} pairs, which a head must have")
+    if positions.shape != (3, len(x), heads.shape[2]):
+        raise ValueError("it needs three positions for each token")
+    # For each pair, which of the three positions turns it.
+    if mrope_layout == 0:
+        streams = np.repeat([0, 1, 2], mrope_section)
+    else:
+        streams = np.array([i % 3 if i < 3 * mrope_section[i % 3] else 0 for i in range(pairs)])
+    at = np.moveaxis(positions[streams], 0, -1), np.arange(pairs)
+    y = rotated(heads, cos[at] * scale, sin[at] * scale, interleaved == 1)
+    return y if x.ndim == 4 else join_heads(y)
+
+
 @op("Attention", domain=MICROSOFT, widen=True, blas=True, check=check_attention)
 def attention(*inputs: Array | None, num_outputs: int, **attributes: Any) -> tuple[Array, ...]:
     form = read_attention("Attention", inputs, attributes)

@@ -1,16 +1,29 @@
-"""onnxruntime's LinearAttention. The standard's runs as its schema's function."""
+"""The layers that hybrid language models have in place of attention. The standard's run as their schemas' functions."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from splice_numpy.ops.activation import sigmoid
 from splice_numpy.ops.attention import join_heads, split_heads
+from splice_numpy.ops.norm import rms_normalization
 from splice_numpy.table import MICROSOFT, Array, op, option_of
 
 # Whether the state decays, and whether a token writes only what the state lacks of its value.
 _RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
+_SILU: dict[str, Callable[[Array], Array]] = dict.fromkeys(["silu", "swish"], lambda x: x * sigmoid(x))
+# CausalConvWithState's attributes that only onnxruntime's GPU kernels take, with the values that leave them off.
+_GPU_ONLY = {
+    "state_window": 0,
+    "state_length": 0,
+    "state_channels_last": -1,
+    "state_update_capacity": 0,
+    "input_channels": 0,
+    "input_channel_offset": 0,
+}
 
 
 def _repeated(x: Array, heads: int) -> Array:
@@ -66,3 +79,44 @@ def linear_attention(
         state += k[:, :, t, :, None] * written
         y[:, :, :, t] = q[:, :, :, t] @ state
     return join_heads(y.reshape(batch, heads, count, v.shape[3])) * (scale or 1 / math.sqrt(size)), state
+
+
+@op("CausalConvWithState", domain=MICROSOFT, widen=True, max_outputs=2, neutral={"ndim": 1, **_GPU_ONLY})
+def causal_conv_with_state(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    past: Array | None = None,
+    *,
+    dilation: int,
+    activation: str,
+    channels_last: int,
+) -> tuple[Array, Array]:
+    activate = option_of({"none": lambda y: y, **_SILU}, activation, "activation")
+    if weights.ndim != 3 or weights.shape[1] != 1 or dilation < 1:
+        raise ValueError("its weight must be [channels, 1, taps], and its dilation positive")
+    channels, _, taps = weights.shape
+    history = (taps - 1) * dilation
+
+    def channels_first(tokens: Array) -> Array:
+        return tokens.reshape(*tokens.shape[:2], channels).swapaxes(1, 2) if channels_last else tokens
+
+    def like_x(rows: Array) -> Array:
+        return rows.swapaxes(1, 2).reshape(len(x), rows.shape[2], *x.shape[2:]) if channels_last else rows
+
+    new = channels_first(x)
+    old = np.zeros((len(x), channels, history), x.dtype) if past is None else channels_first(past)
+    if new.ndim != 3 or old.shape != (len(x), channels, history):
+        raise ValueError(f"its input must have {channels} channels, and its past_state {history} tokens of them")
+    joined, count = np.concatenate([old, new], 2), new.shape[2]
+    y = np.zeros_like(new) if bias is None else np.zeros_like(new) + bias.reshape(channels, 1)
+    for tap in range(taps):
+        y += joined[:, :, tap * dilation : tap * dilation + count] * weights[:, :, tap]
+    return like_x(activate(y)), like_x(joined[:, :, count:])
+
+
+@op("GatedRMSNorm", domain=MICROSOFT, widen=True)
+def gated_rms_norm(x: Array, scale: Array, gate: Array, *, epsilon: float, activation: str) -> Array:
+    activate = option_of({"sigmoid": sigmoid, **_SILU}, activation, "activation")
+    y, _ = rms_normalization(x.reshape(-1, len(scale)), scale, axis=-1, epsilon=epsilon)
+    return y.reshape(x.shape) * activate(gate)
