@@ -5,35 +5,8 @@ import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument, UnsupportedOperator
-from support.contrib import call, inlined, on_standard_operators
+from support.contrib import agree, call, int32, octets, on_standard_operators
 from support.models import PROVIDERS, assert_close, graph, ints, normal, oracle, placement, session
-
-OPSETS = [13, 18, 23]  # Bodies change where ReduceMean, LayerNormalization, Gelu and RMSNormalization do.
-
-
-def octets(*shape, dtype=np.uint8, limit=256, seed=0):
-    return np.random.default_rng([seed, *shape]).integers(0, limit, shape).astype(dtype)
-
-
-def int32(*values):
-    return np.array(values, np.int32)
-
-
-def agree(node, *inputs, steps=0, tolerance=2e-5, providers=PROVIDERS, opsets=OPSETS, **details):
-    """Each provider alone, and the body in each opset, give onnxruntime's answer. Integers may be `steps` off."""
-    data, feeds = call(node, *inputs, **details)
-    want = oracle(data, feeds)
-    answers = [session(data, provider, allow_fallback=False).run(None, feeds) for provider in providers]
-    for opset in opsets:
-        data, _ = call(node, *inputs, opset=opset, **details)
-        answers += [on_standard_operators(data).run(None, feeds), oracle(inlined(data), feeds)]
-    for got in answers:
-        if steps:
-            assert got[0].dtype == want[0].dtype
-            np.testing.assert_allclose(got[0].astype(int), want[0].astype(int), atol=steps, strict=True)
-        else:
-            assert_close(got, want, tolerance)
-
 
 X = normal(2, 5, 16)
 
@@ -235,6 +208,12 @@ def test_float16_is_normalised_in_float32(node):
     agree(node, large, large, normal(16).astype(np.float16), tolerance=1e-3)
 
 
+@pytest.mark.parametrize("node", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_the_statistics_of_float16_are_float32(node):
+    inputs = [x.astype(np.float16) for x in (X, X[::-1], normal(16))]
+    agree(node, *inputs, outputs="y, mean, inverse, total", tolerance=1e-3, providers=["numpy", "torch"])
+
+
 def test_activations_and_fused_layers():
     for node in ("Gelu", "FastGelu", "QuickGelu", "QuickGelu<alpha = 1.0>"):
         agree(node, X)
@@ -277,6 +256,20 @@ def test_integer_products():
     gemm = a, SCALE, ZERO, b.T, columns, octets(6), octets(6, dtype=np.int32)
     agree("QGemm<transB = 1, alpha = 0.5>", *gemm, providers=["numpy"])
     agree("QGemm<transB = 1>", *gemm, np.float32(0.2), ZERO, steps=1, providers=["numpy"])
+
+
+@pytest.mark.parametrize(("scale", "zero"), [(np.float32(0.2), None), (None, ZERO)], ids=["scale", "zero point"])
+def test_qgemm_with_half_of_the_results_quantisation(scale, zero):
+    inputs = octets(4, 16), SCALE, ZERO, octets(16, 6), np.float32(0.01), ZERO, None, scale, zero
+    agree("QGemm", *inputs, steps=0 if zero is None else 1, providers=["numpy"])
+
+
+@pytest.mark.parametrize("counted", [0, 1])
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 0, 0, 1]], ids=str)
+def test_qlinear_average_pool_with_windows_past_the_edge(counted, pads):
+    window = f"kernel_shape = [3, 3], strides = [2, 2], pads = {pads}, ceil_mode = 1, count_include_pad = {counted}"
+    inputs = octets(2, 3, 6, 7), SCALE, ZERO, SCALE, ZERO
+    agree(f"QLinearAveragePool<{window}>", *inputs, steps=1, providers=["numpy"], opsets=[] if counted else [21])
 
 
 def test_quantising_and_dequantising():

@@ -8,7 +8,9 @@ import splice
 from splice.model.load import Source
 from splice.prepare.functions import function_of, inline
 from splice_numpy.provider import NumpyProvider
-from support.models import graph, session
+from support.models import PROVIDERS, assert_close, graph, oracle, session
+
+OPSETS = [13, 18, 23]  # Bodies change where ReduceMean, LayerNormalization, Gelu and RMSNormalization do.
 
 
 def call(node, *inputs, outputs="y", domain="com.microsoft.", opset=21):
@@ -45,3 +47,27 @@ def inlined(data):
     for each in result.graph.node:
         onnx.checker.check_node(each, context)
     return result.SerializeToString()
+
+
+def octets(*shape, dtype=np.uint8, limit=256, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(0, limit, shape).astype(dtype)
+
+
+def int32(*values):
+    return np.array(values, np.int32)
+
+
+def agree(node, *inputs, steps=0, tolerance=2e-5, providers=PROVIDERS, opsets=OPSETS, **details):
+    """Each provider alone, and the body in each opset, give onnxruntime's answer. Integers may be `steps` off."""
+    data, feeds = call(node, *inputs, **details)
+    want = oracle(data, feeds)
+    answers = [session(data, provider, allow_fallback=False).run(None, feeds) for provider in providers]
+    for opset in opsets:
+        data, _ = call(node, *inputs, opset=opset, **details)
+        answers += [on_standard_operators(data).run(None, feeds), oracle(inlined(data), feeds)]
+    for got in answers:
+        if steps:
+            assert got[0].dtype == want[0].dtype
+            np.testing.assert_allclose(got[0].astype(int), want[0].astype(int), atol=steps, strict=True)
+        else:
+            assert_close(got, want, tolerance)

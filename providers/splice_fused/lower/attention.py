@@ -127,6 +127,13 @@ def rotary_embedding(
     return y if len(x.shape) == 4 else _joined(b, y)
 
 
+def _table_rows(b: Builder, positions: Tensor, table: Tensor) -> Tensor:
+    """The positions, with a row that the kernel refuses in place of a negative one, which would count from the end."""
+    require(positions.dtype in ("int64", "int32"), f"its positions must be integers, but are {positions.dtype}")
+    at = positions.load().cast("int64")
+    return b.map((at < 0).where(b.size(table.shape[0]), at), positions.shape)
+
+
 @rule("RotaryEmbedding", domain=MICROSOFT, check=check_attention)
 def microsoft_rotary_embedding(b: Builder, *inputs: Tensor, **attributes: Any) -> Tensor:
     form = read_attention("RotaryEmbedding", inputs, attributes)
@@ -138,7 +145,7 @@ def microsoft_rotary_embedding(b: Builder, *inputs: Tensor, **attributes: Any) -
         x,
         rotation.cos,
         rotation.sin,
-        ids,
+        _table_rows(b, ids, rotation.cos),
         interleaved=rotation.interleaved,
         num_heads=fixed(form.heads) if len(x.shape) == 3 else 0,
         rotary_embedding_dim=2 * fixed(rotation.pairs),
@@ -254,6 +261,20 @@ def _appended(b: Builder, past: Tensor | None, new: Tensor, before: Expr, total:
     return _Cache(b.slice(present, 2, 0, total), b.count(total, dtype="int32"), present)
 
 
+def _shared(b: Builder, past: Tensor | None, new: Tensor, before: Expr, lengths: Expr, total: Size) -> _Cache:
+    """A cache that another layer has filled, with zeros after each sequence. `new` has no rows."""
+    require(past is not None and len(past.shape) == 4, "without new keys, it needs a past")
+    assert past
+    kept = past.shape[2]
+    require_shape(past, *new.shape[:2], kept, new.shape[3])
+    room = total if total >= kept else kept
+    # A length that does not fit is, or is made, a place that the kernel refuses.
+    ends = position(b, b.map((before < 0).where(b.size(kept + 1), lengths)), kept + 1)
+    rows = b.map((b.count(kept, 1) < b.map(ends).load()).where(past.load(), 0), past.shape)
+    present = b.padded(rows, 2, 0, room - kept)
+    return _Cache(b.slice(present, 2, 0, total), b.count(total, dtype="int32"), present)
+
+
 def _rolled(b: Builder, past: Tensor, new: Tensor, before: Expr, lengths: Expr, window: int) -> _Cache:
     """A rolling cache. Queries attend to the old rows and the new ones, from which the next cache is then picked."""
     batch, heads, count, size = new.shape
@@ -294,8 +315,9 @@ def _turned(b: Builder, form: AttentionForm, q: Tensor, k: Tensor, places: Tenso
     if rotation.positions and first_prompt:
         require(product(at.shape) > 0, "its position_ids are empty")
         at = b.map(places.load() + b.scalar(b.slice(b.reshape(at, (product(at.shape),)), 0, 0, 1)))
+    at = _table_rows(b, at, rotation.cos)
     cos, sin = b.gather(rotation.cos, at), b.gather(rotation.sin, at)
-    return [_rotated(b, x, cos, sin, rotation.pairs, rotation.interleaved) for x in parts]
+    return [_rotated(b, x, cos, sin, rotation.pairs, rotation.interleaved) if x.shape[2] != 0 else x for x in parts]
 
 
 _check_group_query = partial(check_attention, sinks=False, extras=("bidirectional", "rolling", "norms"))
@@ -306,8 +328,11 @@ def group_query_attention(b: Builder, *inputs: Tensor | None, **attributes: Any)
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(b, form)
     batch, _, count, _ = q.shape
-    if k.shape[2] != count:
-        raise Unsupported("no kernel for GroupQueryAttention without a key for each query")
+    shared = k.shape[2] != count
+    if shared:
+        require(k.shape[2] == 0, "it needs a key for each query, or none")
+        if form.rolling:
+            raise Unsupported("no kernel for a rolling cache without a key for each query")
     require(product(form.last_positions.shape) == batch, "it needs one length for each sequence")
     require(product(form.total_length.shape) == 1, "its total length is wrong")
     (total,) = b.sizes(form.total_length)
@@ -317,12 +342,13 @@ def group_query_attention(b: Builder, *inputs: Tensor | None, **attributes: Any)
     before = lengths * 0 if first_prompt else lengths - b.size(count)
     places = b.map(before + b.count(count, 1), (batch, 1, count, 1))
     q, k = _turned(b, form, q, k, b.reshape(places, (batch, count)), first_prompt)
-    keys, values = (
-        _rolled(b, past, new, before, lengths, form.window or 1)
-        if form.rolling
-        else _appended(b, past, new, before, total)
-        for past, new in ((form.past_key, k), (form.past_value, v))
-    )
+
+    def cached(past: Tensor, new: Tensor) -> _Cache:
+        if form.rolling:
+            return _rolled(b, past, new, before, lengths, form.window or 1)
+        return _shared(b, past, new, before, lengths, total) if shared else _appended(b, past, new, before, total)
+
+    keys, values = cached(form.past_key, k), cached(form.past_value, v)
     own, ends = b.map(places.load().cast("int32")).load(), b.map(lengths.cast("int32")).load()
     scores = _scaled(q, form.scale)
     if form.softcap:

@@ -77,6 +77,13 @@ def _masked_scores(form: AttentionForm, q: Array, k: Array, past_length: int) ->
     return scaled_scores(q, k, form.scale) + extra
 
 
+def table_rows(positions: Array) -> Array:
+    """The positions, as rows of a table of angles. A negative one is refused, where an index would wrap."""
+    if (positions < 0).any():
+        raise ValueError(f"the position {positions.min()} is negative")
+    return positions
+
+
 def rotated(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
     """Turn x, [batch, head, position, size], by angles of [batch, position, pairs]."""
     pairs, y = cos.shape[-1], x.copy()
@@ -95,6 +102,7 @@ def rotary_embedding(*inputs: Array, **attributes: Any) -> Array:
     assert rotation
     heads = x if x.ndim == 4 else split_heads(x, form.heads)
     at = rotation.positions if rotation.start is None else rotation.start.item() + np.arange(heads.shape[2])[None]
+    at = table_rows(at)
     y = rotated(heads, rotation.cos[at, : rotation.pairs], rotation.sin[at, : rotation.pairs], rotation.interleaved)
     return y if x.ndim == 4 else join_heads(y)
 
@@ -125,7 +133,7 @@ def multimodal_rotary_embedding(
         streams = np.repeat([0, 1, 2], mrope_section)
     else:
         streams = np.array([i % 3 if i < 3 * mrope_section[i % 3] else 0 for i in range(pairs)])
-    at = np.moveaxis(positions[streams], 0, -1), np.arange(pairs)
+    at = np.moveaxis(table_rows(positions)[streams], 0, -1), np.arange(pairs)
     y = rotated(heads, cos[at] * scale, sin[at] * scale, interleaved == 1)
     return y if x.ndim == 4 else join_heads(y)
 

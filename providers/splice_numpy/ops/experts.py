@@ -56,9 +56,9 @@ class _Activation:
         return gate * sigmoid(self.alpha * gate) * (linear.clip(-self.limit, self.limit) + self.beta)
 
 
-def _chosen(logits: Array, k: int) -> Array:
+def _chosen(x: Array, logits: Array, k: int) -> Array:
     """Each token's k best experts. As in onnxruntime, the later of two equals wins."""
-    if logits.ndim != 2 or not 0 < k <= logits.shape[1]:
+    if logits.ndim != 2 or len(logits) != math.prod(x.shape[:-1]) or not 0 < k <= logits.shape[1]:
         raise ValueError(f"its router_probs must have a row for each token, with k = {k} experts or more to pick from")
     return np.argsort(logits, 1, kind="stable")[:, -k:]
 
@@ -101,7 +101,7 @@ def moe(
 
     layers = [layer(*inputs[i : i + 2]) for i in range(0, len(inputs), 2) if inputs[i] is not None]
     logits = logits.astype(np.float32, copy=False)
-    chosen = _chosen(logits, k)
+    chosen = _chosen(x, logits, k)
     if normalize_routing_weights:
         shares = softmax(np.take_along_axis(logits, chosen, 1), axis=1)
     else:
@@ -164,7 +164,7 @@ def qmoe(
             raise ValueError("its weights must be uint8, and have scales of two or three axes")
         layers.append(_Layer(partial(_dequantized, packed, scales, inputs[9 + i], bits or expert_weight_bits), bias))
     logits = logits.astype(np.float32, copy=False)
-    chosen = _chosen(logits, k)
+    chosen = _chosen(x, logits, k)
     if inputs[12] is None:  # onnxruntime's CPU kernel normalises these whatever the attribute says.
         shares = softmax(np.take_along_axis(logits, chosen, 1), axis=1)
     else:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from splice import AttentionForm, check_attention, read_attention
-from splice_numpy.ops.attention import join_heads, rotated, scaled_scores, unpacked
+from splice_numpy.ops.attention import join_heads, rotated, scaled_scores, table_rows, unpacked
 from splice_numpy.ops.norm import rms_normalization
 from splice_numpy.table import MICROSOFT, Array, op
 
@@ -57,6 +57,7 @@ def _positioned(form: AttentionForm, step: _Step, q: Array, k: Array) -> tuple[A
         at = at + rotation.positions.flat[0] if step.first_prompt else rotation.positions
     if form.new_lengths is not None:  # Padding may lie beyond the tables.
         at = np.where(step.places < step.lengths, at, 0)
+    at = table_rows(at)
     turned = partial(rotated, cos=rotation.cos[at], sin=rotation.sin[at], interleaved=rotation.interleaved)
     return turned(q), turned(k) if k.shape[2] else k
 

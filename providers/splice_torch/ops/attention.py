@@ -151,7 +151,7 @@ def microsoft_rotary_embedding(*inputs: Tensor, **attributes: Any) -> Tensor:
         x,
         rotation.cos,
         rotation.sin,
-        ids,
+        positions(ids, len(rotation.cos), from_end=False),
         interleaved=rotation.interleaved,
         num_heads=form.heads,
         rotary_embedding_dim=2 * rotation.pairs,
@@ -234,7 +234,7 @@ def _appended(past: Tensor | None, new: Tensor, before: Tensor, places: Tensor, 
     old = new[:, :, :0] if past is None else past
     stale = torch.arange(room, device=new.device) >= before
     old = padded(old, [(0, room - old.shape[2]), (0, 0)]).masked_fill(stale[:, None, :, None], 0)
-    return old.scatter(2, positions(places, room)[:, None, :, None].expand(new.shape), new)
+    return old.scatter(2, positions(places, room)[:, None, :, None].expand(new.shape), new) if new.shape[2] else old
 
 
 def _rolled(
@@ -261,12 +261,17 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(form)
     count = q.shape[2]
-    if k.shape[2] != count:
-        raise Unsupported("torch has GroupQueryAttention only with a key for each query")
+    if k.shape[2] not in (0, count):
+        raise ValueError("it needs a key for each query, or none")
+    if form.rolling and k.shape[2] != count:
+        raise Unsupported("torch has a rolling cache only with a key for each query")
     (total,) = form.total_length
     lengths = form.last_positions.reshape(len(q), 1).long() + 1
     before = lengths * 0 if count == total else lengths - count  # A first prompt is padded on the right.
-    refuse(before < 0 if form.rolling else (before < 0) | (before > form.past_length), OUT_OF_RANGE)
+    filled = before if k.shape[2] else lengths  # Without new keys, the past holds those of the queries too.
+    if not k.shape[2] and form.past_key is None:
+        raise ValueError("without new keys, it needs a past")
+    refuse(before < 0 if form.rolling else (before < 0) | (filled > form.past_length), OUT_OF_RANGE)
     own = before + torch.arange(count, device=q.device)
     if form.norms:
         q, k = (rms_normalization(x, w, axis=-1, epsilon=e)[0] for x, (w, e) in zip((q, k), form.norms, strict=True))
@@ -274,8 +279,9 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
         at = own
         if rotation.positions is not None:
             at = own + rotation.positions.flatten()[:1] if count == total else rotation.positions
-        at = positions(at, len(rotation.cos))
-        q, k = (_rotated(x, rotation.cos[at], rotation.sin[at], rotation.interleaved) for x in (q, k))
+        at = positions(at, len(rotation.cos), from_end=False)
+        turned = partial(_rotated, cos=rotation.cos[at], sin=rotation.sin[at], interleaved=rotation.interleaved)
+        q, k = turned(q), turned(k) if k.shape[2] else k
     bias = form.attention_bias
     if form.rolling:
         k, places, present_key = _rolled(form, form.past_key, k, before, lengths)
@@ -284,8 +290,8 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
             bias = bias.take_along_dim(positions(places, bias.shape[3])[:, None, None], 3)
     else:
         room = max(total, form.past_length)
-        present_key = _appended(form.past_key, k, before, own, room)
-        present_value = _appended(form.past_value, v, before, own, room)
+        present_key = _appended(form.past_key, k, filled, own, room)
+        present_value = _appended(form.past_value, v, filled, own, room)
         k, v, places = (
             present_key[:, :, :total],
             present_value[:, :, :total],

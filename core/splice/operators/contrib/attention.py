@@ -13,6 +13,7 @@ import onnx_ir as ir
 from splice.errors import InvalidArgument
 from splice.operators.attention import AttentionForm, read_attention, undescribed
 from splice.operators.contrib.builder import Builder, NoBody, Term
+from splice.operators.contrib.norms import rows_of
 from splice.operators.contrib.schema import FLOAT, FLOATS_TO_32, INT, INTS, ContribSchema
 
 _FLOAT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
@@ -158,7 +159,7 @@ def _rotary(b: Builder, x: Term, positions: Term, cos: Term, sin: Term, **attrib
     else:  # Too few positions fail here, and are not broadcast.
         positions = b.op("Reshape", positions, _size(b, heads, 2) * b.constant([0, 1], _INT64))
     places = b.op("Unsqueeze", positions, axes=[1])
-    cos, sin = (_columns(b, b.op("Gather", table, places), 0, pairs).widened() for table in (cos, sin))
+    cos, sin = (_columns(b, rows_of(b, table, places), 0, pairs).widened() for table in (cos, sin))
     y = _rotated(b, heads, size, cos, sin, pairs, rotation.interleaved)
     return y if x.rank == 4 else _joined(b, y, width)
 
@@ -180,7 +181,7 @@ def _multimodal_rotary(
         streams = np.array([i % 3 if i < 3 * mrope_section[i % 3] else 0 for i in range(pairs)])
 
     def angles(table: Term) -> Term:
-        rows = _columns(b, b.op("Gather", table, positions), 0, pairs).widened()  # [stream, batch, token, pair]
+        rows = _columns(b, rows_of(b, table, positions), 0, pairs).widened()  # [stream, batch, token, pair]
         time, height, across = (b.op("Gather", rows, b.constant(i, _INT64)) for i in range(3))
         spatial = b.op("Where", b.constant(streams == 1, ir.DataType.BOOL), height, across)
         mixed = b.op("Where", b.constant(streams == 0, ir.DataType.BOOL), time, spatial)

@@ -70,7 +70,7 @@ def _skip_simplified(
     return [*rms_norm(b, total, scale, -1, epsilon, statistics=False), None, None, total]
 
 
-def _rows(b: Builder, table: Term, ids: Term) -> Term:
+def rows_of(b: Builder, table: Term, ids: Term) -> Term:
     """The table's rows by number. A negative one is out of range, where Gather would count from the end."""
     negative = b.op("Less", ids, b.constant(0, ids.dtype))
     return b.op("Gather", table, b.op("Where", negative, b.constant(2**31 - 1, ids.dtype), ids))
@@ -92,12 +92,12 @@ def embed(
     mask_index_type: int | None = None,
 ) -> list[Term]:
     if position_ids:
-        of_position = _rows(b, positions, position_ids)
+        of_position = rows_of(b, positions, position_ids)
     else:
         length = b.op("Slice", b.op("Shape", ids), starts=[1], ends=[2])
         of_position = b.op("Slice", positions, None, length, starts=[0])
-    of_segment = _rows(b, segments, segment_ids) if segments and segment_ids else None
-    total = _sum(_rows(b, words, ids), of_position, of_segment)
+    of_segment = rows_of(b, segments, segment_ids) if segments and segment_ids else None
+    total = _sum(rows_of(b, words, ids), of_position, of_segment)
     ones = b.op("Equal", mask, b.constant(1, mask.dtype)).cast(ir.DataType.INT32) if mask else ids * 0
     lengths = b.op("ReduceSum", ones, axes=[1], keepdims=0)
     return [*_layer_norm(b, total, scale, shift, epsilon, statistics=False), lengths, total]
