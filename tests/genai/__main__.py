@@ -25,7 +25,7 @@ from genai.decoding import Decoder
 from genai.models import RECIPES, built
 from support.models import placement
 
-LINE_UPS = {"default": None, "numpy": ["numpy"], "torch": ["torch", "numpy"]}
+LINE_UPS = {"fused": ["fused", "numpy"], "numpy": ["numpy"], "torch": ["torch", "numpy"]}
 TOLERANCE = 1e-4  # Of the largest logit.
 # Where numbers are rounded to bytes on the way, one rounding that flips moves the logits by far more.
 ROUNDING_TOLERANCE = 5e-2
@@ -42,22 +42,25 @@ def in_floats(path):
 
 
 def error(got, want):
-    return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in zip(got, want, strict=True))
+    """The largest difference, as a share of its step's largest logit. A NaN anywhere makes it NaN."""
+    return np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in zip(got, want, strict=True)])
 
 
 def check(recipe, path):
     """Print a line for the model, and return whether every line-up is right."""
     decoder, options = Decoder(path), onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
-    want = decoder.logits(onnxruntime.InferenceSession(in_floats(path), options))
     as_built = decoder.logits(onnxruntime.InferenceSession(path, options))
+    # It makes MatMulNBits of DequantizeLinear and MatMul, and by default lets those round too.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    want = decoder.logits(onnxruntime.InferenceSession(in_floats(path), options))
     # onnxruntime's 8-bit experts always take 8-bit activations.
     rounds = any(word in str(recipe) for word in ("kv_cache_quant_scheme", "moe_quant_type=int8"))
     errors, on_numpy = {}, set()
     for name, providers in LINE_UPS.items():
         session = splice.InferenceSession(path, providers=providers)
-        errors[name] = max(error(decoder.logits(session), want), error(decoder.logits(session, bound=True), want))
-        if providers is None:
+        errors[name] = error(decoder.logits(session) + decoder.logits(session, bound=True), want + want)
+        if name == "fused":
             on_numpy = {op for provider, ops in placement(session) if provider == "numpy" for op in ops}
     right = all(each < (ROUNDING_TOLERANCE if rounds else TOLERANCE) for each in errors.values())
     notes = [f"{name} {each:.0e}" for name, each in errors.items()]

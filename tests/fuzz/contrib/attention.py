@@ -8,18 +8,18 @@ from fuzz.patterns import alike
 HEAD_SIZE = 16
 
 
-def _mask(g, batch, queries, keys, causal):
+def _mask(g, batch, queries, keys, causal, starts):
     """A mask of any form. No query is left without a key: its scores would be rounded to the filler's precision."""
     match g.rng.integers(5):
         case 0:
             return ""
         case 1:
             mask = g.rng.integers(1, keys + 1, batch)
-        case 2:
+        case 2 if starts:
             ends = g.rng.integers(1, keys + 1, batch)
             mask = np.concatenate([ends, 0 * ends if causal else g.rng.integers(ends)])
         case form:
-            mask = g.rng.random((batch, keys) if form == 3 else (batch, queries, keys)) < 0.7
+            mask = g.rng.random((batch, keys) if form <= 3 else (batch, queries, keys)) < 0.7
             mask[..., 0 if causal else -1] = True
     return given(g, mask.astype(np.int32))
 
@@ -29,7 +29,7 @@ def packed_attention(g, x, shape):
     quantised = exact_bytes(g) if g.chance(0.4) else None
     batch, count, depth = g.array(quantised[0]).shape if quantised else shape
     node, width = f"Attention<num_heads = {heads}, unidirectional = {causal}>", 3 * heads * size
-    mask = _mask(g, batch, count, past + count, causal)
+    mask = _mask(g, batch, count, past + count, causal, starts=True)
     cache = [given(g, g.normal(2, batch, heads, past, size))] if past else []
     if quantised:  # Larger weights saturate onnxruntime's pairs without VNNI.
         weights = g.constant(whole(g, np.int8, depth, width, limit=60))
@@ -46,7 +46,7 @@ def multi_head_attention(g, x, shape):
     heads, causal, past = divisor(g, width), g.pick([0, 1]), g.pick([0, 0, 3])
     biases = g.weight(g.pick([1, batch]), g.pick([1, heads]), count, past + count)
     inputs = x, g.add("Tanh", alike(g, shape)), alike(g, shape), g.pick(["", g.weight(3 * width)])
-    masks = _mask(g, batch, count, past + count, causal), g.pick(["", biases])
+    masks = _mask(g, batch, count, past + count, causal, starts=False), g.pick(["", biases])
     cache = [given(g, g.normal(batch, heads, past, width // heads)) for _ in range(2 if past else 0)]
     node = f"{MS}MultiHeadAttention<num_heads = {heads}, unidirectional = {causal}>"
     g.add_many(1 + len(cache), node, *inputs, *masks, *cache)
