@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
+from onnx_ir import Node
 
 import splice
 from splice import axis_of as axis_of
@@ -117,3 +118,21 @@ def remembering(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def _alike(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, int | tuple) and isinstance(b, int | tuple) and a == b)
+
+
+def only_if_open(*sizes: tuple[int, int]) -> Callable[[Node, splice.Context], str | None]:
+    """A check for an operator whose function body needs these sizes, each an input and an axis, at load time.
+
+    The node is taken only if one is open. Otherwise it is inlined, so that a faster provider can run its parts.
+    """
+
+    def check(node: Node, ctx: splice.Context) -> str | None:
+        inputs = ctx.inputs(node)
+        for position, axis in sizes:
+            value = inputs[position]
+            shape = None if value is None else value.shape
+            if shape is None or not -len(shape) <= axis < len(shape) or not isinstance(shape[axis], int):
+                return None
+        return "with known sizes it runs as its function body, which needs valid attributes"
+
+    return check

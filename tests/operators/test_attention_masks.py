@@ -163,6 +163,14 @@ def test_a_mask_that_does_not_fit_is_refused(provider, operator, shape):
         alone(data, provider).run(None, feeds)
 
 
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_a_bias_for_more_queries_than_there_are_is_refused(provider, operator):
+    data, feeds = call(*attention(operator, "unidirectional = 0", bias=normal(1, 1, 3, 1), x=X[:, :1])[0])
+    with pytest.raises(InvalidArgument, match=operator):
+        alone(data, provider).run(None, feeds)
+
+
 def test_the_scores_of_multi_head_attention():
     node, _ = attention("MultiHeadAttention", "mask_filter_value = -9.0", flags(BATCH, 8), normal(1, 1, 5, 8), past=3)
     data, feeds = call(*node, outputs="y, k, v, scores")

@@ -70,6 +70,13 @@ def test_left_padding_as_a_bias_and_positions(provider, filler, count, room):
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_bias_for_more_queries_than_there_are_is_refused(provider):
+    feeds = step(1, [5], 4, bias=normal(1, 1, 3, 5))
+    with pytest.raises(InvalidArgument, match="GroupQueryAttention"):
+        alone(node_of("causal = 1", feeds), provider).run(None, feeds)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize("position", [-1, 40])
 def test_a_position_outside_the_tables_is_refused(provider, position):
     feeds = step(1, [5, 3], 4, positions=np.array([[4], [position]]), **ANGLES)

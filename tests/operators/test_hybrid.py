@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument
-from support.contrib import agree, call, on_standard_operators
-from support.models import alone, assert_close, graph, normal, oracle, session
+from support.contrib import agree, agree_whatever_is_known, call, on_standard_operators, with_open_sizes
+from support.models import alone, assert_close, normal, oracle, placement, session
 
 X = normal(2, 5, 6)
 
@@ -17,11 +17,13 @@ def test_causal_convolution(more, channels_last, taps, tokens, with_past):
     history = (taps - 1) * (2 if "dilation" in more else 1)
     x, past = (normal(2, n, 6) if channels_last else normal(2, 6, n) for n in (tokens, history))
     inputs = x, normal(6, 1, taps), *((normal(6), past) if with_past else ())
-    agree(f"CausalConvWithState<{more}, channels_last = {channels_last}>", *inputs, outputs="y, state", opsets=[18])
+    agree_whatever_is_known(
+        f"CausalConvWithState<{more}, channels_last = {channels_last}>", *inputs, outputs="y, state"
+    )
 
 
 def test_a_past_of_the_wrong_length_is_named():
-    data, feeds = call("CausalConvWithState", X, normal(5, 1, 4), None, normal(2, 5, 2), outputs="y, state")
+    data, feeds = with_open_sizes("CausalConvWithState", X, normal(5, 1, 4), None, normal(2, 5, 2), outputs="y, state")
     with pytest.raises(InvalidArgument, match="past_state 3 tokens"):
         alone(data, "numpy").run(None, feeds)
 
@@ -52,7 +54,7 @@ def test_the_gates_of_linear_attention():
 @pytest.mark.parametrize("activation", ["silu", "swish", "sigmoid"])
 @pytest.mark.parametrize("width", [3, 6])
 def test_a_gated_norm(activation, width):
-    agree(f'GatedRMSNorm<activation = "{activation}", epsilon = 0.1>', X, normal(width), X[::-1])
+    agree_whatever_is_known(f'GatedRMSNorm<activation = "{activation}", epsilon = 0.1>', X, normal(width), X[::-1])
 
 
 def test_a_gated_sum():
@@ -67,15 +69,20 @@ def test_a_gated_sum_may_project_its_own_gate():
     assert_close(on_standard_operators(data).run(None, feeds), want)
 
 
+@pytest.mark.parametrize("provider", ["fused", "torch"])
 @pytest.mark.parametrize(
-    ("body", "outputs", "weights"),
+    ("node", "inputs", "outputs"),
     [
-        ("y, state = com.microsoft.CausalConvWithState(x, w)", "y state", normal(5, 1, 3)),
-        ("y = com.microsoft.GatedRMSNorm(x, w, x)", "y", normal(3)),
+        ("CausalConvWithState", [X, normal(5, 1, 3)], "y, state"),
+        ("GatedRMSNorm", [X, normal(3), X], "y"),
+        (
+            "MRotaryEmbedding<mrope_section = [1, 1, 1]>",
+            [X, np.ones((3, 2, 5), np.int64), X[0, :, :3], X[1, :, :3]],
+            "y",
+        ),
     ],
-    ids=["convolution", "norm"],
+    ids=["convolution", "norm", "rotary"],
 )
-def test_weights_whose_sizes_are_open(body, outputs, weights):
-    feeds = {"x": X, "w": weights}
-    data = graph(body, feeds, outputs, dynamic=True)
-    assert_close(session(data).run(None, feeds), oracle(data, feeds))
+def test_with_known_sizes_nothing_falls_back_to_numpy(provider, node, inputs, outputs):
+    data, _ = call(node, *inputs, outputs=outputs)
+    assert {name for name, _ in placement(session(data, provider))} == {provider}

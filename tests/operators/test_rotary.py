@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument
-from support.contrib import agree, call, octets, on_standard_operators
-from support.models import PROVIDERS, alone, assert_close, graph, ints, normal, oracle, session
+from support.contrib import agree, agree_whatever_is_known, call, octets, on_standard_operators
+from support.models import PROVIDERS, alone, assert_close, ints, normal, oracle
 
 TOKENS, HEADS = normal(2, 5, 24), normal(2, 3, 5, 8)  # Both are three heads of 8 values.
 POSITIONS = octets(2, 5, dtype=np.int64, limit=9)
@@ -85,12 +85,4 @@ STREAMS = octets(3, 2, 5, dtype=np.int64, limit=9)
     ],
 )
 def test_three_positions_for_a_token(x, more):
-    agree(f"MRotaryEmbedding<num_heads = 2, {more}>", x, STREAMS, *tables(4 if "dim" in more else 8), opsets=[18])
-
-
-def test_three_positions_with_sizes_that_are_open():
-    cos, sin = tables(4)
-    feeds = {"x": TOKENS, "at": STREAMS, "cos": cos, "sin": sin}
-    body = "y = com.microsoft.MRotaryEmbedding<num_heads = 3, mrope_section = [2, 1, 1]>(x, at, cos, sin)"
-    data = graph(body, feeds, dynamic=True)
-    assert_close(session(data).run(None, feeds), oracle(data, feeds))
+    agree_whatever_is_known(f"MRotaryEmbedding<num_heads = 2, {more}>", x, STREAMS, *tables(4 if "dim" in more else 8))

@@ -8,7 +8,7 @@ import splice
 from splice.model.load import Source
 from splice.prepare.functions import function_of, inline
 from splice_numpy.provider import NumpyProvider
-from support.models import PROVIDERS, assert_close, graph, oracle, session
+from support.models import PROVIDERS, alone, assert_close, graph, oracle, session
 
 OPSETS = [13, 18, 23]  # Bodies change where ReduceMean, LayerNormalization, Gelu and RMSNormalization do.
 
@@ -71,3 +71,18 @@ def agree(node, *inputs, steps=0, tolerance=2e-5, providers=PROVIDERS, opsets=OP
             np.testing.assert_allclose(got[0].astype(int), want[0].astype(int), atol=steps, strict=True)
         else:
             assert_close(got, want, tolerance)
+
+
+def with_open_sizes(node, *inputs, outputs="y"):
+    """Like `call`, but every input is fed, and no size is declared."""
+    names = ['""' if x is None else f"i{n}" for n, x in enumerate(inputs)]
+    feeds = {f"i{n}": np.asarray(x) for n, x in enumerate(inputs) if x is not None}
+    body = f"{outputs} = com.microsoft.{node}({', '.join(names)})"
+    return graph(body, feeds, outputs.replace(",", ""), dynamic=True), feeds
+
+
+def agree_whatever_is_known(node, *inputs, outputs="y"):
+    """As `agree`. And with open sizes, for which the operator has no body, numpy gives onnxruntime's answer too."""
+    agree(node, *inputs, outputs=outputs, opsets=[18])
+    data, feeds = with_open_sizes(node, *inputs, outputs=outputs)
+    assert_close(alone(data, "numpy").run(None, feeds), oracle(data, feeds), 2e-5)

@@ -11,7 +11,7 @@ import numpy as np
 from splice import AttentionForm, check_attention, read_attention
 from splice_numpy.ops.activation import softmax
 from splice_numpy.ops.matmul import matmul
-from splice_numpy.table import MICROSOFT, Array, op
+from splice_numpy.table import MICROSOFT, Array, only_if_open, op
 
 _LOWEST = np.finfo(np.float32).min
 
@@ -74,7 +74,8 @@ def _masked_scores(form: AttentionForm, q: Array, k: Array, past_length: int) ->
         extra = np.where(visible, extra, _LOWEST)
     if form.attention_bias is not None:
         extra = extra + form.attention_bias
-    return scaled_scores(q, k, form.scale) + extra
+    scores = scaled_scores(q, k, form.scale)
+    return scores + np.broadcast_to(extra, scores.shape)
 
 
 def table_rows(positions: Array) -> Array:
@@ -107,7 +108,7 @@ def rotary_embedding(*inputs: Array, **attributes: Any) -> Array:
     return y if x.ndim == 4 else join_heads(y)
 
 
-@op("MRotaryEmbedding", domain=MICROSOFT, widen=True, neutral={"is_packed_batching": 0})
+@op("MRotaryEmbedding", domain=MICROSOFT, widen=True, check=only_if_open((0, -1), (2, 1)))
 def multimodal_rotary_embedding(
     x: Array,
     positions: Array,
@@ -120,6 +121,7 @@ def multimodal_rotary_embedding(
     rotary_embedding_dim: int = 0,
     interleaved: int = 0,
     scale: float = 1.0,
+    is_packed_batching: int = 0,
 ) -> Array:
     pairs = rotary_embedding_dim // 2 or cos.shape[-1]
     heads = x if x.ndim == 4 else split_heads(x, num_heads or x.shape[-1] // max(2 * pairs, 1))

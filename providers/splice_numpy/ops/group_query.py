@@ -180,7 +180,7 @@ def _attend(form: AttentionForm, pattern: Callable[[Array, Array], Array] | None
         scores = form.softcap * np.tanh(scores / form.softcap)
     if form.attention_bias is not None:
         columns = np.where(places < step.lengths, places, 0)[:, None, None]
-        scores = scores + np.take_along_axis(form.attention_bias, columns, 3)
+        scores = scores + np.broadcast_to(np.take_along_axis(form.attention_bias, columns, 3), scores.shape)
     visible = _visible_keys(form, step, places)
     if pattern:
         visible = visible & pattern(step.places, places[0])

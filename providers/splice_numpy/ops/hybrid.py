@@ -10,7 +10,7 @@ import numpy as np
 from splice_numpy.ops.activation import sigmoid
 from splice_numpy.ops.attention import join_heads, split_heads
 from splice_numpy.ops.norm import rms_normalization
-from splice_numpy.table import MICROSOFT, Array, op, option_of
+from splice_numpy.table import MICROSOFT, Array, only_if_open, op, option_of
 
 # Whether the state decays, and whether a token writes only what the state lacks of its value.
 _RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
@@ -81,7 +81,14 @@ def linear_attention(
     return join_heads(y.reshape(batch, heads, count, v.shape[3])) * (scale or 1 / math.sqrt(size)), state
 
 
-@op("CausalConvWithState", domain=MICROSOFT, widen=True, max_outputs=2, neutral={"ndim": 1, **_GPU_ONLY})
+@op(
+    "CausalConvWithState",
+    domain=MICROSOFT,
+    widen=True,
+    max_outputs=2,
+    neutral={"ndim": 1, **_GPU_ONLY},
+    check=only_if_open((1, 0), (1, 2)),
+)
 def causal_conv_with_state(
     x: Array,
     weights: Array,
@@ -115,7 +122,7 @@ def causal_conv_with_state(
     return like_x(activate(y)), like_x(joined[:, :, count:])
 
 
-@op("GatedRMSNorm", domain=MICROSOFT, widen=True)
+@op("GatedRMSNorm", domain=MICROSOFT, widen=True, check=only_if_open((1, 0)))
 def gated_rms_norm(x: Array, scale: Array, gate: Array, *, epsilon: float, activation: str) -> Array:
     activate = option_of({"sigmoid": sigmoid, **_SILU}, activation, "activation")
     y, _ = rms_normalization(x.reshape(-1, len(scale)), scale, axis=-1, epsilon=epsilon)
