@@ -69,6 +69,8 @@ def rotary_embedding(g, x, shape):
 def multimodal_rotary_embedding(g, x, shape):
     heads = shape[1] if len(shape) == 4 else divisor(g, shape[2])
     pairs = (shape[-1] if len(shape) == 4 else shape[2] // heads) // 2
+    if len(shape) > 4 or not pairs:
+        return
     sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     layout = f"mrope_section = {sections}, mrope_layout = {g.pick([0, 1])}, interleaved = {g.pick([0, 1])}"
     node = f"{MS}MRotaryEmbedding<num_heads = {heads}, rotary_embedding_dim = {2 * pairs}, {layout}>"
