@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from splice.contract import Partition as Partition
     from splice.contract import Provider as Provider
     from splice.contract import ProviderSpec as ProviderSpec
+    from splice.contract import Quantized as Quantized
     from splice.contract import Subgraph as Subgraph
     from splice.contract import Timing as Timing
     from splice.contract.hooks import hookimpl as hookimpl
@@ -89,6 +90,7 @@ _HOMES = {
     "Partition": "contract",
     "Provider": "contract",
     "ProviderSpec": "contract",
+    "Quantized": "contract",
     "Subgraph": "contract",
     "Timing": "contract",
     "hookimpl": "contract.hooks",

@@ -118,3 +118,5 @@ Formula = tuple[Line, ...]
 """An expression as a hashable list of lines. Arguments are indices of earlier lines. The last line is the value."""
 
 RESULT = Expr("result", "float32")
+INTEGER_RESULT = RESULT.apply("bits", dtype="int32")
+"""The result of a product or a convolution of integers."""

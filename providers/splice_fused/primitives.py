@@ -45,8 +45,10 @@ class Primitive:
         """Whether its tensors have the types that its kernel takes. Native code would read past a narrower one."""
         types = [tensor.dtype for tensor in self.inputs]
         match self:
-            case Product(exact=True):
-                fitting = types in (["uint8", "int8"], ["float32", "float32"])
+            case Product() | Conv() if self.exact:
+                fitting = types[0] in ("uint8", "int8", "int16") and types[1] in ("int8", "int16")
+            case Pool():
+                fitting = types[0] in ("float32", "uint8", "int8")
             case BlockProduct() | Trees():
                 fitting = types[0] == "float32"
             case Recurrence():
@@ -89,18 +91,26 @@ class Map(Computation):
 class Product(Computation):
     """[..., M, K] times [..., K, N], with the leading axes broadcast. Several constant matrices lie side by side."""
 
-    exact: bool = field(default=False, kw_only=True)
-    """Whether the factors are whole numbers of up to 255, and RESULT the bits of an int32. The left may be uint8."""
+    @property
+    def exact(self) -> bool:
+        """Whether the factors are integers, and RESULT the bits of an int32. `integers.py` chooses their types."""
+        return self.inputs[0].dtype != "float32"
 
 
 @dataclass(eq=False)
 class Conv(Computation):
-    """The convolution of an NCHW image. The second input is constant weights, whose shape may lack the H axis."""
+    """The convolution of an NCHW image. The second input is constant weights, whose shape may lack the H axis.
+
+    An image of integers has a third input, the number that it is padded with.
+    """
 
     axes: Sequence[WindowAxis]
     groups: int
-    exact: bool = field(default=False, kw_only=True)
-    """As for a Product."""
+
+    @property
+    def exact(self) -> bool:
+        """As for a Product."""
+        return self.inputs[0].dtype != "float32"
 
     @property
     def is_depthwise(self) -> bool:
@@ -172,7 +182,7 @@ class Table(Primitive):
 
 @dataclass(eq=False)
 class Pool(Computation):
-    """The pooling of an NCHW image. A `padded_mean` counts the padding."""
+    """The pooling of an NCHW image. A `padded_mean` counts the padding. RESULT is a float even for bytes."""
 
     axes: Sequence[WindowAxis]
     kind: Literal["max", "mean", "padded_mean"]

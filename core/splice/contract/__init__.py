@@ -5,7 +5,7 @@ The contract only grows: every addition has a default. It names onnx-ir's classe
 
 from splice.contract.devices import HOST, Device
 from splice.contract.partitions import Claim, Claimant, Decline, Partition, Subgraph
-from splice.contract.provider import API_VERSION, Body, Context, Kernel, Provider, ProviderSpec, Timing
+from splice.contract.provider import API_VERSION, Body, Context, Kernel, Provider, ProviderSpec, Quantized, Timing
 
 __all__ = [
     "API_VERSION",
@@ -20,6 +20,7 @@ __all__ = [
     "Partition",
     "Provider",
     "ProviderSpec",
+    "Quantized",
     "Subgraph",
     "Timing",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -34,6 +34,15 @@ class Timing:
     seconds: float
     flops: int = 0
     bytes: int = 0
+
+
+class Quantized(NamedTuple):
+    """The inputs and the axis of the DequantizeLinear that a constant was folded from. Read them within `reading`."""
+
+    numbers: NDArray[Any]
+    scale: NDArray[Any]
+    zero_point: NDArray[Any] | None
+    axis: int
 
 
 class Body(Protocol):
@@ -84,6 +93,9 @@ class Context(Protocol):
 
     def constant(self, value: Value) -> NDArray[Any] | None:
         """The value's read-only array, if it is the same in every run."""
+
+    def quantized(self, value: Value) -> Quantized | None:
+        """The integers behind a constant, if it is the result of a DequantizeLinear without blocks."""
 
     def body(self, node: Node, attribute: str) -> Body:
         """One of the node's graphs, ready to run on the session's providers. Call it only inside `compile`."""

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from splice.contract import HOST, Body
+from splice.contract import HOST, Body, Quantized
 from splice.errors import PluginError
 from splice.operators.growth import metered
 from splice.operators.schemas import Form, find_schema, form_of
@@ -34,6 +34,7 @@ class GraphContext(Settings):
     opsets: Mapping[str, int]
     uploads: Uploads = field(default_factory=Uploads)
     constants: dict[ir.Value, NDArray[Any]] = field(default_factory=dict)
+    dequantized: dict[ir.Value, Quantized] = field(default_factory=dict)
     forms: dict[ir.Node, Form] = field(default_factory=dict)
     compile_body: Callable[[ir.Node, str, GraphContext], Body] | None = None
     baked: set[ir.Value] = field(default_factory=set)
@@ -53,6 +54,9 @@ class GraphContext(Settings):
 
     def constant(self, value: ir.Value) -> NDArray[Any] | None:
         return self.constants.get(value)
+
+    def quantized(self, value: ir.Value) -> Quantized | None:
+        return self.dequantized.get(value)
 
     def body(self, node: ir.Node, attribute: str) -> Body:
         if self.compile_body is None:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from splice.contract import Claim, Partition
+from splice.contract import Claim, Partition, Quantized
 from splice.errors import InvalidArgument, Unsupported
 from splice.operators.random import RANDOM
 from splice.prepare.draft import Draft
@@ -43,6 +43,17 @@ class Folder:
         if results is not None and all(isinstance(result, np.ndarray) for result in results):
             for value, array in zip(node.outputs, results, strict=True):
                 self._draft.make_constant(value, array)
+            if node.op_type == "DequantizeLinear":
+                self._keep_integers(node)
+
+    def _keep_integers(self, node: ir.Node) -> None:
+        """Note what a folded DequantizeLinear read, for providers that compute in integers."""
+        ctx = self._draft.ctx
+        numbers, scale, *zero = (ctx.constants[value] for value in node.inputs if value)
+        attributes = ctx.attributes(node)
+        if not attributes.get("block_size"):
+            zero_point = zero[0] if zero else None
+            ctx.dequantized[node.outputs[0]] = Quantized(numbers, scale, zero_point, attributes.get("axis", 1))
 
     def _known_inputs(self, node: ir.Node) -> list[NDArray[Any]] | None:
         inputs = reads(node)

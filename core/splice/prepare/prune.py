@@ -22,4 +22,5 @@ def prune(draft: Draft) -> None:
     needed = live | {value for node in kept for value in ctx.inputs(node)}
     for value in ctx.constants.keys() - needed:
         del ctx.constants[value]
+        ctx.dequantized.pop(value, None)
         value.const_value = None

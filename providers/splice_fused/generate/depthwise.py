@@ -15,7 +15,7 @@ MAX_TAPS = 15  # Across. The code is unrolled over them.
 
 
 class DepthwiseArguments(NamedTuple):
-    """The kernel's arguments, before those of its epilogue. Strides count floats."""
+    """The kernel's arguments, before those of its epilogue. Strides count the image's elements."""
 
     image: Pointer
     image_stride: Val
@@ -43,6 +43,8 @@ class Depthwise(KernelRoutine):
 
     kind: str
     """`weighted` for a convolution, or `max`."""
+    dtype: str
+    """The image's type. Bytes are computed as floats, and the sums of their convolution are the bits of an int32."""
     taps: int
     step: int
     dilation: int
@@ -53,6 +55,8 @@ class Depthwise(KernelRoutine):
 
     def emit(self, k: Code) -> None:
         a, sink, how = k.arguments(DepthwiseArguments), self.epilogue.bind(k), combiner(self.kind)
+        image, floats = a.image.view(self.dtype), self.dtype == "float32"
+        combine = how.combine if floats else Val.at_least  # Bytes hold no NaN.
         uses: dict[int, list[tuple[int, int]]] = {}  # For each column that a strip reads, the pixels and taps that do.
         for pixel in range(STRIP):
             for tap in range(self.taps):
@@ -65,10 +69,11 @@ class Depthwise(KernelRoutine):
             with k.loop(0, a.taps_down) as down:
                 line = y * a.step_y - a.top + down * a.dilation_y
                 width = ((line >= 0) & (line < a.height)).select(a.width, 0)
-                start = (a.image + n * a.image_stride + line * a.y_stride).address()
+                start = (image + n * a.image_stride + line * a.y_stride).address()
                 for first in range(0, len(reads), 8):
                     xs = k.numbers([*reads[first : first + 8], *[0] * 8][:8]) + left
-                    places = ((xs >= 0) & (xs < width)).select(xs * (a.x_stride * 4) + start, a.padding.address())
+                    pixels = xs * (a.x_stride * image.itemsize) + start
+                    places = ((xs >= 0) & (xs < width)).select(pixels, a.padding.address())
                     (table + down * table_row(self.taps) + first).store(places)
             count = (a.out_width - strip * STRIP).at_most(STRIP)
             first_pixel = (n * a.out_height + y) * a.out_width + strip * STRIP
@@ -81,12 +86,14 @@ class Depthwise(KernelRoutine):
                     if self.kind == "weighted":
                         weights = [(row + tap * k.lanes).load(k.lanes) for tap in range(self.taps)]
                     for i, read in enumerate(reads):
-                        value = (table[down * table_row(self.taps) + i].pointer() + channel).load(k.lanes, mask)
+                        place = table[down * table_row(self.taps) + i].pointer(self.dtype) + channel
+                        value = place.load(k.lanes, mask).cast("float32")
                         for pixel, tap in uses[read]:
                             old = totals[pixel].get
-                            totals[pixel].set(value.fma(weights[tap], old) if weights else how.combine(old, value))
+                            totals[pixel].set(value.fma(weights[tap], old) if weights else combine(old, value))
                 for pixel, total in enumerate(totals):
-                    (results + pixel * k.lanes).store(total.get)
+                    result = total.get.whole().bits("float32") if weights and not floats else total.get
+                    (results + pixel * k.lanes).store(result)
                 with k.loop(0, count) as at:
                     sink.at(first_pixel + at).store(channel, mask, (results + at * k.lanes).load(k.lanes))
 

@@ -39,6 +39,7 @@ class Access:
     dtype: str
     step: Literal["none", "unit", "any"]
     per_row: bool
+    """False if it is known to be the same for all rows."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,11 @@ class Sink:
 
     def at(self, *indices: Val) -> Sink:
         """The sink with the next leading indices applied."""
-        bases = self.bases
-        for axis, index in enumerate(indices):
-            bases = [base + index * strides[axis] for base, strides in zip(bases, self.strides, strict=True)]
+        bases = list(self.bases)
+        for i, (access, strides) in enumerate(zip(self.epilogue.tensors, self.strides, strict=True)):
+            leading = strides[:-1] if access.per_row else strides[:-2]
+            for index, stride in zip(indices, leading, strict=False):
+                bases[i] += index * stride
         return Sink(self.k, self.epilogue, bases, [strides[len(indices) :] for strides in self.strides])
 
     def store(self, column: Val, mask: Val | None, result: Val | None = None) -> None:
@@ -126,7 +129,7 @@ class Sink:
         """Ask for a row's part of the output and of the operands that differ from row to row."""
         for base, access in zip(self.bases, self.epilogue.tensors, strict=True):
             if access.step == "unit" and access.per_row:
-                for offset in range(0, columns, 16):
+                for offset in range(0, columns, 64 // base.itemsize):
                     (base + start + offset).prefetch()
 
     def _place(self, tensor: int, column: Val) -> tuple[Pointer, Val | None]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from splice_fused.generate.code import Code, Var
+from splice_fused.generate.dots import add_dot, byte_pairs, widened_pairs
 from splice_fused.generate.target import Target
-from splice_fused.generate.typed import Pointer, Val, intrinsic, llvm_type
+from splice_fused.generate.typed import Pointer, Val
 
 FLAG_BYTES = 64  # A whole cache line, so that the vectors stay aligned.
 Visit = Callable[[Val | int, list[Val]], None]
@@ -21,17 +23,23 @@ class Format:
 
     blocks: a vector of scales, one of offsets, and words of `bits`-bit numbers, low bits first.
     quads: a word is four signed bytes along the depth, and one of the left factor four unsigned ones. Sums are int32.
-    pairs: likewise, where no two neighbouring products may overflow 16 bits. A unit is two words and a flag, which is
-    set if the two words' pairs can also be added in 16 bits.
+    signed_quads: likewise, with signed bytes on the left.
+    halves: likewise, with two 16-bit numbers to a word on both sides.
+    pairs: like quads, where no two neighbouring products may overflow 16 bits. A unit is two words and a flag, which
+    is set if the two words' pairs can also be added in 16 bits.
     """
 
-    kind: Literal["float32", "bfloat16", "float16", "blocks", "pairs", "quads"]
+    kind: Literal["float32", "bfloat16", "float16", "blocks", "quads", "signed_quads", "halves", "pairs"]
     unit: int = 1
     bits: int = 32
 
     @property
     def is_narrow(self) -> bool:
         return self.bits < 32
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("quads", "signed_quads", "halves", "pairs")
 
     def unit_bytes(self, width: int) -> int:
         """The size of one unit of a panel with `width` columns."""
@@ -88,7 +96,7 @@ class Format:
                 for offset in range(0, step_bytes, 64):
                     (unit + i * step_bytes + (offset + distance)).prefetch(nearest=True)
 
-        multiply_add = _add_quads if self.kind == "quads" else Val.fma
+        multiply_add = partial(add_dot, k.target, self.kind) if self.is_integer else Val.fma
 
         def step(i: Val | int, columns: list[Val]) -> None:
             prefetch(i)
@@ -107,40 +115,14 @@ class Format:
             for row, where in zip(totals, inputs, strict=True):
                 values = [where[i].spread(k.lanes) for i in (0, 1)]
                 for total, column in zip(row, columns, strict=True):
-                    first, second = map(_pairs, values, column)
-                    added = _widened(first + second) if together else _widened(first) + _widened(second)
+                    first, second = map(byte_pairs, values, column)
+                    added = widened_pairs(first + second) if together else widened_pairs(first) + widened_pairs(second)
                     total.set((total.get.bits("int32") + added).bits("float32"))
 
         prefetch(0)
         prefetch(1)
         flag = unit[2 * step_bytes - FLAG_BYTES]
         k.either(flag > 0, lambda: octets(together=True), lambda: octets(together=False))
-
-
-# Words of bytes travel as floats.
-
-
-def _add_quads(left: Val, weights: Val, total: Val) -> Val:
-    """`total` plus the four products of each word's bytes, by VNNI."""
-    words = (each.bits("int32").raw for each in (total, left, weights))
-    raw = intrinsic(left.builder, f"llvm.x86.avx512.vpdpbusd.{32 * left.lanes}", llvm_type("int32", left.lanes), *words)
-    return Val(left.builder, raw, "int32", left.lanes).bits("float32")
-
-
-def _pairs(left: Val, weights: Val) -> Val:
-    """The products of unsigned and signed bytes, with neighbours added in 16 bits."""
-    builder, lanes = left.builder, left.lanes
-    name = "llvm.x86.avx512.pmaddubs.w.512" if lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
-    factors = (builder.bitcast(each.raw, llvm_type("int8", 4 * lanes)) for each in (left, weights))
-    return Val(builder, intrinsic(builder, name, llvm_type("int16", 2 * lanes), *factors), "int16", 2 * lanes)
-
-
-def _widened(pairs: Val) -> Val:
-    """The sums of neighbouring 16-bit lanes, in 32 bits."""
-    lanes = pairs.lanes // 2
-    name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-    raw = intrinsic(pairs.builder, name, llvm_type("int32", lanes), pairs.raw, pairs.like(1).raw)
-    return Val(pairs.builder, raw, "int32", lanes)
 
 
 PLAIN = Format("float32")

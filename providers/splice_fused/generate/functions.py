@@ -190,8 +190,8 @@ def as_float16(x: Val) -> Val:
 def quantized(x: Val, zero: Val, dtype: str) -> Val:
     """x rounded to even, plus the whole number `zero`, within the limits of an 8-bit type."""
     limits = np.iinfo(dtype)
-    rounded = x.at_least(limits.min - zero).at_most(limits.max - zero) + _ROUNDER
-    return (rounded + zero).bits("int32").cast(dtype)
+    rounded = x + _ROUNDER + zero  # Beyond 2**22 this is inexact, and far outside the limits.
+    return rounded.at_least(_ROUNDER + limits.min).at_most(_ROUNDER + limits.max).bits("int32").cast(dtype)
 
 
 def _log_normal_tail(beyond: float) -> float:

@@ -50,7 +50,7 @@ class GemmArguments(NamedTuple):
 class WindowArguments(NamedTuple):
     """The further arguments of a convolution, in which a row is an output pixel. Strides count floats."""
 
-    zeros: Pointer
+    padding: Pointer
     image_stride: Val
     y_stride: Val
     x_stride: Val
@@ -97,7 +97,7 @@ class _Windows:
             corners[i] = (image + (n * w.image_stride + top * w.y_stride + left * w.x_stride)).address()
 
     def fill(self, table: Pointer, row: Val, first_tap: Val, taps: Val, offset: Val) -> None:
-        """Write the addresses of a tile's pixels to its table, for each tap. Padding points to zeros."""
+        """Write the addresses of a tile's pixels to its table, for each tap."""
         k, w = self._k, self._w
         corners, ys, xs = [(each + (row - self._first)).load(TABLE_WIDTH) for each in self._lists]
         down, across = k.var(0), k.var(first_tap)
@@ -108,7 +108,7 @@ class _Windows:
             dy, dx = down.get * w.dilation_y, across.get * w.dilation_x
             inside = (ys + dy >= 0) & (ys + dy < w.height) & (xs + dx >= 0) & (xs + dx < w.width)
             pixels = corners + (dy * w.y_stride + dx * w.x_stride + offset) * 4
-            (table + tap * TABLE_WIDTH).store(inside.select(pixels, w.zeros.address()))
+            (table + tap * TABLE_WIDTH).store(inside.select(pixels, w.padding.address()))
             across.add(1)
 
 

@@ -61,6 +61,8 @@ class Pool(KernelRoutine):
 
     kind: str
     """One of max, min, sum, mean, padded_mean and weighted."""
+    dtype: str
+    """The image's type. Any is computed in float32."""
     dilations: tuple[int, int]
     long: bool
     """Whether a row of the window may hold enough terms to need summing in blocks."""
@@ -76,7 +78,8 @@ class Pool(KernelRoutine):
 
         with k.positions(*share(a.pixels, a.pixel_blocks, pixel_block), [down.output, across.output]) as (pixel, at):
             ys, xs = _span(down, self.dilations[0], at[1]), _span(across, self.dilations[1], at[2])
-            corner = a.image + at[0] * a.image_stride + ys.origin * down.stride + xs.origin * across.stride
+            image = a.image.view(self.dtype) + at[0] * a.image_stride
+            corner = image + ys.origin * down.stride + xs.origin * across.stride
             count = ys.padded * xs.padded if self.kind == "padded_mean" else (ys.end - ys.first) * (xs.end - xs.first)
             row = sink.at(pixel)
 
@@ -84,7 +87,7 @@ class Pool(KernelRoutine):
                 with k.loop(first, end) as x:
                     tap = corner + y * (down.stride * self.dilations[0]) + x * (across.stride * self.dilations[1])
                     for i, total in enumerate(totals):
-                        value = (tap + channel + i * k.lanes).load(k.lanes, mask)
+                        value = (tap + channel + i * k.lanes).load(k.lanes, mask).cast("float32")
                         if self.kind == "weighted":
                             weight = a.weights + (y * across.kernel + x) * a.channels + channel + i * k.lanes
                             total.set(value.fma(weight.load(k.lanes, mask), total.get))

@@ -36,9 +36,11 @@ class Target:
 
     @property
     def byte_products(self) -> str:
-        """How it multiplies unsigned by signed bytes: in exact `quads`, in `pairs` that may saturate, or not."""
+        """How it multiplies by signed bytes: the kind of `Format`, or "" if it takes 16-bit numbers."""
         if (self.lanes == 16 and self.has("avx512vnni")) or (self.lanes == 8 and self.has("avxvnni")):
             return "quads"
+        if self.has("dotprod"):
+            return "signed_quads"
         return "pairs" if self.has("avx2") or self.has("avx512bw") else ""
 
     def tile_rows(self, vectors: int) -> int:

@@ -36,8 +36,6 @@ class Tile:
 
     vectors: int
     format: Format = PLAIN
-    exact: bool = False
-    """Whether the floats are integers. One call's sums stay exact, and `sums` holds int32."""
     streaming: bool = False
     """Whether it is the variant for FEW_ROWS and one tap, which prefetches its own weights and ignores `ahead`."""
     parameters: ClassVar[int] = 9
@@ -54,10 +52,9 @@ class Tile:
         sums, resume = k.parameters[5].pointer(), k.parameters[6] > 0
         totals = [[k.var(k.floats(0)) for _ in range(self.vectors)] for _ in range(rows)]
         slots = [(total, sums + i * k.lanes) for i, total in enumerate(total for row in totals for total in row)]
-        if not self.exact:
-            with k.when(resume):
-                for total, where in slots:
-                    total.set(where.load(k.lanes))
+        with k.when(resume):
+            for total, where in slots:
+                total.set(where.load(k.lanes))
         streams = 1 if self.format.kind == "blocks" else _STREAMS
         distance = _IN_FLIGHT // streams if self.streaming else 0
 
@@ -69,9 +66,6 @@ class Tile:
         else:
             self._walk(k, rows, advance)
         for total, where in slots:
-            if self.exact:
-                before = resume.select(where.view("int32").load(k.lanes), 0)
-                total.set((total.get.cast("int32") + before).bits("float32"))
             where.store(total.get)
 
     def _walk(self, k: Code, rows: int, advance: Advance) -> None:

@@ -209,6 +209,10 @@ class Val:
             return self._with(builder.trunc(self.raw, wanted), dtype)
         return self._with((builder.zext if unsigned else builder.sext)(self.raw, wanted), dtype)
 
+    def whole(self) -> Val:
+        """A float that is known to hold an int32, as that."""
+        return self._with(self.builder.fptosi(self.raw, llvm_type("int32", self.lanes)), "int32")
+
     def across(self, combine: Any) -> Val:
         """Combine the lanes pairwise, leaving the result in all of them."""
         total, distance = self, self.lanes // 2
@@ -262,7 +266,7 @@ class Pointer:
         return "uint8" if self.dtype == "bool" else self.dtype
 
     @property
-    def _size(self) -> int:
+    def itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
 
     def __add__(self, offset: Val | int) -> Pointer:
@@ -286,10 +290,10 @@ class Pointer:
         """Read a scalar or a vector. Lanes that `mask` leaves out are not touched, and read as zero."""
         builder, kind = self.builder, llvm_type(self._stored, lanes)
         if mask is None and stride is None:
-            raw = builder.load(self.raw, typ=kind, align=self._size)
+            raw = builder.load(self.raw, typ=kind, align=self.itemsize)
         else:
             name, where, on = self._lanes("load", "gather", lanes, mask, stride)
-            raw = intrinsic(builder, name, kind, where, _I32(self._size), on, ir.Constant(kind, None))
+            raw = intrinsic(builder, name, kind, where, _I32(self.itemsize), on, ir.Constant(kind, None))
         return Val(builder, raw, self._stored, lanes).cast(self.dtype)
 
     def store(self, value: Val, mask: Val | None = None, stride: Val | None = None) -> None:
@@ -297,13 +301,13 @@ class Pointer:
         assert value.dtype == self.dtype
         raw = value.cast(self._stored).raw
         if mask is None and stride is None:
-            self.builder.store(raw, self.raw, align=self._size)
+            self.builder.store(raw, self.raw, align=self.itemsize)
         elif mask is None and stride is not None:  # As fast as a scatter instruction, where there is one.
             for lane in range(value.lanes):
                 self.builder.store(self.builder.extract_element(raw, _I32(lane)), (self + stride * lane).raw)
         else:
             name, where, on = self._lanes("store", "scatter", value.lanes, mask, stride)
-            intrinsic(self.builder, name, ir.VoidType(), raw, where, _I32(self._size), on)
+            intrinsic(self.builder, name, ir.VoidType(), raw, where, _I32(self.itemsize), on)
 
     def _lanes(
         self, dense: str, strided: str, lanes: int, mask: Val | None, stride: Val | None
@@ -312,7 +316,7 @@ class Pointer:
         on = (literal(self.builder, 1, "bool", lanes) if mask is None else mask).raw
         if stride is None:
             return f"llvm.masked.{dense}.{_suffix(self._stored, lanes)}.p0", self.raw, on
-        addresses = iota(self.builder, lanes) * (stride * self._size) + self.address()
+        addresses = iota(self.builder, lanes) * (stride * self.itemsize) + self.address()
         where = self.builder.inttoptr(addresses.raw, ir.VectorType(POINTER, lanes))
         return f"llvm.masked.{strided}.{_suffix(self._stored, lanes)}.v{lanes}p0", where, on
 
@@ -322,7 +326,7 @@ class Pointer:
         intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, _I32(0), _I32(locality), _I32(1))
 
     def atomic_load(self) -> Val:
-        raw = self.builder.load_atomic(self.raw, "seq_cst", self._size, typ=llvm_type(self.dtype))
+        raw = self.builder.load_atomic(self.raw, "seq_cst", self.itemsize, typ=llvm_type(self.dtype))
         return Val(self.builder, raw, self.dtype)
 
     def atomic(self, operation: str, value: Val) -> Val:

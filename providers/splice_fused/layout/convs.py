@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import WindowAxis, reading
+from splice import reading
 from splice_fused import primitives as p
-from splice_fused.expr import Line
 from splice_fused.generate import depthwise
-from splice_fused.layout.maps import emit_copy, emit_formula
+from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.panels import constant_panels
 from splice_fused.layout.products import CHUNK, emit_gemm
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
-from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_strips, emit_window
+from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_strips, emit_window, padding
 from splice_fused.layout.winograd import emit_winograd, winograd_size
-from splice_fused.sizes import ceil_div, product, same
+from splice_fused.layout.words import as_words, numbers_per_unit, word_panels
+from splice_fused.sizes import ceil_div, fixed, product, round_up, same
 
-_NARROW = 8  # Channels. With fewer, a tap is too short a loop, and a whole row of the window is taken as one.
+_NARROW = 32  # Bytes of a pixel. With fewer, a tap is too short a loop, and a whole row of the window is taken as one.
 
 
 def emit_conv(stage: Stage, op: p.Conv) -> None:
     source = op.inputs[1].constant
     assert source is not None
     weights = source.reshape(*source.shape[:2], *(axis.kernel for axis in op.axes))
-    if op.is_depthwise and not op.exact:
+    if op.is_depthwise and op.inputs[0].dtype != "int16":
         if op.axes[1].kernel <= depthwise.MAX_TAPS:
             _emit_depthwise(stage, op, weights)
         else:
@@ -67,22 +66,22 @@ def _emit_long_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> Non
 
 def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
     """A convolution as a product for each group, whose rows are the output's pixels."""
-    filters, run = weights.shape[:2]
-    groups = op.groups
+    filters, groups, dtype = len(weights), op.groups, op.inputs[0].dtype
     down, across = op.axes
     rows = op.output.shape[0] * down.output * across.output
     factor = weights.reshape(1, groups, filters // groups, *weights.shape[1:]).transpose(0, 1, 4, 5, 3, 2)
-    panels = constant_panels(stage, "direct", [factor])
-
-    if groups == 1 and run < _NARROW and across.dilation == 1 and across.kernel > 1:
-        image = _padded(stage, stage.view(op.inputs[0]).transpose(CHANNELS_LAST), op.axes)
+    panels = word_panels(stage, factor, dtype) if op.exact else constant_panels(stage, "direct", [factor])
+    depth = weights.shape[1]
+    by_rows = groups == 1 and depth * np.dtype(dtype).itemsize < _NARROW and across.dilation == 1 and across.kernel > 1
+    image = _padded(stage, op) if by_rows else channels_last(stage, op.inputs[0])
+    if op.exact:
+        image = _by_words(stage, image, groups)
+    run = fixed(image.shape[3]) // groups
+    if by_rows:
         run *= across.kernel
         down, across = replace(down, before=0), replace(across, before=0, kernel=1)
-        matrix = None
-    else:
-        image = channels_last(stage, op.inputs[0])
-        pointwise = all(a.kernel == a.stride == 1 and same(a.before + a.after, 0) for a in op.axes)
-        matrix = image.reshape((rows, image.shape[3])) if pointwise else None
+    pointwise = all(a.kernel == a.stride == 1 and same(a.before + a.after, 0) for a in op.axes)
+    matrix = image.reshape((rows, image.shape[3])) if pointwise and not by_rows else None
 
     def by_group(view: View) -> View | None:
         pixels = as_pixels(view)
@@ -91,7 +90,7 @@ def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
 
     left = replace(image, shape=(1, groups, rows, run), strides=(0, run, matrix.strides[0] if matrix else 0, 1))
     window: dict[str, Argument] = {
-        "zeros": dense(stage.machine.weights.filled(CHUNK), (CHUNK,), "float32"),
+        "padding": 0 if matrix else padding(stage, op, 4 * CHUNK),
         "image_stride": image.strides[0],
         "y_stride": image.strides[1],
         "x_stride": image.strides[2],
@@ -108,14 +107,25 @@ def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
         "left": across.before,
     }
     epilogue = stage.epilogue(op, CHANNELS_LAST, by_group)
-    emit_gemm(stage, left, panels, epilogue, down.kernel * across.kernel, None if matrix else window, op.exact)
+    emit_gemm(stage, left, panels, epilogue, down.kernel * across.kernel, None if matrix else window)
 
 
-def _padded(stage: Stage, image: View, axes: Sequence[WindowAxis]) -> View:
-    """A dense copy of [n, y, x, channel] with its padding written out."""
+def _by_words(stage: Stage, image: View, groups: int) -> View:
+    """An image of integers as [n, y, x, word], in which each group has words of its own."""
+    channels = fixed(image.shape[3])
+    strides = (*image.strides[:3], channels // groups, 1)
+    words = as_words(stage, replace(image, shape=(*image.shape[:3], groups, channels // groups), strides=strides))
+    return replace(words, shape=(*words.shape[:3], groups * words.shape[4]), strides=(*words.strides[:3], 1))
+
+
+def _padded(stage: Stage, op: p.Conv) -> View:
+    """A dense copy of the image as [n, y, x, channel], with its padding written out and integers in whole units."""
+    image = stage.view(op.inputs[0]).transpose(CHANNELS_LAST)
     n, height, width, channels = image.shape
-    down, across = axes
-    whole = stage.fresh((n, down.before + height + down.after, across.before + width + across.after, channels))
+    down, across = op.axes
+    room = round_up(channels, numbers_per_unit(stage.target, image.dtype)) if op.exact else channels
+    sides = down.before + height + down.after, across.before + width + across.after
+    whole = stage.fresh((n, *sides, room), image.dtype)
     lines = whole.slice(1, down.before, height)
     borders = (
         whole.slice(1, 0, down.before),
@@ -125,7 +135,7 @@ def _padded(stage: Stage, image: View, axes: Sequence[WindowAxis]) -> View:
     )
     for border in borders:
         if product(border.shape) != 0:
-            emit_formula(stage, (Line("number", "float32", (), 0.0),), [border])
+            emit_copy(stage, padding(stage, op, image.itemsize).expand(border.shape), border)
     if product(image.shape) != 0:
-        emit_copy(stage, image, lines.slice(2, across.before, width))
+        emit_copy(stage, image, lines.slice(2, across.before, width).slice(3, 0, channels))
     return whole

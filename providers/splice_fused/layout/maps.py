@@ -25,8 +25,8 @@ def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) 
         views, interleaved = [view.transpose(swap) for view in views], columns
         *outer, columns = views[0].shape
     epilogue, arguments = describe(formula, views)
-    # It prefetches nothing, so maps that differ only in that are one routine.
-    epilogue = replace(epilogue, tensors=tuple(replace(each, per_row=False) for each in epilogue.tensors))
+    # Maps that differ only in which operands all rows share are one routine.
+    epilogue = replace(epilogue, tensors=tuple(replace(each, per_row=True) for each in epilogue.tensors))
     count = product(outer)
     tasks, row_blocks, column_blocks = computed(_map_blocks, scheduler.machine.threads, count, columns, interleaved)
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=row_blocks, column_blocks=column_blocks)

@@ -128,35 +128,6 @@ def _fill(store: Weights, factors: Sequence[NDArray[Any]], kind: str, panels: ND
         store.flush(panels)
 
 
-def byte_panels(stage: Stage, matrix: NDArray[np.int8]) -> Panels:
-    """Pack a matrix of bytes, with four steps of the depth to a word."""
-    depth, columns = matrix.shape
-    flagged = stage.target.byte_products == "pairs"
-    form = Format("pairs", 2) if flagged else Format("quads")
-    vectors = panel_vectors(stage.target, columns)
-    width = vectors * stage.target.lanes
-    count = ceil_div(columns, width)
-    shape = (1, 1, count, depth // 4 // form.unit, form.unit_bytes(width) // 4)
-
-    def fill(panels: NDArray[Any]) -> None:
-        with reading(matrix):
-            padded = np.pad(matrix, [(0, 0), (0, count * width - columns)])
-        target = panels[0, 0, ..., : form.unit * width].view(np.int8).reshape(count, -1, form.unit, width, 4)
-        quads = padded.reshape(-1, form.unit, 4, count, width)
-        for i in range(4):
-            target[..., i] = quads[:, :, i].transpose(2, 0, 1, 3)
-        if flagged:  # 255 times four weights of one sign must fit 16 bits. They add up to half of sizes + |total|.
-            total, sizes = np.zeros((2, len(quads), 2, count, width), np.int16)
-            for word, byte in np.ndindex(2, 2):
-                part = quads[:, word, byte::2]
-                total += part
-                sizes += np.abs(part).view(np.uint8)
-            panels[0, 0, ..., 2 * width] = ((sizes + np.abs(total)).max((1, 3)) <= 256).T
-
-    view = dense(stage.machine.weights.packed([matrix], "bytes", shape, fill, "uint32"), shape, "uint32")
-    return Panels(view, vectors, columns, form)
-
-
 def _fill_words(panels: NDArray[Any], words: NDArray[Any]) -> None:
     width = panels.shape[-1]
     for i in range(panels.shape[2]):
@@ -192,7 +163,7 @@ def block_panels(stage: Stage, op: p.BlockProduct) -> Panels:
     return Panels(view, vectors, columns, Format("blocks", op.block, op.bits))
 
 
-def packed_at_run_time(stage: Stage, right: View) -> Panels:
+def packed_at_run_time(stage: Stage, right: View, form: Format = PLAIN) -> Panels:
     """Add a step that packs a right factor that is no constant, given as [outer][inner][depth][column]."""
     for axis in (0, 1):  # What is broadcast is packed once.
         if same(right.strides[axis], 0):
@@ -214,4 +185,4 @@ def packed_at_run_time(stage: Stage, right: View) -> Panels:
         columns=columns,
     )
     stage.step(gemm.Pack(vectors, not right.has_dense_rows()), product(target.shape[:3]), arguments)
-    return Panels(target, vectors, columns)
+    return Panels(target, vectors, columns, form)

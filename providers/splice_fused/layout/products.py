@@ -13,16 +13,16 @@ from splice_fused.generate.formats import PLAIN
 from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, Tile
 from splice_fused.layout.arguments import named
-from splice_fused.layout.panels import Panels, block_panels, byte_panels, constant_panels, packed_at_run_time
+from splice_fused.layout.panels import Panels, block_panels, constant_panels, packed_at_run_time
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, with_dense_rows
 from splice_fused.layout.steps import TASKS_PER_THREAD
-from splice_fused.layout.views import View, dense
+from splice_fused.layout.views import View
+from splice_fused.layout.words import as_words, word_format, word_panels
 from splice_fused.sizes import Size, ceil_div, computed, product, round_up, same
 
 MULTIPLIES_PER_TASK = 1 << 18  # A few microseconds.
 CHUNK = 512  # Of the depth: long enough to hide a tile's start and end, short enough for its rows to stay in L1.
-EXACT_CHUNK = 256  # So many products of two bytes stay below 2**24.
 MAX_TILES = 48  # In a block of rows.
 
 
@@ -40,27 +40,26 @@ def emit_product(stage: Stage, op: p.Product) -> None:
     else:
         outer, inner, arrays = product(batch[:-1]), batch[-1], []
         order = stage.order_wanted(op.output)
-    if left.dtype == "uint8":
-        left, panels = _as_words(stage, left, rows), byte_panels(stage, arrays[0][0, 0])
+    left = stage.arranged(left, lambda view: with_dense_rows(view.reshape((outer, inner, rows, depth))))
+    if not arrays:
+        right = stage.view(factors[0])
+        right = right if same(outer * inner, 1) else right.expand((*batch, depth, columns))
+        panels = _packed(stage, stage.arranged(right, lambda view: view.reshape((outer, inner, depth, columns))))
+    elif op.exact:
+        panels = word_panels(stage, arrays[0], left.dtype)
     else:
-        left = stage.arranged(left, lambda view: with_dense_rows(view.reshape((outer, inner, rows, depth))))
-        if arrays:
-            panels = constant_panels(stage, "matrix", arrays, narrow=True)
-        else:
-            right = stage.view(factors[0])
-            right = right if same(outer * inner, 1) else right.expand((*batch, depth, columns))
-            panels = packed_at_run_time(
-                stage, stage.arranged(right, lambda v: v.reshape((outer, inner, depth, columns)))
-            )
+        panels = constant_panels(stage, "matrix", arrays, narrow=True)
+    left = as_words(stage, left) if op.exact else left
     epilogue = stage.epilogue(op, order, lambda view: view.reshape((outer, inner, rows, columns)))
-    emit_gemm(stage, left, panels, epilogue, exact=op.exact and op.inputs[0].dtype != "uint8")
+    emit_gemm(stage, left, panels, epilogue)
 
 
-def _as_words(stage: Stage, left: View, rows: Size) -> View:
-    """A left factor of bytes as a dense matrix of words, which travel as floats."""
-    if not left.is_same(dense(left.buffer, left.shape, left.dtype)):
-        left = stage.copy(left)
-    return dense(left.buffer, (1, 1, rows, left.shape[-1] // 4), "float32")
+def _packed(stage: Stage, right: View) -> Panels:
+    """A right factor that is no constant. One of integers has 16 bits and an even depth."""
+    if right.dtype == "float32":
+        return packed_at_run_time(stage, right)
+    words = as_words(stage, right.transpose((0, 1, 3, 2))).transpose((0, 1, 3, 2))
+    return packed_at_run_time(stage, words, word_format(stage.target, right.dtype))
 
 
 def emit_block_product(stage: Stage, op: p.BlockProduct) -> None:
@@ -97,16 +96,13 @@ class _Blocking:
     unit: int
     narrow: bool
     windows: bool
-    exact: bool
     taps: int
 
     @lru_cache(maxsize=1024)  # noqa: B019  Equal instances share the results, and hold nothing else.
     def __call__(self, batches: int, rows: int, run: int, columns: int) -> _Blocks:
         width, depth = self.width, run * self.taps
         panels, tiles = ceil_div(columns, width), ceil_div(rows, self.tile_rows)
-        if self.exact:
-            longest = EXACT_CHUNK
-        elif rows > FEW_ROWS or self.windows:
+        if rows > FEW_ROWS or self.windows:
             longest = CHUNK
         else:  # With few rows nothing is used twice, and whole panels make one stream through memory.
             longest = depth
@@ -166,7 +162,6 @@ def emit_gemm(
     epilogue: tuple[Epilogue, list[Argument]],
     taps: int = 1,
     window: dict[str, Argument] | None = None,
-    exact: bool = False,
 ) -> None:
     """Add the step of a product or a direct convolution.
 
@@ -174,16 +169,16 @@ def emit_gemm(
     """
     outer, inner, rows, run = left.shape
     form = panels.format
-    tile = Tile(panels.vectors, PLAIN if form.is_narrow else form, exact)
+    tile = Tile(panels.vectors, PLAIN if form.is_narrow else form)
     width, tile_rows = panels.vectors * stage.target.lanes, form.tile_rows(stage.target, panels.vectors)
-    blocking = _Blocking(stage.machine.threads, width, tile_rows, form.unit, form.is_narrow, bool(window), exact, taps)
+    blocking = _Blocking(stage.machine.threads, width, tile_rows, form.unit, form.is_narrow, bool(window), taps)
     tasks, scratch, list_length, *rest = computed(blocking, outer * inner, rows, run, panels.columns)
     many = isinstance(rows, int) and rows > FEW_ROWS
     outer_stride, inner_stride = panels.view.expand((outer, inner, *panels.view.shape[2:])).strides[:2]
     arguments = named(
         gemm.GemmArguments,
         tile=tile,
-        streaming_tile=tile if window or many else Tile(panels.vectors, form, exact, streaming=True),
+        streaming_tile=tile if window or many else Tile(panels.vectors, form, streaming=True),
         left=left,
         left_outer=left.strides[0],
         left_inner=left.strides[1],

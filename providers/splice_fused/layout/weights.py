@@ -82,9 +82,9 @@ class Weights:
         """Whether `packed` would find these sources already packed."""
         return (*map(identity, sources), form, shape, dtype) in self._made
 
-    def filled(self, count: int, value: float = 0) -> Buffer:
-        """A vector of `count` floats that are all `value`."""
-        return self.packed([], value, (count,), lambda target: target.fill(value))
+    def filled(self, count: int, value: float = 0, dtype: str = "float32") -> Buffer:
+        """A vector of `count` numbers that are all `value`."""
+        return self.packed([], value, (count,), lambda target: target.fill(value), dtype)
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
         if self._guarded:

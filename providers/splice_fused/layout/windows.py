@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from splice import WindowAxis
 from splice_fused import primitives as p
 from splice_fused.generate import depthwise, pool
-from splice_fused.generate.combine import TERMS_PER_BLOCK, combiner
+from splice_fused.generate.combine import TERMS_PER_BLOCK
 from splice_fused.generate.epilogue import Epilogue
 from splice_fused.layout.arguments import named
 from splice_fused.layout.schedule import Argument
@@ -29,6 +32,19 @@ def as_pixels(view: View) -> View | None:
     return view.transpose(CHANNELS_LAST).reshape((n * height * width, channels))
 
 
+def padding(stage: Stage, op: p.Conv | p.Pool, size: int) -> View:
+    """`size` bytes of what a convolution's or a max pooling's image is padded with."""
+    dtype = op.inputs[0].dtype
+    count, value = size // np.dtype(dtype).itemsize, 0.0
+    if isinstance(op, p.Pool):
+        value = -math.inf if dtype == "float32" else np.iinfo(dtype).min
+    elif op.exact:
+        if op.inputs[2].constant is None:
+            return stage.copy(stage.view(op.inputs[2]).expand((count,)))
+        value = op.inputs[2].constant.item()
+    return dense(stage.machine.weights.filled(count, value, dtype), (count,), dtype)
+
+
 def emit_strips(stage: Stage, op: p.Conv | p.Pool, kind: str, weights: Argument = 0) -> None:
     """Add a step of the depthwise kernel, for a convolution or a max pooling with a narrow window."""
     down, across = op.axes
@@ -46,7 +62,7 @@ def emit_strips(stage: Stage, op: p.Conv | p.Pool, kind: str, weights: Argument 
         width=image.shape[2],
         channels=channels,
         weights=weights,
-        padding=dense(stage.machine.weights.filled(channels, combiner(kind).neutral), (channels,), "float32"),
+        padding=padding(stage, op, channels * image.itemsize),
         taps_down=down.kernel,
         step_y=down.stride,
         dilation_y=down.dilation,
@@ -58,9 +74,8 @@ def emit_strips(stage: Stage, op: p.Conv | p.Pool, kind: str, weights: Argument 
         blocks=blocks,
     )
     epilogue, operands = stage.epilogue(op, CHANNELS_LAST, as_pixels)
-    routine = depthwise.Depthwise(
-        kind, across.kernel, across.stride, across.dilation, channels % stage.target.lanes != 0, epilogue
-    )
+    ragged = channels % stage.target.lanes != 0
+    routine = depthwise.Depthwise(kind, image.dtype, across.kernel, across.stride, across.dilation, ragged, epilogue)
     stage.step(routine, blocks, arguments + operands, 8 * down.kernel * depthwise.table_row(across.kernel))
 
 
@@ -127,5 +142,5 @@ def emit_window(
         )
     long = not same(across.kernel, hint(across.kernel)) or across.kernel > TERMS_PER_BLOCK
     description, operands = epilogue
-    routine = pool.Pool(kind, (down.dilation, across.dilation), long, description)
+    routine = pool.Pool(kind, image.dtype, (down.dilation, across.dilation), long, description)
     stage.step(routine, pixel_blocks * channel_blocks, arguments + operands)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -26,6 +26,18 @@ HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 """The 16-bit floats. They are computed in float32, and rounded only by a Cast and where they leave the partition."""
 
 
+_FOLDED = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+
+
+class Quantity(NamedTuple):
+    """What a tensor of floats is made of: (numbers - zero) * scale, with one scale or one for each index of `axis`."""
+
+    numbers: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    axis: int
+
+
 class Builder:
     def __init__(self, values: Values, kept: dict[Hashable, Any], byte_products: str) -> None:
         self.primitives: list[p.Primitive] = []
@@ -35,6 +47,9 @@ class Builder:
         self.byte_products = byte_products
         self.zero_padded: dict[Tensor, tuple[Tensor, int, Size, Size]] = {}
         """For each tensor that `padded` filled with zeros: its source, the axis, and the amounts before and after."""
+        self.dequantized: dict[Tensor, Quantity] = {}
+        self.scaled: dict[Tensor, tuple[Tensor, Expr]] = {}
+        """For each tensor that is an integer product's result times a scale: those two."""
         self._values, self._kept = values, kept
 
     def add(self, primitive: p.Primitive) -> Tensor:
@@ -44,6 +59,9 @@ class Builder:
         self.primitives.append(primitive)
         self._values.producers[primitive.output] = primitive
         return primitive.output
+
+    def producer(self, tensor: Tensor) -> p.Primitive | None:
+        return self._values.producers.get(tensor)
 
     def once(self, name: str, make: Callable[[], Made]) -> Made:
         """What `make` derives from the node's constants and attributes, made once for all the partition's programs."""
@@ -75,6 +93,15 @@ class Builder:
         if shape is None:
             shape = broadcast(*(tensor.shape for tensor in expr.loads()))
         return self.add(p.Map([], Tensor(shape, expr.dtype), epilogue=expr))
+
+    def operand(self, expr: Expr) -> Expr:
+        """A small tensor's arithmetic, done once rather than for each use: now, if it is all of constants."""
+        if expr.op == "load":
+            return expr
+        if all(tensor.constant is not None for tensor in expr.loads()):
+            with np.errstate(all="ignore"):
+                return constant(_folded(expr)).load()
+        return self.map(expr).load()
 
     def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         return p.reshaped(x, shape, self.add)
@@ -141,6 +168,16 @@ class Builder:
     ) -> Tensor:
         """A tensor that Python computes from sizes. `make` gives a contiguous array of the shape and type of `like`."""
         return self.add(p.Table([], like, make, sizes, volatile))
+
+
+def _folded(expr: Expr) -> NDArray[Any]:
+    """The value of sums, products, quotients of floats and casts of integers."""
+    if expr.op == "load":
+        return contents(expr.payload)
+    if expr.op == "number":
+        return np.array(expr.payload, expr.dtype)
+    args = list(map(_folded, expr.args))
+    return np.asarray(args[0] if expr.op == "cast" else _FOLDED[expr.op](*args)).astype(expr.dtype)
 
 
 @cache

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 import splice
 from splice import Unsupported
 from splice.errors import InvalidArgument
-from splice_fused.lower.builder import Builder, computing_type, constant
+from splice_fused.lower.builder import Builder, Quantity, computing_type, constant
+from splice_fused.lower.qdq import IN_INTEGERS
 from splice_fused.lower.rules import table
 from splice_fused.lower.values import Values
 from splice_fused.primitives import Flow, Reshape, Tensor
@@ -50,6 +51,8 @@ class Recipe:
 
     inputs: Sequence[Input]
     constants: Mapping[ir.Value, Tensor]
+    dequantized: Mapping[Tensor, Quantity]
+    """The integers behind some of the constants."""
     calls: Sequence[_Call]
     outputs: Sequence[ir.Value]
     output_types: Sequence[np.dtype[Any] | None]
@@ -58,7 +61,7 @@ class Recipe:
 
 def recipe(partition: splice.Partition, ctx: splice.Context) -> Recipe:
     """The partition's recipe. Equal small constants become one, and then so do equal nodes."""
-    calls, constants = [], {}
+    calls, constants, dequantized = [], {}, {}
     first: dict[Hashable, Any] = {}
     alias: dict[ir.Value | None, ir.Value] = {}
     for node in partition.nodes:
@@ -66,7 +69,11 @@ def recipe(partition: splice.Partition, ctx: splice.Context) -> Recipe:
             if value not in constants and ctx.constant(value) is not None:
                 array = ctx.bake(value, copy=False)
                 constants[value] = constant(array)
-                if array.size <= _SMALL:
+                if (source := ctx.quantized(value)) and array.dtype == source.scale.dtype == np.float32:
+                    zero = None if source.zero_point is None else constant(source.zero_point)
+                    quantity = Quantity(constant(source.numbers), constant(source.scale), zero, source.axis)
+                    dequantized[constants[value]] = quantity
+                elif array.size <= _SMALL:
                     alias[value] = first.setdefault(_exactly(array), value)
         entry = table.find(node, ctx)
         operands = [alias.get(value, value) for value in ctx.inputs(node)]
@@ -86,7 +93,7 @@ def recipe(partition: splice.Partition, ctx: splice.Context) -> Recipe:
             dims = None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
             inputs.append(Input(position, value, value.dtype.numpy().name, dims))
     types = [value.dtype.numpy() if value.dtype else None for value in partition.outputs]
-    return Recipe(inputs, constants, calls, [alias[value] for value in partition.outputs], types)
+    return Recipe(inputs, constants, dequantized, calls, [alias[value] for value in partition.outputs], types)
 
 
 def _exactly(setting: Any) -> Hashable:
@@ -99,6 +106,7 @@ def lower(
     shapes: Sequence[tuple[int, ...]],
     feeds: Sequence[NDArray[Any] | None],
     byte_products: str,
+    fusing: bool,
 ) -> Flow:
     """The recipe as primitives. Their sizes are written in terms of `feeds`, the arrays of the recipe's inputs."""
     named: dict[tuple[str, int], Size] = {}
@@ -114,10 +122,11 @@ def lower(
 
     b = Builder(Values(trace, {tensor: (i, feeds[i]) for i, tensor in enumerate(inputs)}), recipe.kept, byte_products)
     tensors = {**recipe.constants, **{port.value: tensor for port, tensor in zip(recipe.inputs, inputs, strict=True)}}
+    b.dequantized.update(recipe.dequantized)
     for call in recipe.calls:
         b.node, b.version = call.node, call.version
         try:
-            made = call.function(b, *(value and tensors[value] for value in call.inputs), **call.attributes)
+            made = _lowered(b, call, [value and tensors[value] for value in call.inputs], fusing)
         except InvalidArgument as error:
             raise InvalidArgument(
                 f"Cannot run node {call.node!r} ({call.op_type}): {str(error).rstrip('.')}. Check the input shapes."
@@ -132,3 +141,8 @@ def lower(
     flow = Flow(inputs, outputs, b.primitives)
     flow.drop_dead()
     return flow
+
+
+def _lowered(b: Builder, call: _Call, inputs: Sequence[Tensor | None], fusing: bool) -> Any:
+    in_integers = IN_INTEGERS.get(call.op_type) if fusing and b.dequantized else None
+    return (in_integers and in_integers(b, *inputs, **call.attributes)) or call.function(b, *inputs, **call.attributes)

@@ -41,12 +41,12 @@ def fused_matmul(b: Builder, x: Tensor, y: Tensor, *, alpha: float, transA: int,
     return z if alpha == 1 else b.map(z.load() * number(alpha))
 
 
-def _matrices(node: ir.Node, ctx: splice.Context) -> str | None:
+def matrices(node: ir.Node, ctx: splice.Context) -> str | None:
     ranks = [len(value.shape) for value in node.inputs[:2] if value and value.shape is not None]
     return None if set(ranks) <= {2} else "Gemm has a kernel only for two matrices"
 
 
-@rule("Gemm", since=7, check=_matrices)
+@rule("Gemm", since=7, check=matrices)
 def gemm(
     b: Builder, x: Tensor, y: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:

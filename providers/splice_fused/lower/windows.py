@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,19 @@ from numpy.typing import NDArray
 import splice
 from splice import Unsupported, WindowAxis, transposed_window_axes, window_axes
 from splice_fused import primitives as p
-from splice_fused.expr import RESULT, Expr
+from splice_fused.expr import INTEGER_RESULT, RESULT, Expr
 from splice_fused.lower.builder import Builder, constant, contents, require
-from splice_fused.lower.rules import Check, rule
+from splice_fused.lower.rules import BYTES, FLOAT, Check, rule
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Shape, ceil_div, product
+from splice_fused.sizes import Shape, Size, ceil_div, product
 
 _NO_AXIS = WindowAxis(kernel=1, stride=1, dilation=1, before=0, after=0, output=1)
 _MAX_PHASES = 1024
+_THIN = 16  # Channels times taps in depth. Up to this, a volume's planes are stacked as the channels of one image.
 
 
-def one_or_two_axes(position: int | None) -> Check:
-    """A check that the window has one or two axes. `position` is that of the weights, if there are any."""
+def up_to_three_axes(position: int | None) -> Check:
+    """A check that the window has one, two or three axes. `position` is that of the weights, if there are any."""
 
     def check(node: ir.Node, ctx: splice.Context) -> str | None:
         value = None if position is None else node.inputs[position]
@@ -32,27 +34,29 @@ def one_or_two_axes(position: int | None) -> Check:
         if weights is not None and not weights.size:
             return "its weights are empty"
         rank = len(ctx.attributes(node)["kernel_shape"]) if weights is None else weights.ndim - 2
-        return None if rank in (1, 2) else f"no kernel for {node.op_type} over {rank} spatial axes"
+        return None if rank in (1, 2, 3) else f"no kernel for {node.op_type} over {rank} spatial axes"
 
     return check
 
 
-def _window(
-    b: Builder, x: Tensor, kernel: Sequence[int], attributes: dict[str, Any]
-) -> tuple[Tensor, list[WindowAxis]]:
-    """The input as NCHW, and the window on its H and W."""
+def _axes(x: Tensor, kernel: Sequence[int], attributes: dict[str, Any]) -> Sequence[WindowAxis]:
     require(len(x.shape) == len(kernel) + 2, f"an input of shape {list(x.shape)} does not suit a {list(kernel)} window")
     axes = window_axes(x.shape[2:], kernel, attributes)
     if max(max(axis.kernel, axis.stride, axis.dilation) for axis in axes) > 1 << 24:
         raise Unsupported("the window is too large for the kernel's address arithmetic")
-    if len(axes) == 1:
-        return b.reshape(x, (*x.shape[:2], 1, x.shape[2])), [_NO_AXIS, *axes]
-    return x, axes
+    return axes
 
 
-def _unwindow(b: Builder, y: Tensor, rank: int) -> Tensor:
-    """An NCHW result in the rank of the node's input."""
-    return y if rank == 4 else b.reshape(y, (*y.shape[:2], y.shape[3]))
+def _as_planes(b: Builder, volume: Tensor) -> Tensor:
+    """NCDHW as a batch of images. For a batch of one that takes no copy, which is worth a program of its own."""
+    n, channels, depth, *sides = volume.shape
+    count = depth if n == 1 else n * depth
+    volume = b.reshape(volume, (1, *volume.shape[1:])) if n == 1 else volume
+    return b.reshape(b.transpose(volume, (0, 2, 1, 3, 4)), (count, channels, *sides))
+
+
+def _as_volume(b: Builder, planes: Tensor, n: Size, depth: Size) -> Tensor:
+    return b.transpose(b.reshape(planes, (1 if n == 1 else n, depth, *planes.shape[1:])), (0, 2, 1, 3, 4))
 
 
 def per_channel(b: Builder, values: Tensor, shape: Shape) -> Expr:
@@ -79,27 +83,58 @@ def _taking_over_padding(b: Builder, x: Tensor, window: dict[str, Any]) -> tuple
     return x, window
 
 
-def convolve(b: Builder, x: Tensor, w: Tensor, window: dict[str, Any], exact: bool = False) -> Tensor:
-    """x convolved with the constant w. If `exact`, both hold whole numbers and the result is int32."""
+def convolve(b: Builder, x: Tensor, w: Tensor, window: dict[str, Any], padding: Tensor | None = None) -> Tensor:
+    """x convolved with the constant w. Integers are padded with the number `padding`, and give int32."""
     assert w.constant is not None
     filters, depth, *kernel = w.constant.shape
     group = window.get("group", 1)
     require((window.get("kernel_shape") or kernel) == kernel, "kernel_shape contradicts the weights")
-    x, window = _taking_over_padding(b, x, window)
-    image, axes = _window(b, x, kernel, window)
+    if padding is None:
+        x, window = _taking_over_padding(b, x, window)
+    axes = _axes(x, kernel, window)
     require(
         group > 0 and filters % group == 0 and x.shape[1] == depth * group,
         f"its input has {x.shape[1]} channels, and weights {list(w.shape)} in {group} group(s) take {depth * group}",
     )
-    conv = p.Conv([image, w], Tensor((x.shape[0], filters, axes[0].output, axes[1].output), "float32"), axes, group)
-    if exact:
-        conv.exact = not conv.is_depthwise or math.prod(kernel) > 256  # A short depthwise sum is exact as a float.
-        conv.output.dtype = "int32"
-        conv.epilogue = RESULT.apply("bits" if conv.exact else "cast", dtype="int32")
-    return _unwindow(b, b.add(conv), len(x.shape))
+    if len(axes) == 3:
+        return _convolve_volume(b, x, w, axes, group, padding)
+    if len(axes) == 2:
+        return _convolve_image(b, x, w, axes, group, padding)
+    y = _convolve_image(b, b.reshape(x, (*x.shape[:2], 1, x.shape[2])), w, [_NO_AXIS, *axes], group, padding)
+    return b.reshape(y, (*y.shape[:2], y.shape[3]))
 
 
-@rule("Conv", constants=[1], check=one_or_two_axes(1))
+def _convolve_image(
+    b: Builder, x: Tensor, w: Tensor, axes: Sequence[WindowAxis], group: int, padding: Tensor | None
+) -> Tensor:
+    shape = (x.shape[0], w.shape[0], axes[0].output, axes[1].output)
+    if padding is None:
+        return b.add(p.Conv([x, w], Tensor(shape, "float32"), axes, group))
+    return b.add(p.Conv([x, w, padding], Tensor(shape, "int32"), axes, group, epilogue=INTEGER_RESULT))
+
+
+def _convolve_volume(
+    b: Builder, x: Tensor, w: Tensor, axes: Sequence[WindowAxis], group: int, padding: Tensor | None
+) -> Tensor:
+    """The sum of one convolution of images for each tap in depth, so that Winograd serves volumes too."""
+    assert w.constant is not None
+    deep, *sides = axes
+    padded = b.padded(x, 2, deep.before, deep.after, padding)
+    taps = [_as_planes(b, b.slice(padded, 2, i * deep.dilation, deep.output, deep.stride)) for i in range(deep.kernel)]
+    if group == 1 and w.constant.shape[1] * deep.kernel <= _THIN:
+        stacked = b.once("stacked", lambda: np.concatenate(np.moveaxis(contents(w), 2, 0), 1))
+        taps, parts = [b.concat(taps, 1)], [stacked]
+    else:
+        parts = list(np.moveaxis(w.constant, 2, 0))
+    total = None
+    for planes, part in zip(taps, parts, strict=True):
+        y = _convolve_image(b, planes, Tensor(part.shape, w.dtype, part), sides, group, padding)
+        total = y if total is None else b.map(y.load() + total.load())
+    assert total
+    return _as_volume(b, total, x.shape[0], deep.output)
+
+
+@rule("Conv", constants=[1], check=up_to_three_axes(1))
 def conv(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
     y = convolve(b, x, w, window)
     return b.map(y.load() + per_channel(b, bias, y.shape)) if bias else y
@@ -121,7 +156,7 @@ def _by_phase(w: NDArray[Any], groups: int, axes: Sequence[WindowAxis]) -> Tenso
     return constant(turned.reshape(-1, depth, *taps))
 
 
-@rule("ConvTranspose", constants=[1], check=one_or_two_axes(1))
+@rule("ConvTranspose", constants=[1], check=up_to_three_axes(1))
 def conv_transpose(
     b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int, **window: Any
 ) -> Tensor:
@@ -154,16 +189,30 @@ def conv_transpose(
 
 
 def _pool(b: Builder, x: Tensor, kind: Any, window: dict[str, Any]) -> Tensor:
-    image, axes = _window(b, x, window["kernel_shape"], window)
-    shape = (*x.shape[:2], axes[0].output, axes[1].output)
-    return _unwindow(b, b.add(p.Pool([image], Tensor(shape, "float32"), axes, kind)), len(x.shape))
+    """The pooling of x. That of a volume is one of its planes, and then one in depth."""
+
+    def pooled(image: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
+        output = Tensor((*image.shape[:2], axes[0].output, axes[1].output), x.dtype)
+        epilogue = RESULT.apply("quantize", 0, dtype=x.dtype) if x.dtype in BYTES else RESULT
+        return b.add(p.Pool([image], output, axes, kind, epilogue=epilogue))
+
+    axes = _axes(x, window["kernel_shape"], window)
+    if len(axes) == 1:
+        y = pooled(b.reshape(x, (*x.shape[:2], 1, x.shape[2])), [_NO_AXIS, *axes])
+    elif len(axes) == 2:
+        y = pooled(x, axes)
+    else:
+        flat = _as_volume(b, pooled(_as_planes(b, x), axes[1:]), x.shape[0], x.shape[2])
+        area = product(flat.shape[3:])
+        y = pooled(b.reshape(flat, (*flat.shape[:3], area)), [axes[0], replace(_NO_AXIS, output=area)])  # type: ignore[arg-type]
+    return b.reshape(y, (*x.shape[:2], *(axis.output for axis in axes)))
 
 
-@rule("MaxPool", check=one_or_two_axes(None))
+@rule("MaxPool", FLOAT + BYTES, check=up_to_three_axes(None))
 def max_pool(b: Builder, x: Tensor, **window: Any) -> Tensor:
     return _pool(b, x, "max", window)
 
 
-@rule("AveragePool", check=one_or_two_axes(None))
+@rule("AveragePool", check=up_to_three_axes(None))
 def average_pool(b: Builder, x: Tensor, *, count_include_pad: int = 0, **window: Any) -> Tensor:
     return _pool(b, x, "padded_mean" if count_include_pad else "mean", window)

@@ -89,7 +89,7 @@ class FusedKernel:
     ) -> tuple[Program, Sequence[Step]]:
         """Make and keep a program for these shapes. A feed is None where its shape is only assumed."""
         trace, machine = Trace(), replace(self._machine, winograd=winograd)
-        flow = lower(self._recipe, trace, shapes, feeds, machine.target.byte_products)
+        flow = lower(self._recipe, trace, shapes, feeds, machine.target.byte_products, self._fusing)
         if self._fusing:
             fuse(flow)
         try:
