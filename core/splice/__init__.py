@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from splice.contract import Provider as Provider
     from splice.contract import ProviderSpec as ProviderSpec
     from splice.contract import Quantized as Quantized
+    from splice.contract import Repetition as Repetition
     from splice.contract import Subgraph as Subgraph
     from splice.contract import Timing as Timing
     from splice.contract.hooks import hookimpl as hookimpl
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from splice.runtime.mapped import reading as reading
     from splice.runtime.ports import ModelMetadata as ModelMetadata
     from splice.runtime.ports import NodeArg as NodeArg
+    from splice.runtime.reuse import ResultPool as ResultPool
     from splice.session import InferenceSession as InferenceSession
     from splice.session.binding import IOBinding as IOBinding
     from splice.session.values import OrtValue as OrtValue
@@ -91,6 +93,7 @@ _HOMES = {
     "Provider": "contract",
     "ProviderSpec": "contract",
     "Quantized": "contract",
+    "Repetition": "contract",
     "Subgraph": "contract",
     "Timing": "contract",
     "hookimpl": "contract.hooks",
@@ -128,6 +131,7 @@ _HOMES = {
     "OrtSparseFormat": "ort.terms.sparse",
     "SparseTensor": "ort.terms.sparse",
     "Explanation": "report.explanation",
+    "ResultPool": "runtime.reuse",
     "reserve": "runtime.budget",
     "reading": "runtime.mapped",
     "ModelMetadata": "runtime.ports",

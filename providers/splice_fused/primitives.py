@@ -51,6 +51,12 @@ class Primitive:
                 fitting = types[0] in ("float32", "uint8", "int8")
             case BlockProduct() | Trees():
                 fitting = types[0] == "float32"
+            case Regions():
+                fitting = types == ["float32", "float32", "int64"]
+            case Suppression() | Coupling():
+                fitting = set(types) == {"float32"}
+            case Best():
+                fitting = types[0] in ("float32", "int32", "int8", "uint8")
             case Recurrence():
                 fitting = {*types[:3], *types[4:]} == {"float32"}
             case Computation():
@@ -167,7 +173,43 @@ class Running(Primitive):
 
 @dataclass(eq=False)
 class Scatter(Primitive):
-    """A matrix, with the rows that the second input numbers replaced by those of the third."""
+    """A matrix, with the rows that the second input numbers replaced by those of the third, or combined with them."""
+
+    kind: Literal["none", "sum", "product", "max", "min"] = "none"
+
+
+@dataclass(eq=False)
+class Best(Primitive):
+    """The positions of the largest or smallest elements in each row of a matrix, best first. The first of equals wins."""
+
+    largest: bool
+
+
+@dataclass(eq=False)
+class Suppression(Primitive):
+    """NonMaxSuppression of boxes and scores, for a greatest overlap and perhaps a least score.
+
+    The output's first row starts with the number of boxes that were kept. Their rows follow, and the rest is undefined.
+    """
+
+    centred: bool
+    limit: Size
+    """The most boxes to keep of each class."""
+
+
+@dataclass(eq=False)
+class Regions(Computation):
+    """RoiAlign of an NCHW image, for boxes in pixels as [left, top, right, bottom] and the number of each one's image."""
+
+    kind: Literal["mean", "max"]
+    samples: int
+    """Along each side of a bin, or 0 for about one to a pixel."""
+    min_extent: float
+
+
+@dataclass(eq=False)
+class Coupling(Primitive):
+    """The classes' probabilities, from rows with the probability that the first of each pair of classes wins."""
 
 
 @dataclass(eq=False)

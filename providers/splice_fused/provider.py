@@ -14,6 +14,7 @@ from splice_fused.generate.jit import can_execute
 from splice_fused.generate.target import host_target
 from splice_fused.layout.schedule import Machine
 from splice_fused.layout.weights import Weights
+from splice_fused.run.borders import Staged, bordered
 from splice_fused.run.kernel import FusedKernel
 from splice_fused.run.pool import Pool
 from splice_fused.run.runtime import Runtime
@@ -45,9 +46,13 @@ class FusedProvider:
             winograd = ctx.optimization_level >= Level.ORT_ENABLE_ALL
             self._started = (
                 Machine(self._target, ctx.threads, winograd, Weights(self._guarded, flushing=fusing)),
-                Runtime(Pool(ctx.threads, ctx.bind_threads, self._target), ctx.arena, self._guarded),
+                Runtime(Pool(ctx.threads, ctx.bind_threads, self._target), self._target, ctx.arena, self._guarded),
             )
-        return FusedKernel(lower.recipe(partition, ctx), *self._started, fusing)
+        stages = []
+        for stage in lower.stages(partition, ctx):
+            recipe = lower.recipe(stage, ctx)
+            stages.append((stage, bordered(FusedKernel(recipe, *self._started, fusing), recipe)))
+        return stages[0][1] if len(stages) == 1 else Staged(partition, stages)
 
     def close(self) -> None:
         started, self._started = self._started, None

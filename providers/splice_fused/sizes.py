@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
-from typing import Any, TypeAlias, cast, overload
+from typing import Any, NamedTuple, TypeAlias, cast, overload
 
 Terms = dict[tuple[int, ...], int]
 """The coefficient of each product of atoms; the empty product is the constant."""
@@ -22,6 +22,35 @@ Size: TypeAlias = "int | Sym"
 Shape: TypeAlias = "tuple[Size, ...]"
 
 _MAX_TERMS = 16  # More than the sizes of an ordinary Concat or Split have, whose sums must stay comparable.
+
+
+# The templates of atoms. Besides these there are calls of Python functions.
+EXTENT = "feeds[{}].shape[{}]"
+ELEMENT = "int(feeds[{}].flat[{}])"
+ENTRY = "int(lists[{}][{}])"
+NAMED, PRODUCT, QUOTIENT, MINIMUM, MAXIMUM = "{}", "{} * {}", "{} // {}", "min({}, {})", "max({}, {})"
+_RESULT = "{}[{}]"
+_NATIVE = {EXTENT, ELEMENT, NAMED, PRODUCT, QUOTIENT, MINIMUM, MAXIMUM}
+# What takes their place in native code: a number that Python has pinned, and a guard that a size equals one.
+PINNED, EQUALS_PINNED = "pinned", "equals pinned"
+
+Polynomial = tuple[tuple[tuple[int, ...], int], ...]
+"""A size's terms, hashable."""
+
+
+class Statement(NamedTuple):
+    """Sets an atom by a template, or without an atom, guards that its operand stands in a relation to 0."""
+
+    op: str
+    operands: tuple[Polynomial, ...]
+    atom: int | None = None
+
+
+class Arithmetic(NamedTuple):
+    """How some sizes follow from the feeds, as plain data."""
+
+    statements: tuple[Statement, ...]
+    results: tuple[Polynomial, ...]
 
 
 class Trace:
@@ -36,6 +65,8 @@ class Trace:
         self._functions: dict[Callable[..., Any], str] = {}
         self._calls: dict[tuple[object, ...], tuple[Size, ...]] = {}
         self._same: dict[tuple[str, str], bool] = {}
+        self.lists: list[Any] = []
+        """The int64 arrays that ENTRY reads."""
         self.reads_values = False
         """Whether a size depends on more than the feeds' shapes."""
 
@@ -55,12 +86,19 @@ class Trace:
             name = self._functions.setdefault(function, f"f{len(self._functions)}")
             values = function(*map(hint, operands))
             whole = self.atom(f"{name}({'{}, ' * len(operands)})", operands, 0)
-            self._calls[key] = tuple(self.atom(f"{{}}[{i}]", [whole], value) for i, value in enumerate(values))
+            self._calls[key] = tuple(self.atom(_RESULT, [whole, i], value) for i, value in enumerate(values))
+        return self._calls[key]
+
+    def inline(self, function: Callable[..., Sequence[Size]], operands: Sequence[Size]) -> tuple[Size, ...]:
+        """What `function` gives for the operands themselves, worked out once."""
+        key = (function, *map(_source, operands))
+        if key not in self._calls:
+            self._calls[key] = tuple(function(*operands))
         return self._calls[key]
 
     def named(self, size: Size) -> Size:
         """The size as one atom, so that a long sum is worked out once."""
-        return self.atom("{}", [size], size.value) if isinstance(size, Sym) else size
+        return self.atom(NAMED, [size], size.value) if isinstance(size, Sym) else size
 
     def same(self, a: Size, b: Size) -> bool:
         """Whether the equations among the guards make the two sizes equal."""
@@ -103,29 +141,62 @@ class Trace:
 
         The source holds only numbers and templates from this package, and nothing of the model's text.
         """
-        lines, defined = [f"def evaluate({parameters}):"], set[int]()
+        lines = [f"def evaluate({parameters}):"]
+        for op, operands, atom in self._in_order(results, guarded):
+            sources = [f"({_source(each)})" for each in operands]
+            if atom is None:
+                lines.append(f" if not {sources[0]} {op} 0: return None")
+            else:
+                lines.append(f" a{atom} = {op.format(*sources)}")
+        lines.append(f" return ({''.join([_source(size) + ', ' for size in results])})")
+        namespace: dict[str, Any] = {name: function for function, name in self._functions.items()}
+        namespace["lists"] = self.lists
+        exec("\n".join(lines), namespace)
+        return namespace.pop("evaluate")
 
-        def define(size: Size) -> str:
-            """The size's source, after adding a line for each atom that it needs and that has none yet."""
+    def arithmetic(self, results: Sequence[Size]) -> tuple[Arithmetic, list[Size]]:
+        """The guards and `results` for native code, and the sizes that Python must pin for it.
+
+        Native code calls no Python function. It takes a call's results as given, for as long as its operands stay.
+        """
+        statements: list[Statement] = []
+        pinned: list[Size] = []
+
+        def pin(size: Size) -> Polynomial:
+            pinned.append(size)
+            return _polynomial(len(pinned) - 1)
+
+        for op, operands, atom in self._in_order(results, guarded=True):
+            polynomials = tuple(map(_polynomial, operands))
+            if atom is None or op in _NATIVE:
+                statements.append(Statement(op, polynomials, atom))
+            elif op == ENTRY:
+                statements.append(Statement(op, (pin(self.lists[hint(operands[0])].ctypes.data), polynomials[1]), atom))
+            elif op == _RESULT:
+                statements.append(Statement(PINNED, (pin(self._syms[atom]),), atom))
+            else:
+                statements += [Statement(EQUALS_PINNED, (pin(each), _polynomial(each))) for each in operands]
+        return Arithmetic(tuple(statements), tuple(map(_polynomial, results))), pinned
+
+    def _in_order(self, results: Sequence[Size], guarded: bool) -> Iterator[tuple[str, Sequence[Size], int | None]]:
+        """The guards in the order in which they arose, and each atom just before it is first needed."""
+        defined = set[int]()
+
+        def define(size: Size) -> list[tuple[str, Sequence[Size], int]]:
             needed, stack = set[int](), [size]
             while stack:
                 for index in {i for atoms in _terms(stack.pop()) for i in atoms} - defined - needed:
                     needed.add(index)
                     stack += self._atoms[index][1]
-            for index in sorted(needed):  # An atom's operands are older than it.
-                template, operands = self._atoms[index]
-                lines.append(f" a{index} = " + template.format(*[f"({_source(each)})" for each in operands]))
             defined.update(needed)
-            return _source(size)
+            return [(*self._atoms[index], index) for index in sorted(needed)]  # An atom's operands are older than it.
 
         if guarded:
             for (relation, _), (size, holds) in self.guards.items():
-                test = f"{define(size)} {relation} 0"
-                lines.append(f" if not {test}: return None" if holds else f" if {test}: return None")
-        lines.append(f" return ({''.join([define(size) + ', ' for size in results])})")
-        namespace: dict[str, Any] = {name: function for function, name in self._functions.items()}
-        exec("\n".join(lines), namespace)
-        return namespace.pop("evaluate")
+                yield from define(size)
+                yield relation if holds else {"==": "!=", "<": ">="}[relation], [size], None
+        for size in results:
+            yield from define(size)
 
 
 class Sym:
@@ -155,7 +226,7 @@ class Sym:
                 product = tuple(sorted(left + right))
                 terms[product] = terms.get(product, 0) + a * b
         if len(terms) > 128 or any(len(product) > 16 for product in terms):  # Repeated squaring must not blow up.
-            return self.trace.atom("{} * {}", (self, other), self.value * hint(other))
+            return self.trace.atom(PRODUCT, (self, other), self.value * hint(other))
         return self._new(terms, self.value * hint(other))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -227,7 +298,7 @@ class Sym:
                 if not atoms:
                     quotient[()] = constant // factor
                 return self._new(quotient, value)
-        return 1 if same(a, b) else self.trace.atom("{} // {}", (a, b), value)
+        return 1 if same(a, b) else self.trace.atom(QUOTIENT, (a, b), value)
 
 
 def hint(size: Size) -> int:
@@ -255,6 +326,12 @@ def computed(function: Callable[..., Sequence[int]], *sizes: Size) -> Sequence[S
     return function(*sizes) if symbol is None else symbol.trace.call(function, sizes)
 
 
+def inlined(function: Callable[..., Sequence[Size]], *sizes: Size) -> Sequence[Size]:
+    """A function of sizes that many steps apply to the same ones."""
+    symbol = next((size for size in sizes if isinstance(size, Sym)), None)
+    return function(*sizes) if symbol is None else symbol.trace.inline(function, sizes)
+
+
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     """Whether the two shapes are known to be equal. It adds no guard."""
     return len(a) == len(b) and all(map(same, a, b))
@@ -262,12 +339,12 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 def smaller(a: Size, b: Size) -> Size:
     """The minimum, without a guard."""
-    return _either("min({}, {})", a, b, min(hint(a), hint(b)))
+    return _either(MINIMUM, a, b, min(hint(a), hint(b)))
 
 
 def larger(a: Size, b: Size) -> Size:
     """The maximum, without a guard."""
-    return _either("max({}, {})", a, b, max(hint(a), hint(b)))
+    return _either(MAXIMUM, a, b, max(hint(a), hint(b)))
 
 
 def largest(sizes: Iterable[Size]) -> Size:
@@ -330,6 +407,10 @@ def _holds(difference: Size, relation: str) -> bool:
 
 def _terms(size: Size) -> Terms:
     return size.terms if isinstance(size, Sym) else {(): size}
+
+
+def _polynomial(size: Size) -> Polynomial:
+    return tuple(sorted(_terms(size).items()))
 
 
 def _source(size: Size) -> str:

@@ -107,7 +107,8 @@ def placement(opened):
 
 def programs(opened):
     """The fused programs of the session's first partition, newest first."""
-    made = opened._opened.engine.plan.kernels[0]._programs
+    made = opened._opened.engine.plan.kernels[0]
+    made = getattr(made, "kernel", made)._programs
     return made[True] + made[False]
 
 

@@ -5,7 +5,17 @@ The contract only grows: every addition has a default. It names onnx-ir's classe
 
 from splice.contract.devices import HOST, Device
 from splice.contract.partitions import Claim, Claimant, Decline, Partition, Subgraph
-from splice.contract.provider import API_VERSION, Body, Context, Kernel, Provider, ProviderSpec, Quantized, Timing
+from splice.contract.provider import (
+    API_VERSION,
+    Body,
+    Context,
+    Kernel,
+    Provider,
+    ProviderSpec,
+    Quantized,
+    Repetition,
+    Timing,
+)
 
 __all__ = [
     "API_VERSION",
@@ -21,6 +31,7 @@ __all__ = [
     "Provider",
     "ProviderSpec",
     "Quantized",
+    "Repetition",
     "Subgraph",
     "Timing",
 ]

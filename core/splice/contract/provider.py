@@ -21,7 +21,8 @@ Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 """Maps a partition's inputs to its outputs, both in the partition's order.
 
 It must not change its inputs, nor keep or reuse what it returns. Baked inputs arrive as None.
-It may have a method `profile`, which does the same and returns a list of `Timing` beside the outputs.
+It may have a method `profile`, which does the same and returns a list of `Timing` beside the outputs; a method `repeat`,
+as `Body` has it; and `self_contained = True`, if it takes writable feeds and its results share no memory with anything.
 """
 
 
@@ -34,6 +35,21 @@ class Timing:
     seconds: float
     flops: int = 0
     bytes: int = 0
+
+
+class Repetition(NamedTuple):
+    """How the trips of a loop follow one another, by the positions of its body's inputs and outputs."""
+
+    carried: tuple[tuple[int, int], ...] = ()
+    """Each input that a trip gets from the one before, with the output that it comes from."""
+    counter: int | None = None
+    """The input that goes up by one."""
+    condition: int | None = None
+    """The output that ends the loop by being false."""
+    scanned: tuple[int, ...] = ()
+    """The inputs that have one more axis in front, with an index for each trip."""
+    stacked: tuple[int, ...] = ()
+    """The outputs that get such an axis."""
 
 
 class Quantized(NamedTuple):
@@ -58,6 +74,12 @@ class Body(Protocol):
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Run it on its own inputs, followed by the captures."""
+
+    def repeat(self, inputs: Sequence[Any], how: Repetition, limit: int) -> tuple[int, Sequence[Any]]:
+        """Make up to `limit` trips at once, and give their number and the outputs of the last, or of all if stacked.
+
+        It makes none unless one kernel runs the body and offers this. The caller then makes the next trip itself.
+        """
 
 
 class Context(Protocol):

@@ -95,7 +95,7 @@ def _in_extensions(limits: Limits, node: Node, ctx: Context) -> Obstacle | None:
         return "max_inputs", {"limit": limits.max_inputs}
     for name, value in (limits.neutral or {}).items():
         if name in ctx.attributes(node) and not _is_among(ctx.attributes(node)[name], value):
-            return "neutral", {"name": name, "value": value}
+            return "neutral", {"name": name, "value": sorted(value, key=repr) if isinstance(value, set) else value}
     return None
 
 

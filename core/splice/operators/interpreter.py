@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import AttributeType, Node, Value
 
-from splice.contract import HOST, Body, Context, Device, Kernel, Partition
+from splice.contract import HOST, Body, Context, Device, Kernel, Partition, Repetition
 from splice.errors import InvalidArgument, InvalidModel, OutOfMemory, ProviderError, SpliceError, Unsupported
 from splice.operators.entry import OpEntry
 from splice.operators.halves import HALVES, widened_nodes
@@ -124,6 +124,9 @@ class _Closure:
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.body([*inputs, *self.captured])
+
+    def repeat(self, inputs: Sequence[Any], how: Repetition, limit: int) -> tuple[int, Sequence[Any]]:
+        return self.body.repeat([*inputs, *self.captured], how, limit)
 
 
 def _with_bodies(

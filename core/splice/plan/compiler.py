@@ -12,7 +12,7 @@ from typing import Any
 
 from onnx_ir import Node, Value
 
-from splice.contract import Subgraph
+from splice.contract import Repetition, Subgraph
 from splice.errors import InvalidModel, UnsupportedOperator
 from splice.model.ports import declared_port
 from splice.model.source import Source
@@ -27,6 +27,7 @@ from splice.prepare.pipeline import Preparer
 from splice.runtime.members import Member
 from splice.runtime.plan import Handover, Plan, PlanRequest, Warn
 from splice.runtime.ports import Port
+from splice.runtime.repeat import repeat
 from splice.runtime.runner import Runner, Services
 from splice.runtime.uploads import Uploads
 from splice.system.log import Log
@@ -47,6 +48,9 @@ class _Body:
             own = len(self.inputs) - len(self.captures)
             raise InvalidModel(f"A body has {own} inputs, and its node passes {len(inputs) - len(self.captures)}.")
         return self.runner.run(dict(zip(self.inputs, inputs, strict=True)))
+
+    def repeat(self, inputs: Sequence[Any], how: Repetition, limit: int) -> tuple[int, Sequence[Any]]:
+        return repeat(self.runner, self.inputs, inputs, how, limit) if len(inputs) == len(self.inputs) else (0, ())
 
 
 _Bodies = dict[tuple[str, str], _Body]

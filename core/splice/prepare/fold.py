@@ -20,6 +20,7 @@ from splice.runtime.mapped import reading
 from splice.runtime.members import Member, blaming
 
 MAX_GROWTH = 1 << 18  # Elements that folding one node may add to the model: 1 MiB of float32.
+_UNPACKED = 2  # Elements that it may make of each that it reads, besides: a byte holds two weights of 4 bits.
 MAX_TOTAL = 1 << 26  # Elements that all folding may make, besides those below.
 MAX_WEIGHT_COPIES = 8  # Times that it may make as many elements as the weights have.
 
@@ -71,7 +72,7 @@ class Folder:
             return True
         shapes = [_static_shape(value) for value in node.outputs]
         made = sum(math.inf if shape is None else math.prod(shape) for shape in shapes)
-        if made > min(sum(array.size for array in arrays) + MAX_GROWTH, self._room):
+        if made > min(_UNPACKED * sum(array.size for array in arrays) + MAX_GROWTH, self._room):
             return False
         self._room -= made
         return True

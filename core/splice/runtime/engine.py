@@ -15,6 +15,7 @@ from splice.runtime.plan import PlanRequest
 from splice.runtime.ports import Port, Signature, resized_ports
 from splice.runtime.results import owned, with_sparse
 from splice.runtime.runner import Runner, Services
+from splice.runtime.shortcut import Shortcut
 from splice.runtime.values import FindDevice
 from splice.system.locks import ForkSafeLock
 from splice.system.log import Log, Warnings
@@ -44,6 +45,7 @@ class Engine:
         self.plan = self._main.plan
         self.outputs = self.plan.ports
         self._sparse = [port.name for port in self.outputs if port.type.startswith("sparse")]
+        self._shortcut = None if self._sparse else Shortcut.of(self._main, self.inputs)
 
     def request(self, tensors: Sequence[str], overridden: Iterable[str] = ()) -> PlanRequest:
         """What to ask of the compiler for these tensors, if those initializers are fed too."""
@@ -64,6 +66,8 @@ class Engine:
 
     def run(self, names: Iterable[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """One result on the host for each name. A node with several outputs gives a list."""
+        if self._shortcut and (outputs := self._shortcut.run(names, feeds)) is not None:
+            return outputs
         names = [] if names is None else _checked_names(names)
         feeds, devices = self.feeds.check(feeds)
         given: set[int] = set()

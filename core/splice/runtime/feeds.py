@@ -88,7 +88,7 @@ class FeedChecker:
         """A feed of any kind on the host: a tensor, a sparse one, an optional, a sequence or a map."""
         if port.dtype is not None:
             array = feed if type(feed) is np.ndarray else self._array(feed, port, port.dtype)
-            return _tensor(array, port, port.dtype)
+            return as_tensor(array, port, port.dtype)
         if port.type.startswith("sparse"):
             return _sparse(feed, port)
         if port.element and port.type.startswith("optional"):
@@ -99,7 +99,7 @@ class FeedChecker:
             return [self._value(item, port.element) for item in feed]
         if port.type.startswith("map"):
             return _map(feed, port)
-        return _tensor(np.asarray(feed), port, feed.dtype) if isinstance(feed, np.ndarray) else feed
+        return as_tensor(np.asarray(feed), port, feed.dtype) if isinstance(feed, np.ndarray) else feed
 
     def _array(self, feed: Any, port: Port, dtype: np.dtype[Any]) -> Any:
         try:
@@ -162,7 +162,8 @@ def _sparse(feed: Any, port: Port) -> SparseTensor:
     return feed
 
 
-def _tensor(array: Any, port: Port, dtype: np.dtype[Any]) -> Any:
+def as_tensor(array: Any, port: Port, dtype: np.dtype[Any]) -> Any:
+    """The array as kernels take it, if it suits the port."""
     if dtype.kind == "O" and array.dtype.type is np.void and not array.dtype.names:
         array = _raw_strings(array, port)
     if array.dtype != dtype:

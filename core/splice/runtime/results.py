@@ -10,6 +10,7 @@ import numpy as np
 
 from splice.errors import OutOfMemory
 from splice.ort.terms.sparse import SparseTensor, sparse_of
+from splice.runtime.reuse import is_lent
 from splice.system.wording import memory_text
 
 _ARRAYS = (np.ndarray, np.generic)
@@ -29,7 +30,7 @@ def owned(value: Any, given: set[int]) -> Any:
         return dict(value)
     if isinstance(value, _ARRAYS):
         flags = value.flags
-        if not (flags.owndata and flags.writeable and flags.c_contiguous) or id(value) in given:
+        if not (flags.writeable and flags.c_contiguous and (flags.owndata or is_lent(value))) or id(value) in given:
             try:
                 value = np.array(value, order="C")
             except MemoryError as error:

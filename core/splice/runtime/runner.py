@@ -69,6 +69,7 @@ class Runner:
             member = members[partition.provider]
             fallback = _Fallback(plan.request, partition, member.device, services, warn)
             computes.append(Compute(partition, member, kernel, fallback))
+        self.computes = computes
         # Not a method: a cycle through the runner would keep its kernels after the session's last reference has gone.
         self._schedule = lru_cache(MAX_WIRINGS)(partial(_schedule, plan, computes, services))
         self.run = self.between({}, [HOST] * len(plan.outputs)).run

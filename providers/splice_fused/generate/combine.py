@@ -1,4 +1,4 @@
-"""Running sums, maxima and minima."""
+"""Running sums, products, maxima and minima."""
 
 from __future__ import annotations
 
@@ -23,9 +23,13 @@ class Combiner:
 
 
 SUM = Combiner(0, operator.add)
-_EXTREMES = {"max": Combiner(-math.inf, functions.maximum), "min": Combiner(math.inf, functions.minimum)}
+_OTHERS = {
+    "max": Combiner(-math.inf, functions.maximum),
+    "min": Combiner(math.inf, functions.minimum),
+    "product": Combiner(1, operator.mul),
+}
 
 
 def combiner(kind: str) -> Combiner:
-    """The combiner for a kind of reduction. All but `max` and `min` are sums."""
-    return _EXTREMES.get(kind, SUM)
+    """The combiner for a kind of reduction. All but `max`, `min` and `product` are sums."""
+    return _OTHERS.get(kind, SUM)

@@ -73,19 +73,29 @@ class Sizes(KernelRoutine):
 
 @dataclass(frozen=True)
 class Scatter(KernelRoutine):
-    """Overwrites some rows of a matrix.
+    """Overwrites some rows of a matrix, or combines them with others, in order.
 
     Arguments: target, row numbers that are already checked, their count, the rows, and a row's length.
     """
 
     dtype: str
+    kind: str
 
     def emit(self, k: Code) -> None:
         target, places, count = k.take().pointer(self.dtype), k.take().pointer("int64"), k.take()
         rows, length = k.take().pointer(self.dtype), k.take()
+
+        def update(to: Pointer, source: Pointer, lanes: int = 0, mask: Val | None = None) -> None:
+            value = source.load(lanes, mask)
+            to.store(value if self.kind == "none" else combiner(self.kind).combine(to.load(lanes, mask), value), mask)
+
         with k.loop(0, count) as row:
             to, source = target + places[row] * length, rows + row * length
-            k.vectors(0, length, lambda i, mask: (to + i).store((source + i).load(k.lanes, mask), mask))
+            k.either(
+                length.equals(1),
+                lambda: update(to, source),
+                lambda: k.vectors(0, length, lambda i, mask: update(to + i, source + i, k.lanes, mask)),
+            )
 
 
 @dataclass(frozen=True)

@@ -176,6 +176,12 @@ class Val:
             intrinsic(self.builder, f"llvm.{name}.{_suffix(self.dtype, self.lanes)}", self.raw.type, *args)
         )
 
+    def checked(self, name: str, other: Val) -> tuple[Val, Val]:
+        """The sum (`sadd`) or product (`smul`) of two int64, and whether it overflowed."""
+        returns = ir.LiteralStructType([self.raw.type, llvm_type("bool")])
+        pair = intrinsic(self.builder, f"llvm.{name}.with.overflow.i64", returns, self.raw, other.raw)
+        return self._with(self.builder.extract_value(pair, 0)), self._with(self.builder.extract_value(pair, 1), "bool")
+
     def fma(self, factor: Operand, addend: Operand) -> Val:
         """self * factor + addend, fused where the CPU can."""
         return self.call("fmuladd", factor, addend)

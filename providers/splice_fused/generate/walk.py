@@ -22,7 +22,7 @@ LINE = 16  # Words. Two cache lines, since CPUs fetch them in pairs.
 
 # Indices into the shared state.
 OPEN = 0  # The number of the run that workers may join, or 0; negative tells them to stop.
-THREADS, YIELD, RUNS, TABLE, TABLE_END, VALUES, SCRATCH_STRIDE, ARRAYS, COUNT = range(LINE, LINE + 9)
+THREADS, YIELD, RUNS, TABLE, TABLE_END, VALUES, SCRATCH_STRIDE, ADDRESSES, SCRATCH = range(LINE, LINE + 9)
 INSIDE, DONE, FAILURE, CURSORS = range(2 * LINE, 6 * LINE, LINE)
 
 _SPINS_PER_YIELD = 64
@@ -40,8 +40,7 @@ def _relax(k: Code, state: Pointer, spins: Var) -> None:
 def _walk(k: Code, state: Pointer, me: Val) -> None:
     """Take thread `me` through every step of the table."""
     threads, values, end = state[THREADS], state[VALUES].pointer("int64"), state[TABLE_END]
-    addresses = state[ARRAYS].pointer("int64")
-    scratch = addresses[state[COUNT] - 1] + me * state[SCRATCH_STRIDE]
+    addresses, scratch = state[ADDRESSES].pointer("int64"), state[SCRATCH] + me * state[SCRATCH_STRIDE]
     resolved, position, first = k.stack(MAX_ARGUMENTS + 1, "int64"), k.var(state[TABLE]), k.var(0)
     with k.while_(lambda: position.get < end):
         step = position.get.pointer("int64")
@@ -76,37 +75,53 @@ def _walk(k: Code, state: Pointer, me: Val) -> None:
         position.add(step[1] * 16 + 16)
 
 
+def header_bytes(arrays: int) -> int:
+    """The room at the start of a run's last array for the addresses of so many, after a 0. The scratch follows."""
+    return (arrays + 8) // 8 * 64
+
+
+def lead(
+    k: Code, state: Pointer, table: tuple[Val, Val], values: Pointer, stride: Val, addresses: Pointer, count: Val
+) -> Val:
+    """Run the table on the `count` arrays whose addresses are in the header. Gives 0, or a step's offset plus Status."""
+    scratch = addresses.address() + (count + 8) // 8 * 64
+    for index, value in enumerate((*table, values.address(), stride, addresses.address(), scratch), TABLE):
+        state[index] = value
+    state[DONE], state[FAILURE], state[RUNS], addresses[0] = 0, 0, state[RUNS] + 1, 0
+    with k.loop(0, state[THREADS]) as thread:
+        state[thread * LINE + CURSORS] = 0
+    (state + OPEN).atomic("xchg", state[RUNS])
+    _walk(k, state, k.int(0))
+    (state + OPEN).atomic("xchg", k.int(0))
+    spins = k.var(0)
+    with k.while_(lambda: (state + INSIDE).atomic_load() > 0):  # The table and values are the caller's to free.
+        _relax(k, state, spins)
+    return state[FAILURE]
+
+
 @dataclass(frozen=True)
 class Lead:
-    """(state, table, table end, values, scratch stride, arrays, count): one run, by the calling thread.
+    """(arrays, state): one run, by the calling thread. It returns what `lead` gives.
 
-    `arrays` lists 0 and then numpy arrays by `id`, the last of which starts with the scratch. Each is replaced by the
-    address of its data, which Python would take a microsecond to tell.
-
-    Returns 0, or the failed step's offset in the table, in bytes, plus its Status.
+    `arrays` is the `id` of a tuple of numpy arrays: the job, and then the run's. The job holds the table's bounds, the
+    scratch's stride and the values. Python would take a microsecond to tell each array's address.
     """
 
-    data_offset: int = object.__basicsize__
-    """Of the data pointer in an array object. It is part of numpy's ABI."""
-    parameters: ClassVar[int] = 7
+    first_field: int = object.__basicsize__
+    """The offset of a tuple's length, and of an array's data pointer. They are part of Python's and numpy's ABI."""
+    first_item: int = tuple.__basicsize__
+    parameters: ClassVar[int] = 2
 
     def emit(self, k: Code) -> None:
-        state = k.parameters[0].pointer("int64")
-        for index, value in enumerate(k.parameters[1:], TABLE):
-            state[index] = value
-        arrays = state[ARRAYS].pointer("int64")
-        with k.loop(1, state[COUNT]) as i:
-            arrays[i] = (arrays[i] + self.data_offset).pointer("int64").load()
-        state[DONE], state[FAILURE], state[RUNS] = 0, 0, state[RUNS] + 1
-        with k.loop(0, state[THREADS]) as thread:
-            state[thread * LINE + CURSORS] = 0
-        (state + OPEN).atomic("xchg", state[RUNS])
-        _walk(k, state, k.int(0))
-        (state + OPEN).atomic("xchg", k.int(0))
-        spins = k.var(0)
-        with k.while_(lambda: (state + INSIDE).atomic_load() > 0):  # The table and values are the caller's to free.
-            _relax(k, state, spins)
-        k.return_if(state[FAILURE] > 0, state[FAILURE])
+        def field(python_object: Val) -> Val:
+            return (python_object + self.first_field).pointer("int64").load()
+
+        items, count = (k.parameters[0] + self.first_item).pointer("int64"), field(k.parameters[0]) - 1
+        job, addresses = field(items[0]).pointer("int64"), field(items[count]).pointer("int64")
+        with k.loop(1, count + 1) as i:
+            addresses[i] = field(items[i])
+        failure = lead(k, k.parameters[1].pointer("int64"), (job[0], job[1]), job + 3, job[2], addresses, count)
+        k.return_if(failure > 0, failure)
 
 
 @dataclass(frozen=True)

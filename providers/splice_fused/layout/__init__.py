@@ -10,11 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from splice_fused import primitives as p
-from splice_fused.layout import attention, convs, movement, products, rows, sequential, windows
+from splice_fused.layout import attention, convs, movement, products, rows, selection, sequential, windows
 from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.schedule import Machine, Schedule
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import dense
+from splice_fused.layout.work import PER_ELEMENT, PER_STEP, work
 from splice_fused.sizes import product
 
 _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
@@ -26,6 +27,10 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
     p.Attention: attention.emit_attention,
     p.Recurrence: sequential.emit_recurrence,
     p.Trees: sequential.emit_trees,
+    p.Coupling: sequential.emit_coupling,
+    p.Best: selection.emit_best,
+    p.Suppression: selection.emit_suppression,
+    p.Regions: selection.emit_regions,
     p.Running: sequential.emit_running,
     p.Scatter: movement.emit_scatter,
     p.Table: movement.emit_table,
@@ -47,13 +52,18 @@ def lay_out(flow: p.Flow, machine: Machine) -> Schedule:
     stage = Stage(flow, machine)
     for primitive in flow.primitives:
         stage.node, stage.primitive = primitive.node, primitive
-        if product(primitive.output.shape) == 0:  # So no kernel ever meets an empty output.
+        count, earlier = product(primitive.output.shape), len(stage.schedule.steps)
+        if count == 0:  # So no kernel ever meets an empty output.
             stage.bind(primitive.output, stage.fresh(primitive.output.shape, primitive.output.dtype))
         else:
             _EMITTERS[type(primitive)](stage, primitive)
+        if len(stage.schedule.steps) > earlier:
+            stage.schedule.work += work(primitive, count)
         stage.finish(primitive)
     stage.node, stage.primitive = "the copy of a result", None
     for tensor, buffer in zip(flow.outputs, stage.schedule.outputs, strict=True):
-        if product(tensor.shape) != 0:
+        if (count := product(tensor.shape)) != 0:
+            stage.schedule.work += PER_ELEMENT * count
             emit_copy(stage, stage.view(tensor), dense(buffer, tensor.shape, tensor.dtype))
+    stage.schedule.work += PER_STEP * (len(stage.schedule.steps) + 1)
     return stage.schedule

@@ -11,7 +11,7 @@ from splice_fused.layout.arguments import describe, named
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.steps import ELEMENTS_PER_TASK, TASKS_PER_THREAD, Scheduler
 from splice_fused.layout.views import View, merged
-from splice_fused.sizes import ceil_div, computed, product, same, smaller
+from splice_fused.sizes import Size, ceil_div, inlined, larger, product, same, smaller
 
 
 def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) -> None:
@@ -28,18 +28,20 @@ def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) 
     # Maps that differ only in which operands all rows share are one routine.
     epilogue = replace(epilogue, tensors=tuple(replace(each, per_row=True) for each in epilogue.tensors))
     count = product(outer)
-    tasks, row_blocks, column_blocks = computed(_map_blocks, scheduler.machine.threads, count, columns, interleaved)
+    tasks, row_blocks, column_blocks = inlined(_map_blocks, scheduler.machine.threads, count, columns, interleaved)
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=row_blocks, column_blocks=column_blocks)
     scheduler.step(rows.Map(epilogue), tasks, [*sizes, *outer[1:], *arguments])
 
 
-def _map_blocks(threads: int, rows: int, columns: int, interleaved: int) -> tuple[int, int, int]:
+def _map_blocks(threads: Size, rows: Size, columns: Size, interleaved: Size) -> tuple[Size, Size, Size]:
     """A map's number of tasks, of row blocks and of column blocks. There is no task if there is no element."""
-    parts = 1 if threads == 1 else min(rows * columns // ELEMENTS_PER_TASK + 1, threads * TASKS_PER_THREAD)
-    row_blocks = max(min(rows // interleaved, parts), 1)
+    elements = rows * columns
+    if threads == 1:
+        return smaller(elements, 1), 1, 1
+    parts = smaller(elements // ELEMENTS_PER_TASK + 1, threads * TASKS_PER_THREAD)
+    row_blocks = larger(smaller(rows // interleaved, parts), 1)
     column_blocks = ceil_div(parts, row_blocks)
-    tasks = row_blocks * column_blocks if rows and columns else 0
-    return tasks, row_blocks, column_blocks
+    return smaller(elements, 1) * row_blocks * column_blocks, row_blocks, column_blocks
 
 
 def emit_copy(scheduler: Scheduler, source: View, target: View) -> None:

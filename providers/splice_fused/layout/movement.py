@@ -91,7 +91,7 @@ def emit_scatter(stage: Stage, op: p.Scatter) -> None:
             dense_input(stage, rows),
             data.shape[1],
         ]
-        stage.step(index.Scatter(data.dtype), 1, arguments)
+        stage.step(index.Scatter(data.dtype, op.kind), 1, arguments)
 
 
 def emit_table(stage: Stage, op: p.Table) -> None:

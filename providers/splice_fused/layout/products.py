@@ -102,10 +102,8 @@ class _Blocking:
     def __call__(self, batches: int, rows: int, run: int, columns: int) -> _Blocks:
         width, depth = self.width, run * self.taps
         panels, tiles = ceil_div(columns, width), ceil_div(rows, self.tile_rows)
-        if rows > FEW_ROWS or self.windows:
-            longest = CHUNK
-        else:  # With few rows nothing is used twice, and whole panels make one stream through memory.
-            longest = depth
+        # With few rows nothing is used twice, and whole panels make one stream through memory.
+        longest = CHUNK if rows > FEW_ROWS or self.windows else depth
         chunk_run = round_up(ceil_div(run, ceil_div(run, longest)), self.unit)
         chunk_taps = max(min(longest // run, self.taps, gemm.MAX_TAPS), 1)
         chunk = chunk_run * chunk_taps

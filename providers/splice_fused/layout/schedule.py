@@ -52,3 +52,5 @@ class Schedule:
     outputs: Sequence[Buffer]
     steps: list[Step] = field(default_factory=list)
     tables: dict[Table, Buffer] = field(default_factory=dict)
+    work: Size = 0
+    """About how long a run takes: see `layout.work`."""

@@ -1,9 +1,9 @@
-"""Primitives whose steps depend on one another: recurrences, trees and running totals."""
+"""Primitives whose steps depend on one another: recurrences, trees, an SVM's probabilities and running totals."""
 
 from __future__ import annotations
 
 from splice_fused import primitives as p
-from splice_fused.generate import index, recurrence, trees
+from splice_fused.generate import coupling, index, recurrence, trees
 from splice_fused.generate.tile import Tile
 from splice_fused.layout.arguments import named
 from splice_fused.layout.movement import dense_input, dense_output
@@ -59,6 +59,20 @@ def emit_trees(stage: Stage, op: p.Trees) -> None:
         output=dense_output(stage, op),
     )
     stage.step(trees.Trees(), blocks, arguments, 8 * trees.ROWS_AT_ONCE * votes.shape[1])
+
+
+def emit_coupling(stage: Stage, op: p.Coupling) -> None:
+    rows, classes = op.output.shape
+    blocks = smaller(rows, stage.parts(rows * classes * classes, 256))
+    arguments = named(
+        coupling.CouplingArguments,
+        wins=dense_input(stage, op.inputs[0]),
+        output=dense_output(stage, op),
+        rows=rows,
+        classes=classes,
+        blocks=blocks,
+    )
+    stage.step(coupling.Coupling(), blocks, arguments, 8 * classes * (classes + 2))
 
 
 def emit_running(stage: Stage, op: p.Running) -> None:

@@ -2,15 +2,16 @@
 
 from importlib import import_module
 
-from splice_fused.lower.builder import HALVES
-from splice_fused.lower.claims import claim
-from splice_fused.lower.graph import Recipe, lower, recipe
+from splice_fused.lower.builder import HALVES, computing_type
+from splice_fused.lower.claims import claim, stages
+from splice_fused.lower.graph import lower
+from splice_fused.lower.recipe import Recipe, recipe
 
 _FAMILIES = """
-    activated attention einsum elementwise index ml movement products qlinear quantize random recurrent resize rows
-    windows
+    activated attention einsum elementwise features index linear movement products qlinear quantize random recurrent
+    resize rows sample selection trees windows
 """
 for _family in _FAMILIES.split():
     import_module(f"{__name__}.{_family}")
 
-__all__ = ["HALVES", "Recipe", "claim", "lower", "recipe"]
+__all__ = ["HALVES", "Recipe", "claim", "computing_type", "lower", "recipe", "stages"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,7 +39,7 @@ class Quantity(NamedTuple):
 
 
 class Builder:
-    def __init__(self, values: Values, kept: dict[Hashable, Any], byte_products: str) -> None:
+    def __init__(self, values: Values, kept: dict[Hashable, Any], byte_products: str, words: Mapping[str, int]) -> None:
         self.primitives: list[p.Primitive] = []
         self.node = ""
         self.version = 0
@@ -50,7 +50,7 @@ class Builder:
         self.dequantized: dict[Tensor, Quantity] = {}
         self.scaled: dict[Tensor, tuple[Tensor, Expr]] = {}
         """For each tensor that is an integer product's result times a scale: those two."""
-        self._values, self._kept = values, kept
+        self._values, self._kept, self._words = values, kept, words
 
     def add(self, primitive: p.Primitive) -> Tensor:
         if not primitive.is_well_typed():  # Operators without a schema get here with any types.
@@ -68,6 +68,10 @@ class Builder:
         if (self.node, name) not in self._kept:
             self._kept[self.node, name] = make()
         return self._kept[self.node, name]
+
+    def codes(self, items: Sequence[Any]) -> NDArray[np.int64]:
+        """An attribute's integers, or the numbers that stand for its strings."""
+        return np.array([self._words[item] if isinstance(item, str) else item for item in items], np.int64)
 
     def sizes(self, tensor: Tensor) -> list[Size]:
         """The elements of a small integer tensor."""
@@ -182,7 +186,7 @@ def _folded(expr: Expr) -> NDArray[Any]:
 
 @cache
 def computing_type(dtype: np.dtype[Any]) -> str:
-    return "float32" if dtype in HALVES else dtype.name
+    return "int64" if dtype.kind == "O" else "float32" if dtype in HALVES else dtype.name
 
 
 @cache

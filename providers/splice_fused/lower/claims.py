@@ -27,7 +27,8 @@ def claim(free: Sequence[ir.Node], ctx: splice.Context) -> Iterator[splice.Claim
             continue
         inputs = ctx.inputs(node)
         if not shapes.isdisjoint(node.outputs):
-            values = (value for value in (*inputs, *node.outputs) if value and value not in measured)
+            read = inputs[1:] if _looks_up(node, taken, ctx) else inputs
+            values = (value for value in (*read, *node.outputs) if value and value not in measured)
             if not traits.symbolic or not all(map(_may_hold_sizes, values)):
                 reasons[node] = "its result sets the shape of another tensor, which native code must know beforehand"
                 continue
@@ -37,8 +38,38 @@ def claim(free: Sequence[ir.Node], ctx: splice.Context) -> Iterator[splice.Claim
         if reason:
             yield splice.Decline(node, reason)
         else:
-            light = taken[node].light or all(map(_holds_few_integers, node.outputs))
+            moves_text = not node.domain and node.outputs[0].dtype == ir.DataType.STRING
+            light = taken[node].light or moves_text or all(map(_holds_few_integers, node.outputs))
             yield splice.Claim([node], worthwhile=not light)
+
+
+def _looks_up(node: ir.Node, taken: Mapping[ir.Node, Traits], ctx: splice.Context) -> bool:
+    """Whether it is a Gather from a list of integers that comes from outside. That list may have any length."""
+    data, indices, *_ = (*node.inputs, None)
+    if node.op_type != "Gather" or not data or not indices or ctx.constant(indices) is not None:
+        return False
+    return data.producer() not in taken and len(data.shape or ()) == 1 and _dtype(data) in ("int64", "int32")
+
+
+def stages(partition: splice.Partition, ctx: splice.Context) -> list[splice.Partition]:
+    """The partition, cut wherever a node reads a result that Python must finish. Each piece is one native call."""
+    ready: dict[ir.Value | None, int] = {}
+    pieces: dict[int, list[ir.Node]] = {}
+    last_read: dict[ir.Value | None, float] = dict.fromkeys(partition.outputs, math.inf)
+    for node in partition.nodes:
+        stage = max(ready.get(value, 0) for value in node.inputs)
+        pieces.setdefault(stage, []).append(node)
+        ready.update(dict.fromkeys(node.outputs, stage + 1 if table.find(node, ctx).traits.finish else stage))
+        last_read.update((value, max(stage, last_read.get(value, 0))) for value in node.inputs)
+    if len(pieces) == 1:
+        return [partition]
+    cut = []
+    for stage, nodes in sorted(pieces.items()):
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        inputs = dict.fromkeys(value for node in nodes for value in node.inputs if value and value not in made)
+        outputs = [value for value in made if last_read.get(value, 0) > stage]
+        cut.append(splice.Partition(partition.provider, nodes, list(inputs), outputs))
+    return cut
 
 
 def _made_of_shapes(taken: Mapping[ir.Node, Traits], ctx: splice.Context) -> set[ir.Value]:
@@ -62,8 +93,7 @@ def _made_of_shapes(taken: Mapping[ir.Node, Traits], ctx: splice.Context) -> set
 
 
 def _dtype(value: ir.Value) -> str:
-    assert value.dtype
-    return type_name(value.dtype)
+    return type_name(value.dtype) if value.dtype else ""
 
 
 def _static_size(value: ir.Value) -> int | None:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import onnx_ir as ir
+
+import splice
 from splice import Unsupported
 from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, axis_of, require
-from splice_fused.lower.rules import ANY, NUMBERS, rule
+from splice_fused.lower.rules import ANY, NUMBERS, TEXT, rule
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Shape, Size, fixed, product
+from splice_fused.sizes import Shape, Size, fixed, product, same
 
 
-@rule("Gather", ANY, symbolic=True)
+@rule("Gather", ANY + TEXT, symbolic=True)
 def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = axis_of(axis, len(x.shape))
     if indices.constant is None or indices.constant.size != 1 or indices.dtype not in ("int64", "int32"):
@@ -50,44 +55,61 @@ def gather_nd(b: Builder, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
     return b.reshape(b.gather(rows, numbers), numbers.shape + x.shape[batch_dims + fixed(indices.shape[-1]) :])
 
 
-def scatter_rows(b: Builder, rows: Tensor, numbers: Tensor, updates: Tensor) -> Tensor:
+_REDUCTIONS: dict[str, Any] = {"none": "none", "add": "sum", "mul": "product", "max": "max", "min": "min"}
+
+
+def _reduces_numbers(node: ir.Node, ctx: splice.Context) -> str | None:
+    reduction = ctx.attributes(node).get("reduction", "none")
+    if reduction not in _REDUCTIONS or (reduction != "none" and node.outputs[0].dtype == ir.DataType.BOOL):
+        return f"no kernel for the reduction {reduction!r} of this type"
+    return None
+
+
+def scatter_rows(b: Builder, rows: Tensor, numbers: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     """The matrix `rows`, with those that `numbers` lists replaced by the updates. The numbers are already checked."""
     count = product(numbers.shape)
     require(product(updates.shape) == count * rows.shape[1], "its updates do not match its indices")
     inputs = [rows, b.reshape(numbers, (count,)), b.reshape(updates, (count, rows.shape[1]))]
-    return b.add(p.Scatter(inputs, Tensor(rows.shape, rows.dtype)))
+    return b.add(p.Scatter(inputs, Tensor(rows.shape, rows.dtype), _REDUCTIONS[reduction]))
 
 
-@rule("ScatterND", ANY, neutral={"reduction": "none"})
+@rule("ScatterND", ANY, check=_reduces_numbers)
 def scatter_nd(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return b.reshape(scatter_rows(b, *_rows(b, x, indices), updates), x.shape)
+    return b.reshape(scatter_rows(b, *_rows(b, x, indices), updates, reduction), x.shape)
 
 
-def _elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """For each index along `axis`, the position in the flattened x of the element that it means."""
+def _elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """x as a matrix, and for the indices along `axis` the numbers of the rows that they mean.
+
+    A row is one element, unless the indices were expanded over the last axes of x, as exporters do to mean whole rows.
+    """
     rank, axis, flat = len(x.shape), axis_of(axis, len(x.shape)), None
     require(len(indices.shape) == rank, "its indices must have as many axes as the data")
-    for i, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+    if isinstance(expand := b.producer(indices), p.Expand):
+        source = (1,) * (rank - len(expand.inputs[0].shape)) + expand.inputs[0].shape
+        while rank > axis + 1 and same(source[rank - 1], 1) and indices.shape[rank - 1] == x.shape[rank - 1]:
+            rank -= 1
+        indices = b.expand(b.reshape(expand.inputs[0], source[:rank]), indices.shape[:rank])
+    for i, (count, size) in enumerate(zip(indices.shape, x.shape, strict=False)):
         require(i == axis or count <= size, "its indices are larger than the data")
         own = position(b, indices, size) if i == axis else b.count(count, rank - 1 - i)
         flat = own if flat is None else flat * b.size(size) + own
     assert flat
-    return b.map(flat, indices.shape)
+    return b.reshape(x, (product(x.shape[:rank]), product(x.shape[rank:]))), b.map(flat, indices.shape)
 
 
 @rule("GatherElements", ANY)
 def gather_elements(b: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    return b.gather(b.reshape(x, (product(x.shape),)), _elements(b, x, indices, axis))
+    return b.reshape(b.gather(*_elements(b, x, indices, axis)), indices.shape)
 
 
-@rule("ScatterElements", ANY, neutral={"reduction": "none"})
+@rule("Scatter", ANY)
+@rule("ScatterElements", ANY, check=_reduces_numbers)
 def scatter_elements(
-    b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = ""
+    b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
     require(updates.shape == indices.shape, "its updates and indices differ in shape")
-    return b.reshape(
-        scatter_rows(b, b.reshape(x, (product(x.shape), 1)), _elements(b, x, indices, axis), updates), x.shape
-    )
+    return b.reshape(scatter_rows(b, *_elements(b, x, indices, axis), updates, reduction), x.shape)
 
 
 def _border(b: Builder, x: Tensor, axis: int, mode: str, count: Size, first: bool) -> Tensor:

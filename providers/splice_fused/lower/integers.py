@@ -57,8 +57,8 @@ def _left_type(weights: NDArray[Any], byte_products: str) -> str:
     if weights.dtype != np.int8 or not byte_products:
         return "int16"
     if byte_products == "pairs":  # 255 times two neighbours of one sign must fit 16 bits.
-        if len(weights) < _MIN_PAIRED or np.abs(weights[:-1:2].astype(np.int16) + weights[1::2]).max() > 128:
-            return "int16"
+        fits = len(weights) >= _MIN_PAIRED and np.abs(weights[:-1:2].astype(np.int16) + weights[1::2]).max() <= 128
+        return "uint8" if fits else "int16"
     return "int8" if byte_products == "signed_quads" else "uint8"
 
 

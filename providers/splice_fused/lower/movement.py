@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 import splice
 from splice_fused import primitives as p
 from splice_fused.lower.builder import Builder, axis_of, broadcast, constant, require
-from splice_fused.lower.rules import ANY, rule
+from splice_fused.lower.rules import ANY, TEXT, rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Size, ceil_div, larger, product, running_sums, same, smaller
 
 _FAR = 2**31 - 1  # Exporters write "to the end" as this or more.
 
 
-@rule("Identity", ANY, symbolic=True, light=True)
+@rule("Identity", ANY + TEXT, symbolic=True, light=True)
 def identity(b: Builder, x: Tensor) -> Tensor:
     return x
 
@@ -44,7 +44,7 @@ def size(b: Builder, x: Tensor) -> Tensor:
     return b.add(p.Sizes([], Tensor((), "int64"), [product(x.shape)]))
 
 
-@rule("Reshape", ANY, sizes=[1], symbolic=True, light=True)
+@rule("Reshape", ANY + TEXT, sizes=[1], symbolic=True, light=True)
 def reshape(b: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     dims = b.sizes(shape)
     problem = f"a tensor of shape {list(x.shape)} cannot be reshaped to {dims}"
@@ -60,13 +60,13 @@ def reshape(b: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tens
     return b.reshape(x, dims)
 
 
-@rule("Flatten", ANY, symbolic=True, light=True)
+@rule("Flatten", ANY + TEXT, symbolic=True, light=True)
 def flatten(b: Builder, x: Tensor, *, axis: int) -> Tensor:
     axis = axis if axis == len(x.shape) else axis_of(axis, len(x.shape))
     return b.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-@rule("Squeeze", ANY, sizes=[1], symbolic=True, light=True)
+@rule("Squeeze", ANY + TEXT, sizes=[1], symbolic=True, light=True)
 def squeeze(b: Builder, x: Tensor, axes: Tensor | None = None) -> Tensor:
     chosen = {axis_of(axis, len(x.shape)) for axis in b.ints(axes)} if axes else set()
     require(all(x.shape[axis] == 1 for axis in chosen), f"axes {sorted(chosen)} of {list(x.shape)} are not all 1")
@@ -75,7 +75,7 @@ def squeeze(b: Builder, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return b.reshape(x, [dim for dim in x.shape if dim != 1])
 
 
-@rule("Unsqueeze", ANY, sizes=[1], symbolic=True, light=True)
+@rule("Unsqueeze", ANY + TEXT, sizes=[1], symbolic=True, light=True)
 def unsqueeze(b: Builder, x: Tensor, axes: Tensor) -> Tensor:
     given = b.ints(axes)
     rank, dims = len(x.shape) + len(given), iter(x.shape)
@@ -132,7 +132,7 @@ def range_(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     return b.add(p.Count([], Tensor((count if count >= 0 else 0,), start.dtype), first, step))
 
 
-@rule("Concat", ANY, symbolic=True, light=True)
+@rule("Concat", ANY + TEXT, symbolic=True, light=True)
 def concat(b: Builder, *inputs: Tensor, axis: int = 1) -> Tensor:
     return b.concat(inputs, axis_of(axis, len(inputs[0].shape)))
 
@@ -144,7 +144,7 @@ def _slice(b: Builder, x: Tensor, ranges: dict[int, tuple[Size, int, Size]]) -> 
     return b.add(p.Slice([x], output, [start for start, _, _ in every], [step for _, step, _ in every]))
 
 
-@rule("Slice", ANY, sizes=[1, 2, 3, 4], symbolic=True, light=True)
+@rule("Slice", ANY + TEXT, sizes=[1, 2, 3, 4], symbolic=True, light=True)
 def slice_(
     b: Builder, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:

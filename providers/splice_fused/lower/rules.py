@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnx_ir import Node, TensorType
+from numpy.typing import NDArray
+from onnx_ir import DataType, Node, TensorType
 
 import splice
 from splice_fused.lower.builder import HALVES, type_name
@@ -21,6 +22,10 @@ BYTES = ("int8", "uint8")
 INTEGERS = ("int64", "int32", *BYTES)
 NUMBERS = FLOAT + INTEGERS
 ANY = (*NUMBERS, "bool")
+TEXT = ("object",)
+"""Strings. Native code has an int64 in the place of each: see `Recipe.words`."""
+
+Finish = Callable[[Mapping[str, Any]], Callable[[NDArray[Any]], Any]]
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,18 @@ class Traits:
     """Whether it is too cheap to be worth a partition."""
     pure: bool
     """Whether equal inputs give equal outputs."""
+    text: bool
+    """Whether it may read or write strings."""
+    finish: Finish | None
+    """From the attributes to the function that makes the result of what native code gives, if that takes Python."""
 
 
 def _only_known_types(node: Node, ctx: splice.Context) -> str | None:
-    inputs = ctx.inputs(node)
-    for value in filter(None, (*inputs, node.outputs[0])):
+    inputs, traits = ctx.inputs(node), table.find(node, ctx).traits
+    for value in filter(None, inputs if traits.finish else (*inputs, node.outputs[0])):
         if not isinstance(value.type, TensorType) or not value.dtype:
             return f"{value.name!r} is not known to be a tensor of a given type"
-        if type_name(value.dtype) not in ANY:
+        if type_name(value.dtype) not in ANY and not (traits.text and value.dtype == DataType.STRING):
             return f"no {type_name(value.dtype)} kernel for {node.op_type}"
     if not inputs or inputs[0] is None:
         return _REASONS["inputs"].format(op_type=node.op_type, count=len(inputs))
@@ -59,7 +68,7 @@ _REASONS = {
     "max_inputs": "no kernel for more than {limit} inputs",
     "neutral": "no kernel for {op_type} with another {name} than {value!r}",
 }
-table = splice.OpTable("fused", check=_only_known_types, reasons=_REASONS, supplied=["b"])
+table = splice.OpTable("fused", check=_only_known_types, reasons=_REASONS, supplied=["b", "reads_text"])
 
 
 def rule(
@@ -71,12 +80,17 @@ def rule(
     symbolic: bool = False,
     light: bool = False,
     pure: bool = True,
+    text: bool = False,
+    finish: Finish | None = None,
     **options: Any,
 ) -> Callable[[Function], Function]:
     """`splice.OpTable.op`, with the fields of `Traits`. A function takes the Builder `b` before the inputs.
+
+    If it names the keyword `reads_text`, it is told whether its first input holds strings.
 
     dtypes: the types of the first input. float32 includes the 16-bit floats, which are computed in it.
     outputs: how many outputs the function computes, or None for all.
     """
     types: Collection[Any] = [*dtypes, *HALVES] if "float32" in dtypes else dtypes
-    return table.op(op_type, types=types, max_outputs=outputs, traits=Traits(sizes, symbolic, light, pure), **options)
+    traits = Traits(sizes, symbolic, light, pure, text or TEXT[0] in dtypes, finish)
+    return table.op(op_type, types=types, max_outputs=outputs, traits=traits, **options)

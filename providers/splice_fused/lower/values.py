@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import Unsupported
+from splice import Unsupported, reading
 from splice.errors import InvalidArgument
 from splice_fused import primitives as p
 from splice_fused.expr import Expr
-from splice_fused.sizes import Size, Trace, fixed, larger, smaller
+from splice_fused.sizes import ELEMENT, ENTRY, Size, Trace, fixed, hint, larger, smaller
 
 MAX_SIZES = 256
 _LIMITS = {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("int64", "int32", "int8", "uint8")}
@@ -35,6 +35,12 @@ _OPERATIONS: Mapping[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
+def _position(gather: p.Primitive, index: Size, size: Size) -> Size:
+    if not -size <= index < size:
+        raise InvalidArgument(f"node {gather.node!r} has an index outside an axis of size {size}")
+    return index + size if index < 0 else index
+
+
 class Values:
     """The contents of a flow's small integer tensors, worked out when they are first asked for."""
 
@@ -51,7 +57,8 @@ class Values:
         stack = [tensor]
         while stack:
             top = stack[-1]
-            reads = self.producers[top].reads() if top in self.producers else []
+            producer = self.producers.get(top)
+            reads = producer.reads()[1 if self._looks_up(producer) else 0 :] if producer else []
             if missing := [each for each in reads if each not in self._known]:
                 stack += missing
             elif stack.pop() not in self._known:
@@ -61,6 +68,27 @@ class Values:
                 self._known[top] = np.asarray(self._evaluate(top, shape), object).reshape(shape)
         return self._known[tensor]
 
+    def _looks_up(self, primitive: p.Primitive | None) -> bool:
+        """Whether it gathers from a fed or constant list, as a loop does from offsets. That may be of any length."""
+        if not isinstance(primitive, p.Gather):
+            return False
+        data, indices = primitive.inputs
+        given = data in self._feeds or data.constant is not None
+        return given and len(data.shape) == 1 and data.dtype in ("int64", "int32") and indices.constant is None
+
+    def _element(self, tensor: p.Tensor, index: Size) -> Size:
+        """One element of a feed or a constant."""
+        if tensor.constant is not None:
+            with reading(tensor.constant):
+                self._trace.lists.append(tensor.constant.astype(np.int64))
+            number = len(self._trace.lists) - 1
+            return self._trace.atom(ENTRY, (number, index), int(self._trace.lists[number][hint(index)]))
+        position, array = self._feeds[tensor]
+        if array is None:
+            raise Unsupported("a shape depends on the values of an input")
+        self._trace.reads_values = True
+        return self._trace.atom(ELEMENT, (position, index), int(array.flat[hint(index)]))
+
     def _evaluate(self, tensor: p.Tensor, shape: tuple[int, ...]) -> Any:
         """The contents of a tensor whose producer's operands are all known."""
         if tensor.constant is not None:
@@ -68,12 +96,11 @@ class Values:
                 raise Unsupported("a shape is computed from fractions")
             return list(map(int, tensor.constant.flat))
         if tensor in self._feeds:
-            position, array = self._feeds[tensor]
-            if array is None:
-                raise Unsupported("a shape depends on the values of an input")
-            self._trace.reads_values = True
-            return [self._trace.atom(f"int(feeds[{position}].flat[{i}])", (), int(x)) for i, x in enumerate(array.flat)]
+            return [self._element(tensor, i) for i in range(math.prod(shape))]
         primitive = self.producers[tensor]
+        if self._looks_up(primitive):
+            data, indices = primitive.inputs
+            return [self._element(data, _position(primitive, i, data.shape[0])) for i in self._known[indices].flat]
         inputs: Sequence[NDArray[Any]] = [self._known[each] for each in primitive.inputs]
         match primitive:
             case p.Sizes():
@@ -90,9 +117,8 @@ class Values:
                 ranges = zip(primitive.starts, primitive.steps, shape, strict=True)
                 return inputs[0][np.ix_(*(fixed(start) + step * np.arange(count) for start, step, count in ranges))]
             case p.Gather():
-                indices, size = [fixed(index) for index in inputs[1].flat], inputs[0].shape[primitive.axis]
-                if not all(-size <= index < size for index in indices):
-                    raise InvalidArgument(f"node {primitive.node!r} has an index outside an axis of size {size}")
+                size = inputs[0].shape[primitive.axis]
+                indices = [fixed(_position(primitive, index, size)) for index in inputs[1].flat]
                 return np.take(inputs[0], np.array(indices, np.intp), primitive.axis)
             case p.Map():
                 return np.broadcast_to(self._interpret(primitive.epilogue), shape)

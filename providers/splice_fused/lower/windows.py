@@ -119,7 +119,10 @@ def _convolve_volume(
     """The sum of one convolution of images for each tap in depth, so that Winograd serves volumes too."""
     assert w.constant is not None
     deep, *sides = axes
-    padded = b.padded(x, 2, deep.before, deep.after, padding)
+    n, channels, depth, height, width = x.shape
+    rows = b.reshape(b.transpose(x, (0, 2, 3, 4, 1)), (n, depth, height * width * channels))  # Channels last, once.
+    rows = b.padded(rows, 1, deep.before, deep.after, padding)
+    padded = b.transpose(b.reshape(rows, (n, rows.shape[1], height, width, channels)), (0, 4, 1, 2, 3))
     taps = [_as_planes(b, b.slice(padded, 2, i * deep.dilation, deep.output, deep.stride)) for i in range(deep.kernel)]
     if group == 1 and w.constant.shape[1] * deep.kernel <= _THIN:
         stacked = b.once("stacked", lambda: np.concatenate(np.moveaxis(contents(w), 2, 0), 1))

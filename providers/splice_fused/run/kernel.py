@@ -10,53 +10,76 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import Timing, Unsupported
+from splice import Repetition, Timing, Unsupported
 from splice.errors import InvalidArgument
 from splice_fused.fuse import fuse
 from splice_fused.layout import lay_out
 from splice_fused.layout.schedule import Machine, Step
-from splice_fused.lower import HALVES, Recipe, lower
+from splice_fused.lower import Recipe, computing_type, lower
+from splice_fused.run.loops import Loop
 from splice_fused.run.profile import time_steps
 from splice_fused.run.program import Program, Setup, link
 from splice_fused.run.runtime import Runtime
 from splice_fused.sizes import Trace
 
-MAX_PROGRAMS = MAX_SETUPS = 16
+MAX_PROGRAMS = 16
+MAX_SETUPS = 256
 _ASSUMED_SIZE = 64  # For an open dimension, until a run shows a real one.
 
 
 class FusedKernel:
-    """Runs one partition. It keeps its programs, with and without Winograd, and a setup for each recent shape."""
+    """Runs one partition, on tensors of the types that native code has.
+
+    It keeps its programs, with and without Winograd, and a setup for each recent shape.
+    """
+
+    self_contained = True
 
     def __init__(self, recipe: Recipe, machine: Machine, runtime: Runtime, fusing: bool) -> None:
         self._recipe, self._machine, self._runtime, self._fusing = recipe, machine, runtime, fusing
-        self._inputs = [(port.position, np.dtype(port.dtype)) for port in recipe.inputs]
-        self._narrow = [
-            (i, dtype) for i, dtype in enumerate(recipe.output_types) if dtype is not None and dtype in HALVES
-        ]
+        self._inputs = [(port.position, np.dtype(computing_type(port.dtype))) for port in recipe.inputs]
+        self._loops: dict[tuple[Program, Repetition], Loop | None] = {}
         self._programs: dict[bool, list[Program]] = {False: [], True: []}
         self._setups: dict[tuple[tuple[int, ...], ...], Setup] = {}
         self._profiled: tuple[list[tuple[int, ...]], Program, Sequence[Step]] | None = None
         self._compile_ahead()
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        feeds = [_readable(inputs[position], dtype) for position, dtype in self._inputs]
-        shapes = tuple([feed.shape for feed in feeds])
-        setup = self._setups.get(shapes)
-        if setup is None:
-            setup = self._setup(feeds, self._machine.winograd)
-            if not setup.program.reads_values:
-                if len(self._setups) >= MAX_SETUPS:
-                    self._setups = {}
-                self._setups[shapes] = setup
+        feeds, shapes = [], []
+        for position, dtype in self._inputs:
+            x = inputs[position]
+            if type(x) is not np.ndarray or x.dtype is not dtype or not (x.flags.c_contiguous and x.flags.aligned):
+                x = _readable(x, dtype)
+            feeds.append(x)
+            shapes.append(x.shape)
+        setup = self._setups.get(tuple(shapes)) or self._new_setup(feeds)
         outputs = self._runtime.run(setup, feeds)
         if outputs is None:  # Winograd met an outlier, or a value that is not finite.
             outputs = self._runtime.run(self._setup(feeds, winograd=False), feeds)
         assert outputs is not None
-        for i, dtype in self._narrow:
-            with np.errstate(over="ignore"):
-                outputs[i] = outputs[i].astype(dtype)
         return outputs
+
+    def repeat(self, inputs: Sequence[Any], how: Repetition, limit: int) -> tuple[int, Sequence[Any]]:
+        """Make up to `limit` trips of a loop whose body this is. What goes wrong is left for an ordinary call."""
+        own = {position: i for i, (position, _) in enumerate(self._inputs)}
+        how = Repetition(
+            carried=tuple((own[i], output) for i, output in how.carried),
+            counter=None if how.counter is None else own[how.counter],
+            condition=how.condition,
+            scanned=tuple(own[i] for i in how.scanned),
+            stacked=how.stacked,
+        )
+        try:
+            feeds = [_readable(inputs[position], dtype) for position, dtype in self._inputs]
+            limit = min([limit, *(len(feeds[i]) for i in how.scanned)])
+            if limit < 1:
+                return 0, []
+            feeds = [feed[0, ...] if i in how.scanned else feed for i, feed in enumerate(feeds)]
+            setup = self._setups.get(tuple([feed.shape for feed in feeds])) or self._new_setup(feeds)
+            loop = self._loops.get((setup.program, how)) or self._new_loop(setup.program, feeds, how)
+            return loop.run(self._runtime, setup, feeds, how, limit) if loop else (0, [])
+        except (InvalidArgument, Unsupported, MemoryError, OverflowError):
+            return 0, []
 
     def profile(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[Timing]]:
         """The outputs, and each step's time.
@@ -73,6 +96,21 @@ class FusedKernel:
         if setup := program.setup(feeds):
             self._runtime.run(setup, feeds, lambda call: timings.extend(time_steps(steps, setup, call)))
         return outputs, timings
+
+    def _new_setup(self, feeds: Sequence[NDArray[Any]]) -> Setup:
+        setup = self._setup(feeds, self._machine.winograd)
+        if not setup.program.reads_values:
+            if len(self._setups) >= MAX_SETUPS or (setup.tables and len(self._setups) >= MAX_PROGRAMS):
+                self._setups = {}
+            self._setups[tuple([feed.shape for feed in feeds])] = setup
+        return setup
+
+    def _new_loop(self, program: Program, feeds: Sequence[NDArray[Any]], how: Repetition) -> Loop | None:
+        loops = self._loops if len(self._loops) < MAX_PROGRAMS else {}
+        if (program, how) not in loops:
+            loops[program, how] = Loop.of(program, feeds, how, self._machine.target)
+        self._loops = loops
+        return loops[program, how]
 
     def _setup(self, feeds: Sequence[NDArray[Any]], winograd: bool) -> Setup:
         """A setup from the newest program whose guards the feeds pass, or else from a new program."""
@@ -110,15 +148,8 @@ class FusedKernel:
 
 
 def _readable(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The tensor as native code reads it: dense, aligned, and float32 in place of a 16-bit float.
-
-    Another provider may hand over any view.
-    """
-    if type(tensor) is np.ndarray and tensor.dtype == dtype and dtype.itemsize != 2:
-        flags = tensor.flags
-        if flags.c_contiguous and flags.aligned:
-            return tensor
+    """The tensor as native code reads it: dense and aligned. Another provider may hand over any view."""
     array = np.asarray(tensor)
     if array.dtype != dtype:
         raise Unsupported(f"an input arrived as {array.dtype}, where the model says {dtype}")
-    return array.astype(np.float32 if dtype in HALVES else dtype, order="C")
+    return array if array.flags.c_contiguous and array.flags.aligned else array.astype(dtype, order="C")

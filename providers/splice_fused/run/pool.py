@@ -17,15 +17,20 @@ import numpy as np
 from splice import ForkSafeLock
 from splice_fused import pages
 from splice_fused.generate import walk
+from splice_fused.generate.code import Routine
 from splice_fused.generate.jit import address_of, check_room
 from splice_fused.generate.target import Target
 
 _next_core = itertools.count()  # Shared, so that two sessions do not pin their workers to the same cores first.
 
 
-def _function(routine: walk.Lead | walk.Serve, target: Target) -> Callable[..., int]:
-    """The routine as a Python function. A call releases the GIL."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * routine.parameters)(address_of(routine, target))
+Native = Callable[[int, int], int]
+
+
+def native(routine: Routine, target: Target, *, brief: bool = False) -> Native:
+    """A routine of two parameters as a Python function. A call releases the GIL, unless it is `brief`."""
+    prototype = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
+    return prototype(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(address_of(routine, target))
 
 
 def _yield_address() -> int:
@@ -59,7 +64,7 @@ class _Crew:
         self.pid, self.state = os.getpid(), State(threads)
         self.busy, self._stopped = threading.Lock(), False
         self._starter = threading.get_native_id()
-        self._serve = _function(walk.Serve(), target)
+        self._serve = native(walk.Serve(), target)
         self._workers = [_Worker() for _ in range(threads - 1)]
         cores = sorted(os.sched_getaffinity(0)) if bind and hasattr(os, "sched_getaffinity") else []
         cores = cores[1:] or cores  # One is left for the caller.
@@ -114,23 +119,19 @@ class Pool:
 
     def __init__(self, threads: int, bind: bool, target: Target) -> None:
         self._threads, self._bind, self._target = threads, bind, target
-        self._lead = _function(walk.Lead(), target)
         self._crew = _Crew(threads, bind, target) if threads > 1 else None
         self._restarting = ForkSafeLock()
 
-    def run(self, alone: State, parallel: bool, *job: int) -> int:
-        """Make one native call, and return its result.
-
-        `job` is the arguments of `walk.Lead` after the state. The state is `alone` if no worker takes part.
-        """
-        crew = self._crew if parallel else None
+    def run(self, function: Native, argument: int, alone: State) -> int:
+        """Call `function` with the argument and the threads' state, which is `alone` if no worker takes part."""
+        crew = self._crew
         if crew and crew.pid != os.getpid():  # Unlike a fork handler, this also notices a fork made by C code.
             crew = self._restart()
         if crew is None or crew.busy.locked():
-            return self._lead(alone.address, *job)
+            return function(argument, alone.address)
         with crew.busy:  # Ctrl-C can land between `acquire` and `try`, but not here. Rarely, this waits for a run.
             crew.wake()
-            return self._lead(crew.state.address, *job)
+            return function(argument, crew.state.address)
 
     def _restart(self) -> _Crew | None:
         """The crew of a forked child. Threads do not survive a fork, so the child's first run starts new ones."""

@@ -14,16 +14,17 @@ from splice import Timing
 from splice_fused import primitives as p
 from splice_fused.layout.schedule import Step
 from splice_fused.layout.views import View
+from splice_fused.layout.work import multiplications
 from splice_fused.run.program import Setup
 from splice_fused.sizes import Shape, hint
 
 
 def time_steps(steps: Sequence[Step], setup: Setup, call: Callable[[Setup], int]) -> list[Timing]:
     """A timing for each step. `call` runs a range of the table on one run's arrays; its own cost is taken off."""
-    start, end, values, scratch_stride = setup.job
+    start, end = setup.job[:2].tolist()
 
     def timed(first: int, last: int) -> float:
-        part = replace(setup, job=(first, last, values, scratch_stride))
+        part = replace(setup, job=np.concatenate([[first, last], setup.job[2:]]))
         before = time.perf_counter()
         call(part)
         return time.perf_counter() - before
@@ -48,7 +49,7 @@ def _timing(step: Step, main: bool, seconds: float) -> Timing:
     if not main:
         return Timing(f"{name} for {type(op).__name__}", nodes, seconds)
     shapes = ", ".join(_text(tensor.shape) for tensor in op.inputs[:2]) or _text(op.output.shape)
-    return Timing(f"{name} {shapes}", nodes, seconds, 2 * _multiplications(op), _bytes_moved(op, step))
+    return Timing(f"{name} {shapes}", nodes, seconds, 2 * hint(multiplications(op)), _bytes_moved(op, step))
 
 
 def _bytes_moved(op: p.Primitive, step: Step) -> int:
@@ -58,20 +59,6 @@ def _bytes_moved(op: p.Primitive, step: Step) -> int:
     tensors = {tensor for tensor in (op.output, *op.reads()) if tensor.constant is None}
     weights = {each.buffer for each in step.arguments if isinstance(each, View) and each.buffer.array is not None}
     return sum(_count(x.shape) * _itemsize(x.dtype) for x in tensors) + sum(hint(each.size) for each in weights)
-
-
-def _multiplications(op: p.Primitive) -> int:
-    """How many multiplications the plain algorithm would need."""
-    outputs = _count(op.output.shape)
-    if isinstance(op, p.Product | p.BlockProduct):
-        return outputs * hint(op.inputs[0].shape[-1])
-    if isinstance(op, p.Conv):
-        return outputs * _count(op.inputs[1].shape[1:])
-    if isinstance(op, p.Attention):
-        return (outputs + _count(op.inputs[0].shape)) * hint(op.inputs[1].shape[2])
-    if isinstance(op, p.Recurrence):
-        return _count(op.inputs[0].shape) * hint(op.output.shape[-1])
-    return 0
 
 
 def _count(shape: Shape) -> int:

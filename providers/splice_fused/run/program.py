@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -16,11 +15,12 @@ from numpy.typing import NDArray
 from splice import Unsupported
 from splice_fused import pages
 from splice_fused.generate.jit import address_of, prepare
+from splice_fused.generate.walk import header_bytes
 from splice_fused.layout.arena import plan_slots
 from splice_fused.layout.schedule import Argument, Machine, Schedule
 from splice_fused.layout.views import Buffer, View
 from splice_fused.primitives import Flow, Table
-from splice_fused.sizes import Size, Sym, Trace, largest, round_up, same, split_constant
+from splice_fused.sizes import Size, Sym, Trace, largest, round_up, split_constant
 
 _PAGE_STAGGER = 5 * pages.ALIGNMENT  # Between slots, so that a load and a store do not alias at multiples of 4 KiB.
 
@@ -30,18 +30,20 @@ class Setup:
     """All that a program needs for one set of shapes."""
 
     program: Program
-    job: tuple[int, int, int, int]
-    """The table's bounds, the values' address and the scratch stride."""
-    values: array[int]
+    job: NDArray[np.int64]
+    """The table's bounds, the scratch's stride, and the values."""
     outputs: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
     blocks: Sequence[int]
-    """The size of each block of working memory, in bytes. The last starts with the scratch."""
+    """The size of each block of working memory, in bytes. The last starts with the header and the scratch."""
     tables: Sequence[Callable[[], NDArray[Any]]]
     bytes: int
     """The size of the outputs and the blocks together."""
+    work: int
+    parallel: bool
+    """Whether a step has more than one task."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     """A partition as a table of steps, for all the shapes that pass its guards.
 
@@ -61,27 +63,33 @@ class Program:
     """The steps, in the form that `generate.walk` describes."""
     nodes: dict[int, str]
     """The node of each step, by the step's offset in the table."""
-    parallel: bool
+    trace: Trace
+    sizes: Sequence[Size]
+    """What `measure` gives: the work, the most tasks, the scratch, the blocks, the shapes, and the rest."""
     constants: Sequence[Buffer]
     """Keeps alive what the table points to."""
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The addresses of the table's start and end."""
+        start = pages.address(self.table)
+        return start, start + self.table.nbytes
 
     def setup(self, feeds: Sequence[NDArray[Any]]) -> Setup | None:
         """The setup for these feeds, or None if the program does not serve them."""
         if self.ranks != [feed.ndim for feed in feeds] or (measured := self.measure(feeds)) is None:
             return None
         sizes = iter(measured)
-        scratch, blocks = next(sizes), list(islice(sizes, self.blocks))
+        (work, tasks, scratch), blocks = islice(sizes, 3), list(islice(sizes, self.blocks))
         outputs = [(tuple(islice(sizes, rank)), dtype) for rank, dtype in self.outputs]
         factories = [(partial(make, *islice(sizes, count)), volatile) for make, count, volatile in self.tables]
         try:
-            values = array("q", sizes)
+            job = np.array([*self.bounds, scratch, *sizes], np.int64)
         except OverflowError:
             raise Unsupported("a size does not fit in 64 bits") from None
-        start = pages.address(self.table)
-        job = start, start + self.table.nbytes, values.buffer_info()[0], scratch
         size = sum(blocks) + sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
         tables = [make if volatile else cache(make) for make, volatile in factories]
-        return Setup(self, job, values, outputs, blocks, tables, size)
+        return Setup(self, job, outputs, blocks, tables, size, work, tasks > 1)
 
 
 def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded: bool) -> Program:
@@ -93,8 +101,9 @@ def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded
     outside = (*schedule.inputs, *schedule.tables.values(), *schedule.outputs)
     bases: dict[Buffer, tuple[int, Size]] = {buffer: (i, 0) for i, buffer in enumerate(outside, 1)}
     scratch = round_up(largest(step.scratch for step in schedule.steps), pages.ALIGNMENT)
-    arena, blocks = scratch * machine.threads, list[Size]()
-    for slot in plan_slots(schedule, share=not guarded):
+    planned, blocks = plan_slots(schedule, share=not guarded), list[Size]()
+    arena = header_bytes(len(outside) + (len(planned) if guarded else 0) + 1) + scratch * machine.threads
+    for slot in planned:
         block = len(outside) + len(blocks) + 1
         bases.update(dict.fromkeys(slot.buffers, (block, 0 if guarded else arena)))
         if guarded:
@@ -135,7 +144,8 @@ def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded
                 index, _ = slots.setdefault(key, (len(slots), varying))
                 words += (index | number << 32, addend)
 
-    sizes = [scratch, *blocks, *(size for tensor in flow.outputs for size in tensor.shape)]
+    tasks = largest(step.tasks for step in schedule.steps) if machine.threads > 1 else 1
+    sizes = [schedule.work, tasks, scratch, *blocks, *(size for tensor in flow.outputs for size in tensor.shape)]
     sizes += [*(size for table in tables for size in table.sizes), *(size for _, size in slots.values())]
     return Program(
         ranks=[len(tensor.shape) for tensor in flow.inputs],
@@ -146,6 +156,7 @@ def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded
         tables=[(table.make, len(table.sizes), table.volatile) for table in tables],
         table=np.array(words, np.int64),
         nodes=nodes,
-        parallel=not all(same(step.tasks, 1) for step in schedule.steps),
+        trace=trace,
+        sizes=sizes,
         constants=list(constants),
     )

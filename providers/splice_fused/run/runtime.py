@@ -2,88 +2,127 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import Unsupported, reserve
+from splice import ResultPool, Unsupported, reserve
 from splice.errors import InvalidArgument, OutOfMemory, SpliceError
 from splice_fused import pages
 from splice_fused.generate.code import Status
-from splice_fused.run.pool import Pool, State
+from splice_fused.generate.target import Target
+from splice_fused.generate.walk import Lead
+from splice_fused.run.pool import Pool, State, native
 from splice_fused.run.program import Setup
 
+BRIEF = 1 << 21
+"""The most work for which a run keeps the GIL: some 40 microseconds. Getting it back can take 5 milliseconds."""
+
 _PROBLEMS = {Status.BAD_INDEX: "an index is out of range", Status.ZERO_DIVISOR: "an integer is divided by zero"}
+_POOLED = 1 << 19  # Bytes. A run that takes fewer has no result that is worth pooling.
+
+Drive = Callable[[Callable[[Setup], int]], None]
 
 
-class _Workspace:
+class Workspace:
     """What one run needs to itself."""
 
     def __init__(self) -> None:
         self.state, self.arena = State(1), pages.allocate(0)
 
+    def grow(self, size: int) -> None:
+        if size > len(self.arena):
+            self.arena = pages.allocate(size + size // 4)  # Room to grow is free until it is touched.
+
 
 class Runtime:
-    """A session's pool and arenas, shared by all its partitions. There are as many arenas as runs at once."""
+    """A session's threads and arenas, shared by all its partitions. There are as many arenas as runs at once."""
 
-    def __init__(self, pool: Pool, keep_arenas: bool, guarded: bool) -> None:
-        self.guarded = guarded
-        self._pool, self._keep = pool, keep_arenas
-        self._idle: list[_Workspace] = []
+    def __init__(self, pool: Pool, target: Target, keep_memory: bool, guarded: bool) -> None:
+        self.pool, self.target, self.guarded = pool, target, guarded
+        self._lead, self._brief_lead = native(Lead(), target), native(Lead(), target, brief=True)
+        self._keep, self._results = keep_memory, ResultPool()
+        self._idle: list[Workspace] = []
 
-    def run(
-        self, setup: Setup, feeds: Sequence[NDArray[Any]], drive: Callable[[Callable[[Setup], int]], None] | None = None
-    ) -> list[NDArray[Any]] | None:
+    def run(self, setup: Setup, feeds: Sequence[NDArray[Any]], drive: Drive | None = None) -> list[Any] | None:
         """The outputs of one run, or None if Winograd met an outlier.
 
         `drive`, if given, gets the function that makes the native call, and calls it in its own way.
+        A small model feels each call and each line here.
         """
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _Workspace()
+            workspace = Workspace()
         try:
             try:
                 reserve(setup.bytes)
                 inputs = [*feeds, *[make() for make in setup.tables]] if setup.tables else feeds
-                outputs = [np.empty(shape, dtype) for shape, dtype in setup.outputs]
+                empty: Any = self._results.empty if setup.bytes > _POOLED and self._keep else np.empty
+                outputs = []
+                for shape, dtype in setup.outputs:
+                    outputs.append(empty(shape, dtype))
                 if self.guarded:
                     inputs, outputs = list(map(pages.guarded_copy, inputs)), list(map(pages.guarded_copy, outputs))
-                    blocks = list(map(pages.allocate_guarded, setup.blocks))
+                    arrays = (setup.job, *inputs, *outputs, *map(pages.allocate_guarded, setup.blocks))
                 else:
-                    if (size := setup.blocks[0]) > len(workspace.arena):
-                        workspace.arena = pages.allocate(size + size // 4)  # Room to grow is free until it is touched.
-                    blocks = [workspace.arena]
+                    if setup.blocks[0] > len(workspace.arena):
+                        workspace.grow(setup.blocks[0])
+                    arrays = (setup.job, *inputs, *outputs, workspace.arena)
             except (MemoryError, ValueError) as error:
-                if isinstance(error, SpliceError):
-                    raise
-                raise OutOfMemory(f"The run needs more memory than there is ({error}). Feed smaller inputs.") from None
-            arrays = [0, *map(id, inputs), *map(id, outputs), *map(id, blocks)]
+                raise _without_memory(error) from None
             if drive:
-                drive(partial(self._call, workspace, arrays))
+                drive(partial(self._call, workspace, arrays[1:]))
                 return outputs
-            failure = self._call(workspace, arrays, setup)
+            lead = self._lead if setup.work > BRIEF else self._brief_lead
+            if setup.parallel:
+                failure = self.pool.run(lead, id(arrays), workspace.state)
+            else:
+                failure = lead(id(arrays), workspace.state.address)
         finally:
             if self._keep:
                 self._idle.append(workspace)
-        if not failure:
-            return [output.copy() for output in outputs] if self.guarded else outputs
-        status = Status(failure % 8)
-        node = f"node {setup.program.nodes[failure - status]!r}"
-        if status == Status.INEXACT:
+        if failure:
+            _report(failure, setup)
             return None
-        if status == Status.DECLINED:
-            raise Unsupported(f"{node} met a value too large for its kernel")
-        raise InvalidArgument(f"Cannot run {node}: {_PROBLEMS[status]}. Check the feeds' values.")
+        return [output.copy() for output in outputs] if self.guarded else outputs
 
-    def _call(self, workspace: _Workspace, arrays: list[int], setup: Setup) -> int:
-        addresses = array("q", arrays)
-        return self._pool.run(workspace.state, setup.program.parallel, *setup.job, *addresses.buffer_info())
+    @contextmanager
+    def workspace(self) -> Iterator[Workspace]:
+        """Lend one, as `run` does."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace()
+        yield workspace
+        if self._keep:
+            self._idle.append(workspace)
+
+    def _call(self, workspace: Workspace, arrays: Sequence[NDArray[Any]], setup: Setup) -> int:
+        with_job = (setup.job, *arrays)
+        return self.pool.run(self._lead, id(with_job), workspace.state)
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()
         self._idle.clear()
+        self._results.close()
+
+
+def _without_memory(error: Exception) -> SpliceError:
+    if isinstance(error, SpliceError):
+        return error
+    return OutOfMemory(f"The run needs more memory than there is ({error}). Feed smaller inputs.")
+
+
+def _report(failure: int, setup: Setup) -> None:
+    """Raise what a step's failure means, unless it only asks for a run without Winograd."""
+    status = Status(failure % 8)
+    node = f"node {setup.program.nodes[failure - status]!r}"
+    if status == Status.DECLINED:
+        raise Unsupported(f"{node} met a value that its kernel does not take")
+    if status != Status.INEXACT:
+        raise InvalidArgument(f"Cannot run {node}: {_PROBLEMS[status]}. Check the feeds' values.")

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx_ir import Value
 
-from splice import Body, reserve
+from splice import Body, Repetition, reserve
 from splice_numpy.table import Array, op
 
 _OVERHEAD = 200  # Bytes that an array takes besides its elements.
+_FEW = 4  # Trips. So few are not worth making at once.
+_FIRST_STRETCH = 256  # Trips, of a loop whose condition may end it at any time.
 
 
 @op("If")
@@ -20,32 +22,54 @@ def if_(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[Any,
     return tuple((then_branch if condition.item() else else_branch)([]))
 
 
-def _stacked(steps: Sequence[Sequence[Array]], outputs: Sequence[Value]) -> list[Array]:
-    """The scan outputs, each stacked over all steps. Without steps, the body's declarations give types and shapes."""
-    if steps:
-        return [np.stack(column) for column in zip(*steps, strict=True)]
+def _stacked(stretches: Sequence[Sequence[Array]], outputs: Sequence[Value]) -> list[Array]:
+    """The scan outputs, each joined over all stretches. Without any, the body's declarations give types and shapes."""
+    if stretches:
+        return [np.concatenate(column) for column in zip(*stretches, strict=True)]
     shapes = [[dim if isinstance(dim, int) else 0 for dim in value.shape or ()] for value in outputs]
     dtypes = [value.dtype.numpy() if value.dtype else np.dtype(np.float32) for value in outputs]
     return [np.empty((0, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
 
 
+class _Trips:
+    """Makes a loop's trips: a stretch of them at once where the body can, and else one by one."""
+
+    def __init__(self, body: Body, how: Repetition, total: float) -> None:
+        self.done = 0
+        self.stretches: list[Sequence[Array]] = []
+        """The stacked outputs so far."""
+        self._body, self._how, self._total = body, how, total
+        self._next_try, self._patience, self._gathered = 1, 1, 0
+
+    def advance(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Make one trip or more, and give the outputs that are not stacked."""
+        how, count, left = self._how, 0, self._total - self.done
+        if self.done >= self._next_try and left >= _FEW:
+            limit = left if how.condition is None else min(left, max(_FIRST_STRETCH, 4 * self.done))
+            count, results = self._body.repeat(inputs, how, int(limit))
+            self._patience = 1 if count >= _FEW else 2 * self._patience
+            self._next_try = self.done + count + self._patience - 1
+        if not count:
+            count, results = 1, self._body([x[0, ...] if i in how.scanned else x for i, x in enumerate(inputs)])
+            results = [y[None] if i in how.stacked else y for i, y in enumerate(results)]
+        self.done += count
+        if how.stacked:
+            self.stretches.append(results[how.stacked[0] :])
+            self._gathered += sum(y.nbytes + _OVERHEAD for y in self.stretches[-1])
+            reserve(self._gathered)  # Joining them will take as much again.
+        return results[: len(results) - len(how.stacked)]
+
+
 @op("Loop")
 def loop(trips: Array | None = None, condition: Array | None = None, *initial: Any, body: Body) -> tuple[Any, ...]:
-    going = np.array(True) if condition is None else condition
-    state = list(initial)
-    steps: list[Sequence[Array]] = []
-    gathered = 0
-    for trip in itertools.count() if trips is None else range(trips.item()):
-        if not going.item():
-            break
-        # As on onnxruntime, the body's condition counts even if the node has none: exporters write `break` so.
-        going, *results = body([np.array(trip, np.int64), going, *state])
-        state = results[: len(initial)]
-        if scanned := results[len(initial) :]:
-            steps.append(scanned)
-            gathered += sum(np.size(y) * y.itemsize + _OVERHEAD for y in scanned)
-            reserve(gathered)  # Stacking them will take as much again.
-    return *state, *_stacked(steps, body.outputs[1 + len(initial) :])
+    # As on onnxruntime, the body's condition counts even if the node has none: exporters write `break` so.
+    state: Sequence[Any] = [np.array(True) if condition is None else condition, *initial]
+    carried, stacked = tuple((i + 1, i) for i in range(len(state))), tuple(range(len(state), len(body.outputs)))
+    total = math.inf if trips is None else trips.item()
+    made = _Trips(body, Repetition(carried, counter=0, condition=0, stacked=stacked), total)
+    while made.done < total and state[0].item():
+        state = made.advance([np.array(made.done, np.int64), *state])
+    return *state[1:], *_stacked(made.stretches, body.outputs[1 + len(initial) :])
 
 
 def _ordered(x: Array, backwards: int) -> Array:
@@ -67,12 +91,17 @@ def scan(
     scanned = [_ordered(np.moveaxis(x, axis, 0), backwards) for x, axis, backwards in settings]
     if len(set(map(len, scanned))) != 1:
         raise ValueError("the scanned inputs differ in length")
-    state, steps = list(inputs[:carried]), []
-    for i in range(len(scanned[0])):
-        results = body([*state, *(x[i, ...] for x in scanned)])
-        state = list(results[:carried])
-        steps.append(results[carried:])
-    stacks = _stacked(steps, body.outputs[carried:])
+    scanned = [np.ascontiguousarray(x) for x in scanned]
+    state: Sequence[Array] = inputs[:carried]
+    how = Repetition(
+        carried=tuple((i, i) for i in range(carried)),
+        scanned=tuple(range(carried, len(inputs))),
+        stacked=tuple(range(carried, len(body.outputs))),
+    )
+    made = _Trips(body, how, len(scanned[0]))
+    while made.done < len(scanned[0]):
+        state = made.advance([*state, *(x[made.done :] for x in scanned)])
+    stacks = _stacked(made.stretches, body.outputs[carried:])
     placed = zip(stacks, scan_output_axes or zeros, scan_output_directions or zeros, strict=False)
     return *state, *(np.moveaxis(_ordered(y, backwards), 0, axis) for y, axis, backwards in placed)
 
@@ -89,7 +118,7 @@ def batched_scan(
         own = [x[i, ...] if j < carried else x[i, :length] for j, x in enumerate(inputs)]
         results = scan(*own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
         filled = [np.pad(y, [(0, longest - length), *[(0, 0)] * (y.ndim - 1)]) for y in results[carried:]]
-        rows.append([*results[:carried], *filled])
+        rows.append([y[None] for y in (*results[:carried], *filled)])
     return tuple(_stacked(rows, body.outputs))
 
 

@@ -1,9 +1,8 @@
-"""ai.onnx.ml: tree ensembles, and the steps that usually come before them."""
+"""ai.onnx.ml: tree ensembles."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,33 +12,14 @@ import splice
 from splice import Forest, Unsupported, read_forest
 from splice_fused import primitives as p
 from splice_fused.generate.trees import TOGETHER, VOTE_LANES
-from splice_fused.lower.builder import Builder, constant, number, require, require_broadcast
-from splice_fused.lower.rows import position_of
+from splice_fused.lower.builder import Builder, constant, number, require
+from splice_fused.lower.features import per_feature
+from splice_fused.lower.linear import labelled, transformed
 from splice_fused.lower.rules import ML, rule
 from splice_fused.primitives import Tensor
 
 _LEAF = 7
 _ORDERINGS = {"BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "LEAF", 0, 1, 2, 3}
-
-
-def _per_feature(x: Tensor, values: Sequence[float]) -> Tensor:
-    tensor = constant(np.array(values, np.float32))
-    require_broadcast(tensor, x.shape)
-    return tensor
-
-
-@rule("Imputer", domain=ML)
-def imputer(
-    b: Builder, x: Tensor, *, imputed_value_floats: Sequence[float] = (), replaced_value_float: float
-) -> Tensor:
-    nan = math.isnan(replaced_value_float)
-    equal = x.load().apply("equal", x.load() if nan else number(replaced_value_float), dtype="bool")
-    return b.map((equal.apply("not") if nan else equal).where(_per_feature(x, imputed_value_floats).load(), x.load()))
-
-
-@rule("Scaler", domain=ML)
-def scaler(b: Builder, x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Tensor:
-    return b.map((x.load() - _per_feature(x, offset).load()) * _per_feature(x, scale).load())
 
 
 def _tables(forest: Forest) -> list[Tensor]:
@@ -78,7 +58,7 @@ def _plain(node: ir.Node, ctx: splice.Context) -> str | None:
 
 
 def _register(op_type: str) -> None:
-    @rule(op_type, domain=ML, outputs=None, check=_plain)
+    @rule(op_type, domain=ML, outputs=None, text=True, check=_plain)
     def lower(b: Builder, x: Tensor, **attributes: Any) -> list[Tensor]:
         forest = b.once("forest", lambda: read_forest(op_type, attributes))
         require(
@@ -92,14 +72,11 @@ def _register(op_type: str) -> None:
         tables = b.once("tables", lambda: _tables(forest))
         sums = b.add(p.Trees([features, *tables], Tensor((rows, len(forest.base)), "float32")))
         mean = sums.load() / number(len(forest.roots)) if forest.aggregate == "AVERAGE" else sums.load()
-        scores = b.map(mean + _per_feature(sums, forest.base.tolist()).load())
+        scores = b.map(mean + per_feature(sums, forest.base.tolist()).load())
         if forest.complement is not None:
             scores = b.concat([b.map(number(forest.complement) - scores.load()), scores], 1)
-        y = b.normalize(scores, [1], "softmax") if forest.transform == "SOFTMAX" else scores
-        y = b.map(y.load().apply("sigmoid")) if forest.transform == "LOGISTIC" else y
-        if forest.labels is None:
-            return [y]
-        return [b.gather(constant(forest.labels), b.reshape(position_of(b, scores, 1, "max"), (rows,))), y]
+        y = transformed(b, scores, forest.transform)
+        return [y] if forest.labels is None else [labelled(b, scores, forest.labels.tolist()), y]
 
 
 for _name in ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"):

@@ -1,0 +1,102 @@
+"""What Python does around native calls: it converts 16-bit floats and strings, finishes results, and chains stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splice import Partition, Timing, Unsupported
+from splice_fused.lower import HALVES, Recipe
+from splice_fused.run.kernel import FusedKernel
+
+Run = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def bordered(kernel: FusedKernel, recipe: Recipe) -> FusedKernel | Bordered:
+    """The kernel for the partition's own types: itself, if native code has them all."""
+    converted = Bordered(kernel, recipe)
+    return converted if converted.entering or converted.leaving or converted.texts else kernel
+
+
+class Bordered:
+    """A kernel with conversions on both sides."""
+
+    self_contained = True
+
+    def __init__(self, kernel: FusedKernel, recipe: Recipe) -> None:
+        self.kernel = kernel
+        self.entering = [(port.position, port.dtype) for port in recipe.inputs if port.dtype in (*HALVES, object)]
+        self.texts = [i for i, port in enumerate(recipe.outputs) if port.dtype == object and not port.finish]
+        self.leaving = [
+            (i, port.finish or partial(_narrowed, dtype=port.dtype))
+            for i, port in enumerate(recipe.outputs)
+            if port.finish or (port.dtype is not None and port.dtype in HALVES)
+        ]
+        self._codes, self._words = recipe.words, np.array(list(recipe.words), object)
+
+    def __call__(self, inputs: Sequence[Any], run: Run | None = None) -> Sequence[Any]:
+        words = self._words
+        if self.entering:
+            inputs = list(inputs)
+            for position, dtype in self.entering:
+                array = np.asarray(inputs[position])
+                if dtype.kind == "O":
+                    inputs[position], words = self._numbered(array, words)
+                elif array.dtype == dtype:
+                    inputs[position] = array.astype(np.float32, order="C")
+                else:
+                    raise Unsupported(f"an input arrived as {array.dtype}, where the model says {dtype}")
+        outputs: Any = (run or self.kernel)(inputs)
+        for i in self.texts:
+            outputs[i] = words.take(outputs[i], out=np.empty(outputs[i].shape, object))
+        for i, finish in self.leaving:
+            outputs[i] = finish(outputs[i])
+        return outputs
+
+    def profile(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[Timing]]:
+        timings: list[Timing] = []
+        return self(inputs, partial(_timed, self.kernel, timings)), timings
+
+    def _numbered(self, strings: NDArray[Any], words: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[Any]]:
+        """The strings as numbers, and `words` with those among them that may come out again."""
+        codes = np.fromiter(map(self._codes.get, strings.flat, repeat(len(words))), np.int64, strings.size)
+        if self.texts and len(unknown := np.flatnonzero(codes == len(words))):
+            codes[unknown] += np.arange(len(unknown))
+            words = np.concatenate([words, strings.flat[unknown]])
+        return codes.reshape(strings.shape), words
+
+
+class Staged:
+    """A partition that takes several native calls, since a size within it depends on data."""
+
+    def __init__(self, whole: Partition, stages: Sequence[tuple[Partition, FusedKernel | Bordered]]) -> None:
+        slots = {value: i for i, value in enumerate((*whole.inputs, *(v for part, _ in stages for v in part.outputs)))}
+        self.stages = [(kernel, [slots[value] for value in part.inputs]) for part, kernel in stages]
+        self._outputs = [slots[value] for value in whole.outputs]
+
+    def __call__(self, inputs: Sequence[Any], timings: list[Timing] | None = None) -> Sequence[Any]:
+        slots = list(inputs)
+        for kernel, reads in self.stages:
+            given = [slots[slot] for slot in reads]
+            slots += kernel(given) if timings is None else _timed(kernel, timings, given)
+        return [slots[slot] for slot in self._outputs]
+
+    def profile(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[Timing]]:
+        timings: list[Timing] = []
+        return self(inputs, timings), timings
+
+
+def _timed(kernel: FusedKernel | Bordered, timings: list[Timing], inputs: Sequence[Any]) -> Sequence[Any]:
+    outputs, own = kernel.profile(inputs)
+    timings += own
+    return outputs
+
+
+def _narrowed(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        return array.astype(dtype)
