@@ -180,7 +180,7 @@ class Scatter(Primitive):
 
 @dataclass(eq=False)
 class Best(Primitive):
-    """The positions of the largest or smallest elements in each row of a matrix, best first. The first of equals wins."""
+    """The positions of the largest or smallest elements in each row, best first. The first of equals wins."""
 
     largest: bool
 
@@ -199,7 +199,7 @@ class Suppression(Primitive):
 
 @dataclass(eq=False)
 class Regions(Computation):
-    """RoiAlign of an NCHW image, for boxes in pixels as [left, top, right, bottom] and the number of each one's image."""
+    """RoiAlign of an NCHW image, for boxes in pixels as [left, top, right, bottom] and their images' numbers."""
 
     kind: Literal["mean", "max"]
     samples: int

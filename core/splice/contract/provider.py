@@ -21,8 +21,9 @@ Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 """Maps a partition's inputs to its outputs, both in the partition's order.
 
 It must not change its inputs, nor keep or reuse what it returns. Baked inputs arrive as None.
-It may have a method `profile`, which does the same and returns a list of `Timing` beside the outputs; a method `repeat`,
-as `Body` has it; and `self_contained = True`, if it takes writable feeds and its results share no memory with anything.
+It may have a method `profile`, which does the same and returns a list of `Timing` beside the outputs; a method
+`repeat`, as `Body` has it; and `self_contained = True`, if it takes writable arrays with any strides and its results
+share no memory with anything.
 """
 
 

@@ -64,7 +64,7 @@ def repeat(
 def _rest_is_steady(
     names: Sequence[str], outputs: Sequence[str], made: Mapping[str, int], given: Mapping[str, Any], how: Repetition
 ) -> bool:
-    """Whether each output that the kernel does not make, but that is an input or a constant, is the same in all trips."""
+    """Whether each output that the kernel does not make, an input or a constant, is the same in all trips."""
     varying = {names[i] for i in (*how.scanned, how.counter) if i is not None}
     for i, o in how.carried:
         if outputs[o] in made:

@@ -1,4 +1,4 @@
-"""The short way through a run, for a plan that is one self-contained kernel. A small model's time is mostly Python's."""
+"""The short way through a run, for a plan that is one self-contained kernel. A small model's time is Python's."""
 
 from __future__ import annotations
 

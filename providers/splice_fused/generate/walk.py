@@ -83,7 +83,10 @@ def header_bytes(arrays: int) -> int:
 def lead(
     k: Code, state: Pointer, table: tuple[Val, Val], values: Pointer, stride: Val, addresses: Pointer, count: Val
 ) -> Val:
-    """Run the table on the `count` arrays whose addresses are in the header. Gives 0, or a step's offset plus Status."""
+    """Run the table on the `count` arrays whose addresses are in the header. Gives 0, or a failure.
+
+    A failure is the step's offset in the table, in bytes, plus its Status.
+    """
     scratch = addresses.address() + (count + 8) // 8 * 64
     for index, value in enumerate((*table, values.address(), stride, addresses.address(), scratch), TABLE):
         state[index] = value

@@ -47,7 +47,7 @@ def roi_align(
 
 
 def _neighbours(b: Builder, at: Expr, size: Size, nearest: bool) -> list[tuple[Expr, Expr]]:
-    """The pixels along one axis that contribute, with their weights. One outside the image is at -1, with any weight."""
+    """The pixels along one axis that contribute, with their weights. One outside the image is at -1."""
     place = b.map(at.apply("round" if nearest else "floor")).load()
     limit, fraction = b.operand(b.size(size).cast("float32")), at - place
     taps = [(place, place.like(1))] if nearest else [(place, place.like(1) - fraction), (place + 1, fraction)]
@@ -59,7 +59,7 @@ def _neighbours(b: Builder, at: Expr, size: Size, nearest: bool) -> list[tuple[E
     neutral={"mode": {"nearest", "linear", "bilinear"}, "padding_mode": {"zeros", "border"}},
 )
 def grid_sample(b: Builder, x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
-    """A weighted sum of gathers, one for each corner. The image has a border of zeros at -1, for all that is outside."""
+    """A weighted sum of gathers, one for each corner. The image has a border of zeros at -1."""
     rank = len(x.shape) - 2
     require(len(grid.shape) == rank + 2 > 2 and grid.shape[-1] == rank, "its grid does not match the image's axes")
     require(grid.shape[0] == x.shape[0], "its grid and its image differ in their batch")
