@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -58,7 +58,9 @@ class Primitive:
             case Best():
                 fitting = types[0] in ("float32", "int32", "int8", "uint8")
             case Recurrence():
-                fitting = {*types[:3], *types[4:]} == {"float32"}
+                fitting = {types[0], types[2], *types[4:]} == {"float32"} and (types[1] == "float32") != bool(
+                    self.integers
+                )
             case Computation():
                 fitting = set(types) <= {"float32"}
             case Scatter():
@@ -145,6 +147,15 @@ class Attention(Computation):
         return [*super().reads(), *self.scores.loads()]
 
 
+class IntegerWeights(NamedTuple):
+    """What goes with a recurrence's R of integers. The constants have a number for each row of each direction."""
+
+    scales: Tensor
+    sums: Tensor
+    left: str
+    """The type that h is quantised to at each step."""
+
+
 @dataclass(eq=False)
 class Recurrence(Primitive):
     """All the steps of an RNN, GRU or LSTM.
@@ -156,6 +167,7 @@ class Recurrence(Primitive):
     cell: Literal["rnn", "gru", "linear_gru", "lstm"]
     first_backward: int
     """The first direction that runs backwards in time."""
+    integers: IntegerWeights | None = None
 
 
 @dataclass(eq=False)

@@ -122,7 +122,7 @@ class RowTiles:
     """How many tiles, the first ones, have one row more."""
 
     @staticmethod
-    def of(rows: Val, max_rows: int) -> RowTiles:
+    def of(rows: Val, max_rows: Val | int) -> RowTiles:
         count = rows.ceil_div(max_rows)
         return RowTiles(count, rows // count, rows % count)
 

@@ -9,6 +9,7 @@ from splice_fused.layout.arguments import named
 from splice_fused.layout.movement import dense_input, dense_output
 from splice_fused.layout.panels import constant_panels
 from splice_fused.layout.stage import Stage
+from splice_fused.layout.words import word_panels
 from splice_fused.sizes import ceil_div, product, round_up, smaller
 
 
@@ -17,10 +18,12 @@ def emit_recurrence(stage: Stage, op: p.Recurrence) -> None:
     assert r.constant is not None
     directions, _, hidden = r.constant.shape
     steps, batch = inputs.shape[:2]
-    panels = constant_panels(stage, "recurrent", [r.constant.reshape(directions, -1, hidden, hidden).swapaxes(2, 3)])
+    factor, integers = r.constant.reshape(directions, -1, hidden, hidden).swapaxes(2, 3), op.integers
+    panels = word_panels(stage, factor, integers.left) if integers else constant_panels(stage, "recurrent", [factor])
+    rows = batch if integers else panels.format.tile_rows(stage.target, panels.vectors)
     arguments = named(
         recurrence.RecurrenceArguments,
-        tile=Tile(panels.vectors),
+        tile=Tile(panels.vectors, panels.format),
         inputs=dense_input(stage, inputs),
         weights=panels.view,
         bias=dense_input(stage, bias),
@@ -33,10 +36,15 @@ def emit_recurrence(stage: Stage, op: p.Recurrence) -> None:
         directions=directions,
         first_backward=op.first_backward,
         hidden=hidden,
+        depth=panels.view.shape[3] * panels.format.unit,
+        panel_size=panels.view.strides[2],
+        task_rows=rows,
+        scales=dense_input(stage, integers.scales) if integers else 0,
+        weight_sums=dense_input(stage, integers.sums) if integers else 0,
     )
-    rows = stage.target.tile_rows(panels.vectors)
     scratch = 4 * recurrence.PLANES * rows * round_up(hidden, panels.vectors * stage.target.lanes)
-    stage.step(recurrence.Recurrence(op.cell, panels.vectors), directions * ceil_div(batch, rows), arguments, scratch)
+    routine = recurrence.Recurrence(op.cell, panels.vectors, panels.format, integers.left if integers else "float32")
+    stage.step(routine, directions * ceil_div(batch, rows), arguments, scratch)
 
 
 def emit_trees(stage: Stage, op: p.Trees) -> None:

@@ -80,7 +80,7 @@ class Program:
         if self.ranks != [feed.ndim for feed in feeds] or (measured := self.measure(feeds)) is None:
             return None
         sizes = iter(measured)
-        (work, tasks, scratch), blocks = islice(sizes, 3), list(islice(sizes, self.blocks))
+        work, tasks, scratch, *blocks = islice(sizes, 3 + self.blocks)
         outputs = [(tuple(islice(sizes, rank)), dtype) for rank, dtype in self.outputs]
         factories = [(partial(make, *islice(sizes, count)), volatile) for make, count, volatile in self.tables]
         try:
