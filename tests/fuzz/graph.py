@@ -90,7 +90,9 @@ class Graph:
         written = ", ".join(each or '""' for each in inputs)
         line = f"{', '.join(names)} = {op}({written})"
         feeds = {str(each): self.array(each) for each in (*inputs, *captures) if each}
-        if captures or op.startswith("com.microsoft."):  # Only a session runs subgraphs and function bodies.
+        if captures or op.startswith(
+            ("com.microsoft.", "ai.onnx.ml.")
+        ):  # Only a session runs subgraphs and function bodies.
             (results,) = reference(from_text(line, feeds, names, {}, False), [feeds])
         else:
             results = _evaluate(line, feeds)

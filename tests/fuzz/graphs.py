@@ -17,6 +17,7 @@ from fuzz.glue import GLUE
 from fuzz.graph import Graph
 from fuzz.patterns import PATTERNS
 from fuzz.shrink import shrink
+from fuzz.tasks import TASKS
 from splice.errors import InvalidArgument, InvalidModel
 from splice.testing.case import GRAPHS, Case, save_case
 from splice.testing.judge import Tolerance, difference
@@ -64,7 +65,7 @@ def generate(seed):
     while len(g.lines) < nodes:
         x = list(g.values)[-1] if g.chance(0.7) else g.pick(list(g.values))
         with contextlib.suppress(InvalidArgument, InvalidModel, ValueError, IndexError, ZeroDivisionError):
-            g.pick(g.pick([MOVES, MOVES, PATTERNS, PATTERNS, GLUE, CONTRIB]))(g, x, g.values[x].shape)
+            g.pick(g.pick([MOVES, MOVES, PATTERNS, PATTERNS, GLUE, CONTRIB, TASKS]))(g, x, g.values[x].shape)
     read = {word for line in g.lines for word in line.partition("=")[2].translate(_SPACED).split()}
     outputs = [name for name in g.made if name not in read or g.chance(0.1)]
     dynamic = g.chance(0.5)
@@ -153,7 +154,9 @@ def false_size(session, results):
 def _third_opinion(case, subject, want):
     """Where onnxruntime differs from the reference, on ordinary values alone: it drops NaN in many operators."""
     # Without VNNI its int8 sums saturate, and an empty input to a recurrent layer aborts the process.
-    if b"MatMulInteger" in case.model or (re.search(b"LSTM|GRU", case.model) and not all(y.size for y in want)):
+    if re.search(b"MatMulInteger|QLinearConv|QLinearMatMul|QGemm", case.model) or (
+        re.search(b"LSTM|GRU", case.model) and not all(y.size for y in want)
+    ):
         return None
     IN_PEER.value = True
     try:

@@ -21,8 +21,8 @@ def numbers(count, seed=0):
     return [round(float(x), 3) + 0.0001 for x in normal(count, seed=seed)]
 
 
-def agree(node, feeds=X, outputs="y", declining=OTHERS, **weights):
-    """Most of these operators run on numpy alone, so by default the other providers must decline."""
+def agree(node, feeds=X, outputs="y", declining=("torch",), **weights):
+    """torch lacks most of these operators, so by default it must decline."""
     data = graph(f"{', '.join(outputs.split())} = ai.onnx.ml.{node}", feeds, outputs, **weights)
     assert_providers_match(data, feeds, 1e-4, declining)
 
@@ -51,7 +51,7 @@ def test_tree_regressor(aggregate, declining):
 def test_tree_classifier(labels, ids, weights, more):
     declining = []
     if labels.startswith("strings"):
-        declining = OTHERS
+        declining = ["torch"]
     elif "SOFTMAX_ZERO" in more:
         declining = ["fused"]
     node = f"TreeEnsembleClassifier<{TREES.format('class', ids, weights)}, classlabels_{labels}, {more}>(x)"
@@ -100,7 +100,8 @@ def test_labels():
     mapper = 'CategoryMapper<cats_strings = ["b", "a"], cats_int64s = [1, 2], default_int64 = 9>(x)'
     agree(mapper, {"x": np.array(["a", "z", "b"], object)})
     agree(mapper, {"x": ints(2, 3)})
-    agree("Imputer<imputed_value_int64s = [7, 8], replaced_value_int64 = 1>(x)", {"x": ints(1, 2, 3, 1).reshape(2, 2)})
+    imputer = "Imputer<imputed_value_int64s = [7, 8], replaced_value_int64 = 1>(x)"
+    agree(imputer, {"x": ints(1, 2, 3, 1).reshape(2, 2)}, declining=OTHERS)
 
 
 def vectorized(kind, feed):

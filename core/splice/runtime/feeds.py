@@ -24,6 +24,9 @@ _MAP_VALUES: dict[str, type] = {
 }
 
 
+_TEXT_TYPES = frozenset((str, bytes))
+
+
 @dataclass(frozen=True)
 class FeedChecker:
     """Holds feeds to the inputs that a run must have and those that it may have."""
@@ -52,7 +55,7 @@ class FeedChecker:
             if type(feed) is not np.ndarray:
                 feed = self._shared(feed, port)
             elif feed.dtype is port.dtype and feed.shape == port.accepted[0] and feed.flags.carray:
-                checked[name] = view = feed.view()
+                checked[name] = view = (as_strings(feed) if feed.dtype.hasobject else feed).view()
                 view.setflags(write=False)
                 continue
             if isinstance(feed, DeviceValue):
@@ -174,19 +177,18 @@ def as_tensor(array: Any, port: Port, dtype: np.dtype[Any]) -> Any:
     if port.shape == () and array.shape == (1,):  # As onnxruntime allows.
         array = array.reshape(())
     _check_shape(array.shape, port)
+    port.accepted[0] = array.shape
     if dtype.kind == "O":
-        array = _strings(array)
-    else:
-        port.accepted[0] = array.shape
+        array = as_strings(array)
     flags = array.flags
     array = array.view() if flags.c_contiguous and flags.aligned else array.copy()
     array.flags.writeable = False
     return array
 
 
-def _strings(array: Any) -> Any:
+def as_strings(array: Any) -> Any:
     """The objects as strings. A gap in a pandas column, NaN or None, is spelled out as on onnxruntime."""
-    if set(map(type, array.flat)) <= {str, bytes}:
+    if _TEXT_TYPES.issuperset(map(type, array.flat)):
         return array
     texts = [each if isinstance(each, bytes) else str(each) for each in array.flat]
     return np.array(texts, object).reshape(array.shape)

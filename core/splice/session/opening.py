@@ -29,7 +29,7 @@ from splice.runtime.engine import Engine
 from splice.runtime.ports import resized_ports
 from splice.system.log import Log
 from splice.system.machine import usable_cores
-from splice.system.memory import few_collections
+from splice.system.memory import check_room_to_load, few_collections
 
 Shapes = Mapping[str, Any]
 """The shapes of the inputs that were resized, by name."""
@@ -115,6 +115,7 @@ def open_model(
     try:
         settings, log = settings_of(options), Log(options.log_severity_level)
         with few_collections(), budget.limited(settings.memory_limit):
+            check_room_to_load()
             source = load()
             preparer = Preparer(settings, lineup.members, lineup.folder)
             compiler = ModelCompiler(source, preparer, lineup.members, registry.partition, log)

@@ -2,11 +2,13 @@
 
 import ctypes
 import gc
+import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _RARELY = 200_000  # New objects between collections.
+_LOADING_BYTES = 16 << 20  # A few times what onnx's schemas take.
 
 
 @contextmanager
@@ -22,6 +24,14 @@ def few_collections() -> Iterator[None]:
     finally:
         if changed:
             gc.set_threshold(*before)
+
+
+def check_room_to_load() -> None:
+    """Raise MemoryError if the address space is nearly used up. onnx's C++ would end the process there."""
+    try:
+        mmap.mmap(-1, _LOADING_BYTES).close()
+    except OSError:
+        raise MemoryError from None
 
 
 def release_memory() -> None:

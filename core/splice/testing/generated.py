@@ -90,6 +90,8 @@ def declared(feeds: Feeds, open_sizes: bool) -> list[onnx.ValueInfoProto]:
 def as_model(graph: onnx.GraphProto, opset: int) -> bytes:
     imports = [helper.make_opsetid("", opset)]
     version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 4) if opset < 24 else onnx.IR_VERSION
+    if any(node.domain == "ai.onnx.ml" for node in graph.node):
+        imports.append(helper.make_opsetid("ai.onnx.ml", 3))
     return helper.make_model(graph, opset_imports=imports, ir_version=version).SerializeToString()
 
 

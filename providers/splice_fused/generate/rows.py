@@ -124,11 +124,28 @@ def _normalize(row: _Row, epsilon: Val, centre: bool) -> None:
     row.write(lambda x, _: (x - mean) * scale)
 
 
+def _dot(row: _Row, other: Pointer) -> Val:
+    k, total = row.k, row.k.var(row.k.floats(0))
+
+    def add(column: Val, mask: Val | None) -> None:
+        total.set((row.data + column).load(k.lanes, mask).fma((other + column).load(k.lanes, mask), total.get))
+
+    k.vectors(0, row.length, add)
+    return total.get.across(Val.__add__)
+
+
+def _at(start: Pointer, strides: list[Val], indices: list[Val]) -> Pointer:
+    for index, stride in zip(indices, strides, strict=True):
+        start += index * stride
+    return start
+
+
 @dataclass(frozen=True)
 class Rows(KernelRoutine):
-    """The kernel of reductions, softmax and norms. A task is a block of rows.
+    """The kernel of reductions, softmax, norms and dot products. A task is a block of rows.
 
-    After the extents come the input's address, its stride for each leading axis, and the bits of epsilon.
+    After the extents come the input's address, its stride for each leading axis, and the bits of epsilon. For
+    the kind `dot`, the other factor's address and strides follow.
     """
 
     kind: str
@@ -138,12 +155,13 @@ class Rows(KernelRoutine):
         a, extents = k.arguments(RowArguments), [k.take() for _ in range(self.epilogue.rank - 1)]
         data, strides = k.take().pointer(), [k.take() for _ in range(self.epilogue.rank)]
         epsilon = k.take().cast("int32").bits("float32")
+        other = (k.take().pointer(), [k.take() for _ in strides]) if self.kind == "dot" else None
         sink = self.epilogue.bind(k)
         with _each_row(k, a, extents, k.task) as indices:
-            for index, stride in zip(indices, strides, strict=True):
-                data += index * stride
-            row = _Row(k, data, a.columns, sink.at(*indices))
-            if self.kind == "softmax":
+            row = _Row(k, _at(data, strides, indices), a.columns, sink.at(*indices))
+            if other:
+                row.sink.store(k.int(0), k.first_lanes(k.int(1)), _dot(row, _at(*other, indices)))
+            elif self.kind == "softmax":
                 _softmax(row)
             elif self.kind == "log_softmax":
                 _log_softmax(row)

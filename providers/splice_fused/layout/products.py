@@ -14,6 +14,7 @@ from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, Tile
 from splice_fused.layout.arguments import named
 from splice_fused.layout.panels import Panels, block_panels, constant_panels, packed_at_run_time
+from splice_fused.layout.rows import emit_dots
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage, with_dense_rows
 from splice_fused.layout.steps import TASKS_PER_THREAD
@@ -23,10 +24,14 @@ from splice_fused.sizes import Size, ceil_div, computed, product, round_up, same
 
 MULTIPLIES_PER_TASK = 1 << 18  # A few microseconds.
 CHUNK = 512  # Of the depth: long enough to hide a tile's start and end, short enough for its rows to stay in L1.
+_DOT_OVERHEAD = 64  # Steps of the depth that a tile makes while a dot product starts and ends.
 MAX_TILES = 48  # In a block of rows.
 
 
 def emit_product(stage: Stage, op: p.Product) -> None:
+    if _is_slim(op, stage.target.lanes):
+        emit_dots(stage, op)
+        return
     left, factors = stage.view(op.inputs[0]), op.inputs[1:]
     *batch, rows, columns = op.output.shape
     depth, order = factors[0].shape[-2], list(range(len(op.output.shape)))
@@ -52,6 +57,14 @@ def emit_product(stage: Stage, op: p.Product) -> None:
     left = as_words(stage, left) if op.exact else left
     epilogue = stage.epilogue(op, order, lambda view: view.reshape((outer, inner, rows, columns)))
     emit_gemm(stage, left, panels, epilogue)
+
+
+def _is_slim(op: p.Product, lanes: int) -> bool:
+    """Whether its columns are so few, and its depth so long, that dot products beat the register tile."""
+    depth, columns = op.inputs[1].shape[-2:]
+    if op.exact or len(op.inputs) > 2 or not isinstance(columns, int) or columns > max(lanes // 8, 1):
+        return False
+    return not isinstance(depth, int) or depth >= _DOT_OVERHEAD * columns
 
 
 def _packed(stage: Stage, right: View) -> Panels:

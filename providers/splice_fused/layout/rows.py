@@ -49,6 +49,22 @@ def emit_reduce(stage: Stage, op: p.Reduce) -> None:
     _emit_rows(stage, op, op.kind, [source, stage.place(op, order, arrange), *operands])
 
 
+def emit_dots(stage: Stage, op: p.Product) -> None:
+    """A product as one dot product for each element, where the columns would leave most of a vector empty."""
+    left, right = map(stage.view, op.inputs)
+    shape, rank = (*op.output.shape, left.shape[-1]), len(right.shape)
+    left = stage.arranged(left, with_dense_rows)
+    right = stage.arranged(right.transpose([*range(rank - 2), rank - 1, rank - 2]), with_dense_rows)
+
+    def with_axis(view: View, at: int) -> View:
+        shape, strides = (*view.shape[:at], 1, *view.shape[at:]), (*view.strides[:at], 0, *view.strides[at:])
+        return View(view.buffer, view.dtype, shape, strides, view.offset)
+
+    factors = [with_axis(left, -1).expand(shape), with_axis(right, -2).expand(shape)]
+    operands, output = stage.operands(op), stage.place(op, range(len(op.output.shape)))
+    _emit_rows(stage, op, "dot", [*factors, *(with_axis(view, len(view.shape)) for view in (output, *operands))])
+
+
 def _axes_last(source: View, axes: Sequence[int]) -> tuple[list[int], Arrange]:
     """An order with `axes` innermost, and the arrangement that makes them one axis."""
     order = sorted(source.order(), key=lambda axis: axis in axes)
@@ -69,13 +85,15 @@ def _axes_last(source: View, axes: Sequence[int]) -> tuple[list[int], Arrange]:
 def _emit_rows(
     stage: Stage, op: p.Computation, kind: str, views: Sequence[View], epsilon: float = 0, scratch: Size = 0
 ) -> None:
-    """Add a step that works along the last axis. `views` are the input, the output and the epilogue's operands."""
+    """Add a step that works along the last axis. `views` are the inputs, the output and the epilogue's operands."""
     source, *rest = merged(views, keep=1)
+    other = [rest.pop(0)] if kind == "dot" else []
     *outer, columns = source.shape
     epilogue, arguments = describe(op.epilogue.formula(), rest)
     count = product(outer)
     blocks = smaller(count, stage.parts(count * columns * 3))
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=blocks, column_blocks=1)
     epsilon_bits = int(np.float32(epsilon).view(np.int32))
-    arguments = [*sizes, *outer[1:], source, *source.strides[:-1], epsilon_bits, *arguments]
+    factor = [argument for view in other for argument in (view, *view.strides[:-1])]
+    arguments = [*sizes, *outer[1:], source, *source.strides[:-1], epsilon_bits, *factor, *arguments]
     stage.step(rows.Rows(kind, epilogue), blocks, arguments, scratch)

@@ -1,4 +1,4 @@
-"""ai.onnx.ml: preparing features and labels."""
+"""Preparing features and labels: most of ai.onnx.ml, and TfIdfVectorizer."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import splice
 from splice_fused.lower.builder import Builder, constant, number, require, require_broadcast
+from splice_fused.lower.index import scatter_rows
 from splice_fused.lower.rules import ANY, ML, NUMBERS, TEXT, Check, rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import product
@@ -150,9 +151,52 @@ def one_hot_encoder(b: Builder, x: Tensor, *, zeros: int, **attributes: Any) -> 
     return b.map(place.apply("equal", positions.load(), dtype="bool").cast("float32"))
 
 
+def _single_words(node: ir.Node, ctx: splice.Context) -> str | None:
+    a = ctx.attributes(node)
+    pool, columns, weights = listed(a, "pool"), a["ngram_indexes"], a.get("weights")
+    if (a["min_gram_length"], a["max_gram_length"], list(a["ngram_counts"])) != (1, 1, [0]):
+        return "TfIdfVectorizer has a kernel only for single words"
+    if a["mode"] not in ("TF", "IDF", "TFIDF") or len(weights or columns) != len(columns) or min(columns or [-1]) < 0:
+        return "its mode, its weights or its indexes are malformed"
+    return _tabulated("pool", "pool")(node, ctx) if len(pool) == len(columns) else "its pool and its indexes differ"
+
+
+@rule("TfIdfVectorizer", ("int64", "int32", *TEXT), check=_single_words)
+def tf_idf_vectorizer(
+    b: Builder, x: Tensor, *, mode: str, ngram_indexes: Sequence[int], weights: Sequence[float] = (), **attributes: Any
+) -> Tensor:
+    """Adds 1 for each word to its column. One more column takes the words that are not in the pool."""
+    require(len(x.shape) in (1, 2), "it takes one row of tokens, or a batch of rows")
+    width, rows = b.once("width", lambda: max(ngram_indexes) + 1), product(x.shape[:-1])
+    indexes = b.once("indexes", lambda: np.array(ngram_indexes, np.int64))
+    columns = _looked_up(b, b.reshape(x, (rows, x.shape[-1])), listed(attributes, "pool"), indexes, width)
+    places = b.map(b.count(rows, 1) * b.size(width + 1) + columns.load())
+    counts = scatter_rows(b, b.full(0, (rows * (width + 1), 1)), places, b.full(1, places.shape), "add")
+    y = b.slice(b.reshape(counts, (*x.shape[:-1], width + 1)), len(x.shape) - 1, 0, width)
+
+    def factors() -> Tensor:
+        by_column = np.ones(width, np.float32)
+        by_column[indexes] = weights or 1
+        return constant(by_column)
+
+    if mode == "TF":
+        return y
+    return b.map((y.load().apply("min", 1) if mode == "IDF" else y.load()) * b.once("factors", factors).load())
+
+
 def _as_dicts(attributes: Mapping[str, Any]) -> Callable[[NDArray[Any]], list[dict[Any, float]]]:
     labels = listed(attributes, "classlabels")
-    return lambda scores: [dict(zip(labels, row)) for row in scores.tolist()]  # noqa: B905  The rule has checked.
+
+    def finish(scores: NDArray[Any]) -> list[dict[Any, float]]:
+        if len(scores) <= len(labels):
+            return [dict(zip(labels, row)) for row in scores.tolist()]  # noqa: B905  A keyword would slow it down.
+        rows: list[dict[Any, float]] = [{} for _ in range(len(scores))]
+        for label, column in zip(labels, scores.T.tolist(), strict=True):
+            for row, score in zip(rows, column, strict=True):  # Over twice as fast as a dict of a zip for each row.
+                row[label] = score
+        return rows
+
+    return finish
 
 
 @rule("ZipMap", domain=ML, light=True, finish=_as_dicts)

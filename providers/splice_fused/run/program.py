@@ -38,6 +38,7 @@ class Setup:
     tables: Sequence[Callable[[], NDArray[Any]]]
     bytes: int
     """The size of the outputs and the blocks together."""
+    result_bytes: int
     work: int
     parallel: bool
     """Whether a step has more than one task."""
@@ -87,9 +88,9 @@ class Program:
             job = np.array([*self.bounds, scratch, *sizes], np.int64)
         except OverflowError:
             raise Unsupported("a size does not fit in 64 bits") from None
-        size = sum(blocks) + sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
+        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
         tables = [make if volatile else cache(make) for make, volatile in factories]
-        return Setup(self, job, outputs, blocks, tables, size, work, tasks > 1)
+        return Setup(self, job, outputs, blocks, tables, size + sum(blocks), size, work, tasks > 1)
 
 
 def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded: bool) -> Program:

@@ -23,7 +23,7 @@ BRIEF = 1 << 21
 """The most work for which a run keeps the GIL: some 40 microseconds. Getting it back can take 5 milliseconds."""
 
 _PROBLEMS = {Status.BAD_INDEX: "an index is out of range", Status.ZERO_DIVISOR: "an integer is divided by zero"}
-_POOLED = 1 << 19  # Bytes. A run that takes fewer has no result that is worth pooling.
+_POOLED = 1 << 19  # Bytes. Fewer are not worth pooling.
 
 Drive = Callable[[Callable[[Setup], int]], None]
 
@@ -62,7 +62,7 @@ class Runtime:
             try:
                 reserve(setup.bytes)
                 inputs = [*feeds, *[make() for make in setup.tables]] if setup.tables else feeds
-                empty: Any = self._results.empty if setup.bytes > _POOLED and self._keep else np.empty
+                empty: Any = self._results.empty if setup.result_bytes > _POOLED and self._keep else np.empty
                 outputs = []
                 for shape, dtype in setup.outputs:
                     outputs.append(empty(shape, dtype))

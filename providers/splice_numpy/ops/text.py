@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,6 +12,9 @@ import numpy as np
 
 from splice import reserve
 from splice_numpy.table import MICROSOFT, Array, op, option_of
+
+# A repeated class of characters that means the same to Python's `re`, which finds its matches ten times as fast.
+_RUN_OF_A_CLASS = re.compile(r"(\\[wd]|\[\^?(\\[wd]|\w-\w|[\w .,:;!?'#@$%*+/=<>()])+\])(\+|\{[1-9],\})", re.ASCII)
 
 
 def _each(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
@@ -42,6 +46,8 @@ def regex_full_match(*, pattern: str = "") -> Callable[[Array], Array]:
 
 def _matches(pattern: Any, text: str, min_length: int) -> list[str]:
     """The matches that are long enough. After one that is not, the search goes on from its second character."""
+    if min_length == 1:  # Each `search` would encode the text anew.
+        return [found[0] for found in pattern.finditer(text) if found[0]]
     tokens, at = [], 0
     while at <= len(text) and (found := pattern.search(text, at)):
         if len(found[0]) >= min_length:
@@ -50,6 +56,21 @@ def _matches(pattern: Any, text: str, min_length: int) -> list[str]:
         else:
             at = found.start() + 1
     return tokens
+
+
+def _matcher(pattern: str, min_length: int) -> Callable[[str], list[str]]:
+    compiled = _compiled(pattern, longest=True)
+    if not _RUN_OF_A_CLASS.fullmatch(pattern):
+        return partial(_matches, compiled, min_length=min_length)
+    runs = re.compile(pattern, re.ASCII).findall
+    return runs if min_length <= 1 else lambda text: [run for run in runs(text) if len(run) >= min_length]
+
+
+def _splitter(separators: Sequence[str], min_length: int) -> Callable[[str], list[str]]:
+    if min_length < 1 or not all(len(each) == 1 and each not in r"\.^$*+?{}[]|()" for each in separators):
+        return partial(_separated, [_compiled(each, longest=True) for each in separators], min_length=min_length)
+    pieces = re.compile(f"[^{re.escape(''.join(separators))}]+").findall
+    return lambda text: [piece for piece in pieces(text) if len(piece) >= min_length]
 
 
 def _separated(separators: Sequence[Any], text: str, min_length: int) -> list[str]:
@@ -77,9 +98,9 @@ def tokenizer(
     if list(separators) == [""] or (not separators and tokenexp == "."):
         split = list
     elif separators:
-        split = partial(_separated, [_compiled(each, longest=True) for each in separators], min_length=mincharnum)
+        split = _splitter(separators, mincharnum)
     else:
-        split = partial(_matches, _compiled(tokenexp, longest=True), min_length=mincharnum)
+        split = _matcher(tokenexp, mincharnum)
 
     def run(x: Array) -> Array:
         if x.ndim not in (1, 2):
@@ -87,12 +108,13 @@ def tokenizer(
         rows = [split(text) for text in x.flat]
         if mark and any(rows):
             rows = [["\x02", *tokens, "\x03"] for tokens in rows]
-        width = max(map(len, rows), default=0)
+        width = max([0, *map(len, rows)])
         reserve(8 * len(rows) * width)
-        y = np.full((len(rows), width), pad_value, object)
-        for result, tokens in zip(y, rows, strict=True):
-            result[: len(tokens)] = tokens
-        return y.reshape(*x.shape, width)
+        padded: list[str] = []
+        for tokens in rows:
+            padded += tokens
+            padded += [pad_value] * (width - len(tokens))
+        return np.fromiter(padded, object, len(padded)).reshape(*x.shape, width)
 
     return run
 
@@ -106,15 +128,20 @@ def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[
     return y, counts
 
 
-@op("StringNormalizer")
+@op("StringNormalizer", factory=True)
 def string_normalizer(
-    x: Array, *, case_change_action: str, is_case_sensitive: int, stopwords: Sequence[str] = (), locale: str = ""
-) -> Array:
+    *, case_change_action: str, is_case_sensitive: int, stopwords: Sequence[str] = (), locale: str = ""
+) -> Callable[[Array], Array]:
     fold: Callable[[str], str] = str if is_case_sensitive else str.lower
     changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
     change, dropped = option_of(changes, case_change_action, "case_change_action"), set(map(fold, stopwords))
-    words = [change(word) for word in x.flat if fold(word) not in dropped]
-    return np.array(words or [""], object).reshape(*x.shape[:-1], -1)
+
+    def run(x: Array) -> Array:
+        words = [change(word) for word in x.flat if not dropped or fold(word) not in dropped]
+        y = np.array(words or [""], object)
+        return y if x.ndim == 1 else y.reshape(*x.shape[:-1], -1)
+
+    return run
 
 
 @op("TfIdfVectorizer", factory=True)

@@ -44,7 +44,7 @@ def test_dropping_a_session_ends_its_workers():
 def test_idle_workers_go_to_sleep():
     opened = alone(MODEL, "fused", intra_op_num_threads=3)
     opened.run(None, {"x": normal(64, 256)})
-    crew = opened._opened.lineup.members[0].provider._started[1]._pool._crew
+    crew = opened._opened.lineup.members[0].provider._started[1].pool._crew
     deadline = time.monotonic() + 30
     while not all(worker.asleep for worker in crew._workers):
         assert time.monotonic() < deadline
@@ -109,7 +109,7 @@ def test_ctrl_c_during_runs_leaves_the_pool_free(tmp_path):
                     session.run(None, feeds)
             except KeyboardInterrupt:
                 pass
-        assert not session._opened.lineup.members[0].provider._started[1]._pool._crew.busy.locked()
+        assert not session._opened.lineup.members[0].provider._started[1].pool._crew.busy.locked()
         assert np.array_equal(session.run(None, feeds)[0], want)
         session.close()
     """

@@ -73,6 +73,7 @@ def _top_k(d: Draw) -> Iterator[Variant]:
     yield Variant("small", [d(*SMALL), ints(2)], outputs=2)
     yield Variant("negative axis", [d(*_CUBE), ints(3)], {"axis": -3, "largest": 0}, outputs=2)
     yield Variant("large ragged", [d(*LARGE), ints(19)], outputs=2)
+    yield Variant("ties", [d.of(1, 2, 2, 1, 2), ints(4)], since=11, outputs=2)
 
 
 @recipe("CumSum", tolerance=SUMS)

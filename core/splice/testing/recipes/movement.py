@@ -129,6 +129,8 @@ def _scatter_elements(d: Draw) -> Iterator[Variant]:
     places = np.argsort(d.rng.random(RAGGED))[:, :9]
     yield Variant("small", [_awkward(d, *RAGGED), places, d(3, 9)], {"axis": 1})
     yield Variant("negative axis", [d(*RAGGED), places - 67, d(3, 9)], {"axis": -1})
+    if d.is_float or d.is_integer:
+        yield Variant("maxima", [d(*RAGGED), d.indices(3, 9, 67), d(9, 67)], {"reduction": "max"}, since=18)
 
 
 @recipe("Expand", tolerance=EXACT)
