@@ -17,7 +17,7 @@ def volume(g, x, shape):
     channels, sizes = g.array(x).shape[1], [g.pick([1, 2, 3]) for _ in range(3)]
     pads = [g.pick([0, size // 2]) for size in sizes * 2]
     window = f"kernel_shape = {sizes}, strides = {[g.pick([1, 1, 2]) for _ in sizes]}, pads = {pads}"
-    scale, groups = (channels * np.prod(sizes)) ** -0.5, g.usually(1, channels)
+    scale, groups = max(channels * np.prod(sizes), 1) ** -0.5, g.usually(1, channels)
     match g.rng.integers(5):
         case 0:
             g.add(f"MaxPool<{window}>", x)

@@ -17,6 +17,7 @@ from splice.prepare.draft import Draft
 from splice.prepare.fold import Folder
 from splice.prepare.infer import Inference
 from splice.prepare.measure import measure_earliest
+from splice.prepare.order import bodies
 from splice.prepare.reconcile import reconcile, set_aside
 from splice.runtime.members import blaming
 from splice.system.wording import node_text
@@ -37,7 +38,8 @@ def check_infer_and_fold(draft: Draft) -> None:
             check_settings(node, ctx)
         if conflict := inference.infer(node):
             draft.conflicts.add(str(node.name))
-            draft.warnings.append(f"Shape inference failed at {node_text(node)}: {conflict}")
+            if not list(bodies(node)):  # The library fails on valid loops. A body reports its own faults.
+                draft.warnings.append(f"Shape inference failed at {node_text(node)}: {conflict}")
         if not is_standard(node):
             _ask_providers(node, draft)
         draft.warnings += reconcile(node, declared)
