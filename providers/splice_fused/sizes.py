@@ -39,7 +39,7 @@ Polynomial = tuple[tuple[tuple[int, ...], int], ...]
 
 
 class Statement(NamedTuple):
-    """Sets an atom by a template, or without an atom, guards that its operand stands in a relation to 0."""
+    """Sets an atom by a template, or without an atom, guards that its two operands stand in a relation."""
 
     op: str
     operands: tuple[Polynomial, ...]
@@ -168,7 +168,14 @@ class Trace:
 
         for op, operands, atom in self._in_order(results, guarded=True):
             polynomials = tuple(map(_polynomial, operands))
-            if atom is None or op in _NATIVE:
+            if atom is None:
+                _, varying, constant = split_constant(operands[0])
+                bound = -constant
+                if abs(constant) >= 2**63 and abs(hint(varying)) < 2**62:  # It holds for all such sizes, or for none.
+                    statements.append(Statement("<", (_polynomial(varying), _polynomial(2**62))))
+                    op, bound = ">=", -(2**62)
+                statements.append(Statement(op, (_polynomial(varying), _polynomial(bound))))
+            elif op in _NATIVE:
                 statements.append(Statement(op, polynomials, atom))
             elif op == ENTRY:
                 statements.append(Statement(op, (pin(self.lists[hint(operands[0])].ctypes.data), polynomials[1]), atom))
@@ -195,8 +202,8 @@ class Trace:
             for (relation, _), (size, holds) in self.guards.items():
                 yield from define(size)
                 yield relation if holds else {"==": "!=", "<": ">="}[relation], [size], None
-        for size in results:
-            yield from define(size)
+        for result in results:
+            yield from define(result)
 
 
 class Sym:

@@ -128,6 +128,8 @@ def only_if_open(*sizes: tuple[int, int]) -> Callable[[Node, splice.Context], st
 
     def check(node: Node, ctx: splice.Context) -> str | None:
         inputs = ctx.inputs(node)
+        if any(value and not value.dtype for value in inputs):  # A body needs the types too.
+            return None
         for position, axis in sizes:
             value = inputs[position]
             shape = None if value is None else value.shape

@@ -29,6 +29,7 @@ Level = splice.GraphOptimizationLevel
 SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 33]
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40]
 PEER = "onnxruntime"
+onnxruntime.set_default_logger_severity(4)
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,10 @@ def _wrong(got, want, case, which):
     if b"Softmax" in case.model:  # A weight that underflows to 0 turns an infinity into NaN.
         pairs = zip(got, want, strict=True)
         got = [np.where(np.isnan(a) & np.isinf(b), b, a) if _is_like(a, b) else a for a, b in pairs]
+    if re.search(b"Einsum|GridSample|RoiAlign|MatMulNBits", case.model):
+        # An infinity times a weight that may round to 0, or in a sum of any order, is an infinity or NaN.
+        pairs = zip(got, want, strict=True)
+        got = [np.where(_is_unbounded(a, b), b, a) if _is_like(a, b) and a.dtype.kind == "f" else a for a, b in pairs]
     scales = [np.abs(y[np.isfinite(y)]).max(initial=1) if y.dtype.kind == "f" else 0 for y in want]
 
     def first(allowances):
@@ -199,6 +204,10 @@ def _wrong(got, want, case, which):
                     change = np.abs(moved - y)
                 allowances[i] = max(allowances[i], 4 * change[np.isfinite(change)].max(initial=0))
     return first(allowances)
+
+
+def _is_unbounded(a, b):
+    return (np.isnan(a) & np.isinf(b)) | (np.isinf(a) & np.isnan(b))
 
 
 def faults(seed):

@@ -85,7 +85,8 @@ def operators(g, x, shape):
     q = g.add("QuantizeLinear", exact(g), *before)
     shape = g.array(q).shape
     match g.rng.integers(6) if len(shape) > 1 else 0:
-        case 0:
+        case 0:  # onnxruntime adds the zero point before it rounds, so an odd one would turn each tie the other way.
+            after = after[0], g.constant(g.array(before[1]) & 126)
             y = g.add(f"{MS}{g.pick(['QLinearAdd', 'QLinearMul'])}", q, *before, q, *before, *after)
         case 1:
             y = g.add(f"{MS}QLinearConcat<axis = -1>", *after, q, *before, q, *after)

@@ -130,6 +130,10 @@ def test_murmur_hash(attributes, keys):
         r'tokenexp = "\\pL+"',
         'tokenexp = "^a|a|ab+"',
         'tokenexp = "b*"',
+        'tokenexp = "[a-b1]+"',
+        r'tokenexp = "\\w{2,}"',
+        'tokenexp = "[^ ,]+"',
+        'separators = [" ", "é"]',
     ],
 )
 @pytest.mark.parametrize(("mark", "shortest"), [(0, 1), (1, 1), (0, 2), (1, 3)])

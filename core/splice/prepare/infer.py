@@ -76,6 +76,7 @@ class Inference:
         except Exception as error:  # The rules raise whatever their arithmetic does.
             for value in node.outputs:
                 value.shape = None
+            _types_from_loop(node)
             return " ".join(str(getattr(error, "message", error)).split())
         finally:
             if not is_standard(node):  # The library guesses these types, and a wrong one would refuse a later node.
@@ -206,3 +207,21 @@ _CHECKS: dict[str, Callable[[ir.Node, list[ir.Shape]], str | None]] = {
     **dict.fromkeys(["MaxPool", "AveragePool"], _window),
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where"], _broadcast),
 }
+
+
+def _types_from_loop(node: ir.Node) -> None:
+    """Give a Loop's or a Scan's results the types that its initial values and its body's declarations tell."""
+    if node.domain or node.op_type not in ("Loop", "Scan") or "body" not in node.attributes:
+        return
+    body = node.attributes["body"].as_graph()
+    declared = [value.type for value in body.outputs]
+    if node.op_type == "Loop":
+        declared, initial = declared[1:], node.inputs[2:]
+    else:  # Opset 8 has one more input in front.
+        carried = len(body.inputs) - node.attributes.get_int("num_scan_inputs", 0)
+        initial = node.inputs[len(node.inputs) - len(body.inputs) :][: max(carried, 0)]
+    for i, (value, kind) in enumerate(zip(node.outputs, declared, strict=False)):
+        first = initial[i] if i < len(initial) else None
+        kind = kind or (first.type if first else None)
+        if value.type is None and isinstance(kind, ir.TensorType):
+            value.type = kind

@@ -24,6 +24,7 @@ _MAP_VALUES: dict[str, type] = {
 }
 
 
+TEXT = np.dtype(object)
 _TEXT_TYPES = frozenset((str, bytes))
 
 
@@ -55,7 +56,7 @@ class FeedChecker:
             if type(feed) is not np.ndarray:
                 feed = self._shared(feed, port)
             elif feed.dtype is port.dtype and feed.shape == port.accepted[0] and feed.flags.carray:
-                checked[name] = view = (as_strings(feed) if feed.dtype.hasobject else feed).view()
+                checked[name] = view = (as_strings(feed) if feed.dtype is TEXT else feed).view()
                 view.setflags(write=False)
                 continue
             if isinstance(feed, DeviceValue):

@@ -35,7 +35,7 @@ class ResultPool:
             return np.empty(shape, dtype)
         block = self._take(size)
         lease = np.frombuffer(block.data[:size], np.uint8)  # Every view of the result has this as its base.
-        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False  # type: ignore[misc]
+        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
         result = lease.view(dtype).reshape(shape)
         _lent[id(result)] = result
         return result

@@ -9,7 +9,7 @@ import numpy as np
 
 from splice.contract import HOST
 from splice.errors import InvalidArgument
-from splice.runtime.feeds import as_strings, as_tensor
+from splice.runtime.feeds import TEXT, as_strings, as_tensor
 from splice.runtime.ports import Port
 from splice.runtime.runner import Runner
 from splice.runtime.supervision import supervision
@@ -60,7 +60,7 @@ class Shortcut:
                     x = as_tensor(x, port, port.dtype)  # type: ignore[arg-type]
                 except InvalidArgument:
                     return None
-            elif x.dtype.hasobject:
+            elif x.dtype is TEXT:
                 x = as_strings(x)
             inputs[position] = x
         del inputs[-1]

@@ -11,7 +11,7 @@ from splice_fused.generate.code import Code
 from splice_fused.generate.typed import Pointer, Val
 from splice_fused.sizes import Arithmetic, Polynomial, Statement
 
-_RELATIONS: dict[str, Callable[[Val, int], Val]] = {
+_RELATIONS: dict[str, Callable[[Val, Val], Val]] = {
     "==": Val.equals, "!=": lambda a, b: ~a.equals(b), "<": operator.lt, ">=": operator.ge,
 }  # fmt: skip
 
@@ -42,7 +42,7 @@ class Measure:
             elif statement.op == sizes.EQUALS_PINNED:
                 self._stop_if(~self._pinned[operands[0]].equals(operands[1]))
             else:
-                self._stop_if(~_RELATIONS[statement.op](operands[0], 0))
+                self._stop_if(~_RELATIONS[statement.op](*operands))
         return list(map(self._polynomial, arithmetic.results))
 
     def product(self, factors: Sequence[Val]) -> Val:

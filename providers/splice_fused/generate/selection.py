@@ -72,13 +72,13 @@ def _each_passing(
 
 
 class BestArguments(NamedTuple):
-    """A matrix with dense rows, and a dense one for the `count` positions that each row gives."""
+    """A matrix with dense rows, and a dense one for the `wanted` positions that each row gives."""
 
     data: Pointer
     row_stride: Val
     rows: Val
     length: Val
-    count: Val
+    wanted: Val
     blocks: Val
     output: Pointer
 
@@ -97,20 +97,20 @@ class Best(KernelRoutine):
             return _key(x, _HIGHEST) if self.largest else ~_key(x, _HIGHEST)
 
         with k.loop(*share(a.rows, a.blocks, k.task)) as number:
-            row, heap = a.data.view(self.dtype) + number * a.row_stride, a.output.view("int64") + number * a.count
-            with k.loop(0, a.count) as at:
+            row, heap = a.data.view(self.dtype) + number * a.row_stride, a.output.view("int64") + number * a.wanted
+            with k.loop(0, a.wanted) as at:
                 heap[at] = _entry(key(row[at]), at)
-            _heapify(k, heap, a.count)
+            _heapify(k, heap, a.wanted)
             _each_passing(
                 k,
                 row,
-                a.count,
+                a.wanted,
                 a.length,
                 passes=lambda x: key(x) > (heap[0] >> 32).cast("int32"),
-                visit=lambda at: _sink(k, heap, a.count, k.int(0), _entry(key(row[at]), at)),
+                visit=lambda at: _sink(k, heap, a.wanted, k.int(0), _entry(key(row[at]), at)),
             )
-            with k.loop(0, a.count) as done:
-                last, worst = a.count - 1 - done, heap[0]
+            with k.loop(0, a.wanted) as done:
+                last, worst = a.wanted - 1 - done, heap[0]
                 _sink(k, heap, last, k.int(0), heap[last])
                 heap[last] = _position(worst)
 
@@ -124,7 +124,7 @@ class SuppressionArguments(NamedTuple):
     min_score: Pointer
     images: Val
     classes: Val
-    count: Val
+    length: Val
     limit: Val
     output: Pointer
 
@@ -140,9 +140,9 @@ class Suppression(KernelRoutine):
     def emit(self, k: Code) -> None:
         a = k.arguments(SuppressionArguments)
         heap, output, total = k.scratch.view("int64"), a.output.view("int64"), k.var(0)
-        fields = [k.scratch + a.count * 2 + a.limit * i for i in range(BOX_FIELDS)]
+        fields = [k.scratch + a.length * 2 + a.limit * i for i in range(BOX_FIELDS)]
         with k.loop(0, a.images) as image, k.loop(0, a.classes) as kind:
-            scores, left, kept = a.scores + (image * a.classes + kind) * a.count, k.var(0), k.var(0)
+            scores, left, kept = a.scores + (image * a.classes + kind) * a.length, k.var(0), k.var(0)
 
             def add(at: Val) -> None:
                 heap[left.get] = ~_entry(_key(scores[at], -_HIGHEST), at)
@@ -150,16 +150,16 @@ class Suppression(KernelRoutine):
 
             if self.filtered:
                 least = a.min_score[0]
-                _each_passing(k, scores, k.int(0), a.count, lambda x: x > least, add)
+                _each_passing(k, scores, k.int(0), a.length, lambda x: x > least, add)
             else:
-                with k.loop(0, a.count) as at:
+                with k.loop(0, a.length) as at:
                     add(at)
             _heapify(k, heap, left.get)
             with k.while_(lambda: (left.get > 0) & (kept.get < a.limit)):
                 best = _position(~heap[0])
                 left.add(-1)
                 _sink(k, heap, left.get, k.int(0), heap[left.get])
-                box = self._fields(a.boxes + (image * a.count + best) * 4)
+                box = self._fields(a.boxes + (image * a.length + best) * 4)
                 with k.when(~_overlaps(k, box, fields, kept.get, a.max_overlap[0])):
                     for field, value in zip(fields, box, strict=True):
                         field[kept.get] = value

@@ -183,8 +183,8 @@ class Winograd(KernelRoutine):
                 keep,
             )
             halves = [values[0] * values[0], values[1] * values[1]]  # Two chains of additions, which overlap.
-            for i, value in enumerate(values[2:]):
-                halves[i % 2] = value.fma(value, halves[i % 2])
+            for place, value in enumerate(values[2:]):
+                halves[place % 2] = value.fma(value, halves[place % 2])
             squares.add(halves[0] + halves[1])
         mean_square = squares.get.across(Val.__add__) * (1 / (size * size * width))
         k.return_if(~(mean_square.lane(0) < math.inf), Status.INEXACT)

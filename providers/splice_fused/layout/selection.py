@@ -21,7 +21,7 @@ def emit_best(stage: Stage, op: p.Best) -> None:
         row_stride=data.strides[0],
         rows=rows,
         length=length,
-        count=op.output.shape[1],
+        wanted=op.output.shape[1],
         blocks=blocks,
         output=dense_output(stage, op),
     )
@@ -39,7 +39,7 @@ def emit_suppression(stage: Stage, op: p.Suppression) -> None:
         min_score=min_score[0] if min_score else 0,
         images=images,
         classes=classes,
-        count=count,
+        length=count,
         limit=op.limit,
         output=dense_output(stage, op),
     )

@@ -145,8 +145,7 @@ def one_hot_encoder(b: Builder, x: Tensor, *, zeros: int, **attributes: Any) -> 
     categories = listed(attributes, "cats")
     positions = b.once("positions", lambda: constant(np.arange(len(categories), dtype=np.float32)))
     assert positions.constant is not None
-    place = _looked_up(b, x, categories, positions.constant, math.nan)
-    place = b.reshape(place, (*x.shape, 1)).load()
+    place = b.reshape(_looked_up(b, x, categories, positions.constant, math.nan), (*x.shape, 1)).load()
     place = place if zeros else place.apply("finite")  # The next provider names the unknown category.
     return b.map(place.apply("equal", positions.load(), dtype="bool").cast("float32"))
 

@@ -46,7 +46,7 @@ def lower(
     for call in recipe.calls:
         b.node, b.version = call.node, call.version
         try:
-            made = _lowered(b, call, [value and tensors[value] for value in call.inputs], fusing)
+            made = _lowered(b, call, [tensors[value] if value else None for value in call.inputs], fusing)
         except InvalidArgument as error:
             raise InvalidArgument(
                 f"Cannot run node {call.node!r} ({call.op_type}): {str(error).rstrip('.')}. Check the input shapes."

@@ -135,4 +135,5 @@ def exact_convolution(
         raw = b.map(floats.load().cast("int32"))
     else:
         raw = convolve(b, image, right.centred, window, padding=b.operand(zero.cast(dtype)).payload)
-    return _finished(b, raw, zero, per_channel(b, right.sums, raw.shape), bias and per_channel(b, bias, raw.shape))
+    shift = per_channel(b, bias, raw.shape) if bias else None
+    return _finished(b, raw, zero, per_channel(b, right.sums, raw.shape), shift)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -135,6 +136,7 @@ def _kernel_values(b: Builder, x: Tensor, vectors: NDArray[np.float64], attribut
     if kind == "RBF":
         own = b.reduce(b.map(x.load() * x.load()), [1], "sum").load()
         squares = own + _floats(np.square(vectors).sum(1)).load() - dots.load() * 2
+        squares = own.apply("equal", math.inf, dtype="bool").where(own, squares)
         return b.map((squares * number(-gamma)).apply("exp"))
     y = base = dots.load() * number(gamma) + number(shift)
     if kind == "SIGMOID":

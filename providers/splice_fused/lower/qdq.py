@@ -94,7 +94,7 @@ def _product(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None, transposed: 
         return None
     matrix = b.transpose(weights.numbers, (1, 0)) if transposed else weights.numbers
     whole = _integer_bias(b, bias, rows, weights, matrix.shape[1])
-    total = exact_product(b, rows.numbers, matrix, rows.zero, weights.zero, whole and whole.load())
+    total = exact_product(b, rows.numbers, matrix, rows.zero, weights.zero, whole.load() if whole else None)
     y = _scaled(b, total, b.scalar(rows.scale) * spread(b, weights.scale, total, -1))
     if bias is None or whole:
         return y

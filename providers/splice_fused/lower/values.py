@@ -118,8 +118,8 @@ class Values:
                 return inputs[0][np.ix_(*(fixed(start) + step * np.arange(count) for start, step, count in ranges))]
             case p.Gather():
                 size = inputs[0].shape[primitive.axis]
-                indices = [fixed(_position(primitive, index, size)) for index in inputs[1].flat]
-                return np.take(inputs[0], np.array(indices, np.intp), primitive.axis)
+                places = [fixed(_position(primitive, index, size)) for index in inputs[1].flat]
+                return np.take(inputs[0], np.array(places, np.intp), primitive.axis)
             case p.Map():
                 return np.broadcast_to(self._interpret(primitive.epilogue), shape)
         raise Unsupported(f"a shape is computed by node {primitive.node!r}")

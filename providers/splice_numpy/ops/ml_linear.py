@@ -72,6 +72,11 @@ def linear_classifier(
     return run
 
 
+def _square_distances(x: Array, vectors: Array) -> Array:
+    own = (x * x).sum(1)[:, None]
+    return np.where(own == np.inf, own, own - 2 * (x @ vectors.T) + (vectors * vectors).sum(1))
+
+
 def _kernel(vectors: Sequence[float], kernel_type: str, kernel_params: Sequence[float]) -> Callable[[Array], Array]:
     gamma, shift, degree = kernel_params or (0, 0, 0)
     flat = np.array(vectors, np.float64)
@@ -79,7 +84,7 @@ def _kernel(vectors: Sequence[float], kernel_type: str, kernel_params: Sequence[
         "LINEAR": lambda x, v: x @ v.T,
         "POLY": lambda x, v: (gamma * (x @ v.T) + shift) ** degree,
         "SIGMOID": lambda x, v: np.tanh(gamma * (x @ v.T) + shift),
-        "RBF": lambda x, v: np.exp(-gamma * ((x * x).sum(1)[:, None] - 2 * (x @ v.T) + (v * v).sum(1))),
+        "RBF": lambda x, v: np.exp(-gamma * _square_distances(x, v)),
     }
     kernel = option_of(kernels, kernel_type, "kernel_type")
     return lambda x: kernel(_rows(x).astype(np.float64), flat.reshape(-1, x.shape[-1]))

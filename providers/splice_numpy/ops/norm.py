@@ -113,8 +113,8 @@ def lrn(x: Array, *, size: int, alpha: float, beta: float, bias: float) -> Array
 
 def _wide_sum(x: Array, skip: Array, bias: Array | None) -> Array:
     """In float32 at least, which is also the type of the statistics."""
-    total = x.astype(np.promote_types(x.dtype, np.float32), copy=False) + skip
-    return total if bias is None else total + bias
+    total = x.astype(np.promote_types(x.dtype, np.float32), copy=False) + np.broadcast_to(skip, x.shape)
+    return total if bias is None else total + np.broadcast_to(bias, total.shape)
 
 
 @op("SkipLayerNormalization", domain=MICROSOFT)

@@ -45,6 +45,8 @@ def interpolate(
 
 @op("GridSample", widen=True)
 def grid_sample(x: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: int) -> Array:
+    if len(grid) != len(x):
+        raise ValueError("its grid and its image differ in their batch")
     modes = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
     mode, margin = option_of(modes, mode, "mode"), 0 if align_corners else 0.5
 

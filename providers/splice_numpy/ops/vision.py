@@ -37,6 +37,8 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> Array:
+    if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+        raise ValueError("its boxes do not match its scores")
     a, b = boxes[..., :2], boxes[..., 2:]
     lows, highs = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
     chosen = []

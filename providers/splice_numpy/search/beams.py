@@ -33,7 +33,7 @@ class Beams:
         candidates = np.take_along_axis(by_prompt, chosen, 1)
         # The rows of a prompt that is done are only ballast.
         parents, tokens, scores = np.zeros(rows, np.intp), np.full(rows, self._pad, np.int32), np.zeros(rows, "f")
-        for prompt in np.flatnonzero(~self.done):
+        for prompt in np.flatnonzero(~self.done).tolist():
             own = slice(prompt * beams, (prompt + 1) * beams)
             parent, token = own.start + chosen[prompt] // vocabulary, chosen[prompt] % vocabulary
             for i in np.flatnonzero(token[:beams] == self._eos):
@@ -50,7 +50,7 @@ class Beams:
 
     def finish(self, count: int, max_length: int) -> tuple[Array, Array]:
         """Each prompt's `count` best sequences, padded and without their end token, and their scores."""
-        for row in np.flatnonzero(~self.done.repeat(self._beams)):
+        for row in np.flatnonzero(~self.done.repeat(self._beams)).tolist():
             self._end(row // self._beams, self.sequences[row], self.scores[row])
         sequences = np.full((len(self.done), count, max_length), self._pad, np.int32)
         scores = np.empty(sequences.shape[:2], np.float32)

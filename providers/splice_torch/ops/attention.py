@@ -35,8 +35,8 @@ def _finite(*tensors: Tensor) -> bool:
     return not tensors[0].is_cpu or all(math.isfinite(x.detach().sum(dtype=torch.float32)) for x in tensors)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Attention over [batch, head, position, size]. A query that may see no key gives zeros."""
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, zeroing: bool = True) -> Tensor:
+    """Attention over [batch, head, position, size]. With `zeroing`, a query whose scores are all -inf gives zeros."""
     # torch's CPU kernel checks none of this, and would read past the values' end.
     if not (q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]):
         raise ValueError(f"queries, keys and values of shapes {[list(x.shape) for x in (q, k, v)]} do not match")
@@ -45,7 +45,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float |
         scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
         if mask is not None:
             scores = scores + (torch.where(mask, 0, -math.inf).to(q.dtype) if mask.dtype == torch.bool else mask)
-        return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
+        weights = scores.softmax(-1)
+        return (weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) if zeroing else weights) @ v
     return _attend_finite(q, k, v, mask, scale)
 
 
@@ -207,7 +208,7 @@ def _attend_masked(form: AttentionForm, q: Tensor, k: Tensor, v: Tensor) -> Tens
         extra = torch.where(visible, q.new_zeros(()) if extra is None else extra, lowest)
     if form.attention_bias is not None:
         extra = form.attention_bias if extra is None else extra + form.attention_bias
-    return _joined(_attend(q, k, v, extra, form.scale))
+    return _joined(_attend(q, k, v, extra, form.scale, zeroing=False))
 
 
 @op("Attention", Kind.HEAVY, domain=MICROSOFT, max_outputs=2, check=_without_sinks)

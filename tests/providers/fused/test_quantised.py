@@ -46,9 +46,12 @@ def test_zero_points_by_row_and_column_and_an_odd_depth():
     exactly("y = MatMulInteger(a, w, rows, columns)", {"a": a, "rows": a[:, 0].copy()}, w=w, columns=w[0])
 
 
-@pytest.mark.parametrize(("group", "filters"), [(1, 19), (2, 6), (40, 40)])
-def test_convolutions_are_exact(group, filters):
-    feeds, w = {"x": integers(0, 255, 2, 40, 7, 9, dtype=np.uint8)}, integers(-128, 127, filters, 40 // group, 3, 3)
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("limit", [63, 127])
+@pytest.mark.parametrize(("channels", "group", "filters"), [(40, 1, 19), (3, 1, 19), (42, 2, 6), (40, 40, 40)])
+def test_convolutions_are_exact(target, limit, channels, group, filters):
+    feeds = {"x": integers(0, 255, 2, channels, 7, 9, dtype=np.uint8)}
+    w = integers(-limit - 1, limit, filters, channels // group, 3, 3)
     window = f"<group = {group}, pads = [1, 0, 2, 1], strides = [2, 1]>"
     scales = {
         "s": np.float32(0.02),
@@ -61,7 +64,7 @@ def test_convolutions_are_exact(group, filters):
         "bias": integers(-999, 999, filters, dtype=np.int32),
     }
     body = f"y = ConvInteger{window}(x, w, zero) z = QLinearConv{window}(x, s, zero, w, t, none, u, zero, bias)"
-    exactly(body, feeds, "y z", w=w, **scales, **others)
+    exactly(body, feeds, "y z", target, w=w, **scales, **others)
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
@@ -116,9 +119,85 @@ def test_a_float16_network_is_one_partition():
     assert_close(fused(graph(body, feeds, w=w)).run(None, feeds), [want.astype(np.float16)], 2e-3)
 
 
-@pytest.mark.parametrize(("name", "feature"), [("avx512", "+avx512vnni"), ("avx2", "+avxvnni")])
-def test_the_vnni_tile_compiles(name, feature):
+@pytest.mark.parametrize(
+    ("name", "feature", "kind"),
+    [("avx512", "+avx512vnni", "quads"), ("avx2", "+avxvnni", "quads"), ("neon", "+dotprod", "signed_quads")],
+)
+def test_the_tiles_of_other_cpus_compile(name, feature, kind):
     base = TARGETS[name]
     target = Target(base.triple, base.cpu, f"{base.features},{feature}", base.lanes, base.registers)
-    assert target.byte_products == "quads"
-    assert jit.object_code(Tile(target.tile_vectors, Format("quads")), target, "tile")
+    assert target.byte_products == kind
+    for each in (kind, "halves"):
+        assert jit.object_code(Tile(target.tile_vectors, Format(each)), target, "tile")
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("shape", [(9, 31), (17, 17), (3, 3, 3)])
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_long_windows_and_volumes_are_exact_with_a_fed_zero_point(target, shape, depthwise):
+    feeds = {"x": integers(-128, 127, 1, 6, *shape), "zero": np.array(-5, np.int8)}
+    w = integers(0, 255, 6, 1 if depthwise else 6, *shape, dtype=np.uint8)
+    node = f"y = ConvInteger<group = {6 if depthwise else 1}, pads = {[1] * 2 * len(shape)}>(x, w, zero, three)"
+    exactly(node, feeds, "y", target, w=w, three=np.uint8(3))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("depth", [1, 32, 67])
+def test_products_of_two_fed_factors_are_exact(target, depth):
+    feeds = {"a": integers(0, 255, 2, 3, 5, depth, dtype=np.uint8), "b": integers(-128, 127, 3, depth, 19)}
+    exactly("y = MatMulInteger(a, b, left, right)", feeds, "y", target, left=np.uint8(200), right=np.int8(-100))
+
+
+QDQ_NETWORK = """
+    q = QuantizeLinear(x, s, zero) a = DequantizeLinear(q, s, zero)
+    w = DequantizeLinear<axis = 0>(filters, scales) b = DequantizeLinear<axis = 0>(bias, bias_scales)
+    c = Conv<pads = [1, 1, 1, 1]>(a, w, b) cq = QuantizeLinear(c, t, zero) cd = DequantizeLinear(cq, t, zero)
+    p = MaxPool<kernel_shape = [2, 2]>(cd) pq = QuantizeLinear(p, t, zero) pd = DequantizeLinear(pq, t, zero)
+    f = Flatten(pd) m = DequantizeLinear(matrix, s) g = Gemm<transB = 1>(f, m) y = QuantizeLinear(g, u, zero)
+"""
+OPERATOR_NETWORK = """
+    q = QuantizeLinear(x, s, zero)
+    c = QLinearConv<pads = [1, 1, 1, 1]>(q, s, zero, filters, scales, none, t, zero, bias)
+    p = MaxPool<kernel_shape = [2, 2]>(c) f = Flatten(p) m = Transpose(matrix)
+    y = QLinearMatMul(f, t, zero, m, s, nothing, u, zero)
+"""
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_a_qdq_network_gives_the_bytes_of_its_integer_operators(target):
+    scales = np.random.default_rng(0).uniform(0.001, 0.003, 24).astype(np.float32)
+    weights = {
+        "filters": integers(-127, 127, 24, 8, 3, 3),
+        "bias": integers(-999, 999, 24, dtype=np.int32),
+        "matrix": integers(-127, 127, 70, 24 * 8 * 8),
+        "scales": scales,
+        "bias_scales": scales * np.float32(0.03),
+        "none": np.zeros(24, np.int8),
+        "nothing": np.int8(0),
+        "zero": np.uint8(121),
+    } | {name: np.float32(scale) for name, scale in (("s", 0.03), ("t", 0.037), ("u", 2.9))}
+    feeds = {"x": normal(30, 8, 9, 9)}
+    opened = fused(graph(QDQ_NETWORK, feeds, **weights), target)
+    want = session(graph(OPERATOR_NETWORK, feeds, **weights), "numpy").run(None, feeds)
+    assert_close(opened.run(None, feeds), want)
+    assert len(np.unique(want[0])) > 100
+    assert not any(each.array.dtype == np.float32 and each.array.size > 100 for each in programs(opened)[0].constants)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(("batch", "hidden", "per_column"), [(1, 32, False), (11, 19, True)])
+def test_a_quantised_lstm_matches_the_reference(target, batch, hidden, per_column):
+    shape = (2, 4 * hidden) if per_column else (2,)
+    weights = {
+        "w": integers(-127, 127, 2, 5, 4 * hidden),
+        "r": integers(-127, 127, 2, hidden, 4 * hidden),
+        "b": normal(2, 8 * hidden),
+        "s": np.abs(normal(*shape)) / 300,
+        "z": integers(-1, 1, *shape) if per_column else np.zeros(shape, np.int8),
+    }
+    feeds = {"x": normal(3, batch, 5), "lengths": integers(1, 3, batch, dtype=np.int32)}
+    node = f'DynamicQuantizeLSTM<hidden_size = {hidden}, direction = "bidirectional">'
+    data = graph(
+        f'y, h, c = com.microsoft.{node}(x, w, r, b, lengths, "", "", "", s, z, s, z)', feeds, "y h c", **weights
+    )
+    assert_close(fused(data, target).run(None, feeds), session(data, "numpy").run(None, feeds))

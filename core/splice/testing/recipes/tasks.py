@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ def _number(value: float) -> Constant:
 
 @recipe("Einsum", tolerance=SUMS)
 def _einsum(d: Draw) -> Iterator[Variant]:
-    shapes = {
+    shapes: dict[str, list[tuple[int, ...]]] = {
         "ij,jk->ik": [(19, 7), (7, 35)],
         "bihd,bjhd->bhij": [(2, 7, 3, 5), (2, 9, 3, 5)],
         "...ij,j...->i...": [(2, 5, 5), (5, 2)],
@@ -30,7 +31,7 @@ def _einsum(d: Draw) -> Iterator[Variant]:
             yield Variant(equation, [d(*shape) for shape in operands], {"equation": equation})
 
 
-_CONVOLUTIONS = {
+_CONVOLUTIONS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]] = {
     "ragged": ((2, 19, 9, 11), (35, 19, 3, 3), {"pads": [1, 0, 2, 1]}),
     "three channels": ((1, 3, 19, 17), (17, 3, 5, 5), {"pads": [2] * 4, "strides": [2, 2]}),
     "pointwise": ((1, 24, 7, 9), (19, 24, 1, 1), {}),
@@ -58,7 +59,7 @@ def _quantized_convolution(d: Draw) -> Iterator[Variant]:
         weights = Constant(d.rng.integers(-128, 128, filters).astype(np.int8))
         scales = Constant(np.exp2(-d.rng.integers(7, 10, filters[0])).astype(np.float32))
         bias = Constant(d.rng.integers(-999, 999, filters[0]).astype(np.int32))
-        x = [d(*image, low=low, high=high), _number(2**-5), Constant(d())]
+        x: list[Any] = [d(*image, low=low, high=high), _number(2**-5), Constant(d())]
         y = [_number(2**-3), Constant(d(low=100, high=120))]
         yield Variant(label, [*x, weights, scales, Constant(np.zeros(filters[0], np.int8)), *y, bias], window)
 
