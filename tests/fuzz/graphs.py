@@ -74,6 +74,8 @@ def generate(seed):
 
     special = g.feeds["x0"].copy()
     special.flat[rng.integers(special.size, size=2)] = rng.choice(SPECIAL, 2)
+    if re.search(b"Einsum|GridSample|RoiAlign|MatMulNBits", model):
+        special[np.isinf(special)] = np.nan  # Times a weight that may round to 0, or summed in any order, it is either.
     runs = [g.feeds, g.feeds | {"x0": special}]
     if dynamic:
         axis = rng.integers(len(shape))
@@ -179,10 +181,6 @@ def _wrong(got, want, case, which):
     if b"Softmax" in case.model:  # A weight that underflows to 0 turns an infinity into NaN.
         pairs = zip(got, want, strict=True)
         got = [np.where(np.isnan(a) & np.isinf(b), b, a) if _is_like(a, b) else a for a, b in pairs]
-    if re.search(b"Einsum|GridSample|RoiAlign|MatMulNBits", case.model):
-        # An infinity times a weight that may round to 0, or in a sum of any order, is an infinity or NaN.
-        pairs = zip(got, want, strict=True)
-        got = [np.where(_is_unbounded(a, b), b, a) if _is_like(a, b) and a.dtype.kind == "f" else a for a, b in pairs]
     scales = [np.abs(y[np.isfinite(y)]).max(initial=1) if y.dtype.kind == "f" else 0 for y in want]
 
     def first(allowances):
@@ -204,10 +202,6 @@ def _wrong(got, want, case, which):
                     change = np.abs(moved - y)
                 allowances[i] = max(allowances[i], 4 * change[np.isfinite(change)].max(initial=0))
     return first(allowances)
-
-
-def _is_unbounded(a, b):
-    return (np.isnan(a) & np.isinf(b)) | (np.isinf(a) & np.isnan(b))
 
 
 def faults(seed):

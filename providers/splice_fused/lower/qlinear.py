@@ -117,8 +117,3 @@ def where(b: Builder, condition: Tensor, *inputs: Any) -> Tensor:
 @_rule("QLinearConv", constants=[3, 5], check=windows.up_to_three_axes(3))
 def conv(b: Builder, x: Tensor, *rest: Any, channels_last: int, **window: Any) -> Tensor:
     return _channels_first(b, lambda image: qlinear_conv(b, image, *rest, **window), x, channels_last)
-
-
-@_rule("NhwcMaxPool", check=windows.up_to_three_axes(None))
-def max_pool(b: Builder, x: Tensor, **window: Any) -> Tensor:
-    return _channels_first(b, partial(windows.max_pool, b, **window), x, channels_last=1)

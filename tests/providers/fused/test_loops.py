@@ -121,3 +121,12 @@ def test_ctrl_c_stops_native_trips():
     finally:
         signal.signal(signal.SIGINT, before)
     assert_close(opened.run(None, feeds | {"trips": np.array(9)}), [want], 0)
+
+
+def test_the_results_of_a_loop_without_declarations_have_types():
+    """An operator that runs only as its function body needs them."""
+    body = "step (i, c, s) => (d, t, o) { d = Identity(c) t = Add(s, x) o = Neg(t) }"
+    feeds = {"x": normal(1, 3), "trips": np.array(2)}
+    data = graph(f'l, z = Loop<body = {body}>(trips, "", x) y = com.microsoft.GatedAdd(l, z, l)', feeds)
+    x = feeds["x"]
+    assert_close(session(data, "numpy").run(None, feeds), [3 * x - np.stack([2 * x, 3 * x]) * 3 * x])

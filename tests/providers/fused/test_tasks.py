@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument
+from splice_fused.lower.rules import table as fused_table
+from splice_numpy.provider import table as numpy_table
 from support.models import assert_both_match, assert_close, fused, graph, ints, kernels, normal, oracle, session
 from support.targets import RUNNABLE
 
@@ -120,3 +122,7 @@ def test_an_rbf_kernel_that_float32_would_spoil_is_left_to_numpy():
     feeds = {"x": np.float32([[1000.25, 0.5]])}
     node = f'y = ai.onnx.ml.SVMRegressor<kernel_type = "RBF", kernel_params = [1.0, 0.0, 0.0], {vectors}>(x)'
     assert_close(session(graph(node, feeds), "fused").run(None, feeds), [np.float32([[np.exp(-0.3125)]])])
+
+
+def test_numpy_can_take_over_every_operator_at_run_time():
+    assert fused_table.operators().keys() <= numpy_table.operators().keys()
