@@ -21,9 +21,11 @@ from splice.plan.place import Declines, Partitioner
 from splice.prepare.bodies import body_source
 from splice.prepare.context import GraphContext
 from splice.prepare.draft import Prepared
-from splice.prepare.order import subgraph
+from splice.prepare.functions import inline
+from splice.prepare.order import between, subgraph
 from splice.prepare.outputs import output_ports
 from splice.prepare.pipeline import Preparer
+from splice.prepare.unclaimed import unclaimed_functions
 from splice.runtime.members import Member
 from splice.runtime.plan import Handover, Plan, PlanRequest, Warn
 from splice.runtime.ports import Port
@@ -81,12 +83,12 @@ class ModelCompiler:
     def prepare(self, request: PlanRequest) -> Prepared:
         """The first half of `compile`: the graph or the body that the request means."""
         if not request.body:
-            return self.preparer.prepare(self.source, dict(request.inputs), request.outputs, resized=request.resized)
+            return self._prepared(request, self.source, self.preparer)
         outer = self._graph(replace(request, body=request.body[:-1]))
         name, attribute = request.body[-1]
         node = next(node for node in outer.graph.nodes if node.name == name)
         source, _ = body_source(outer.source, node, attribute, outer.context)
-        return self._prepare_body(source)
+        return self._prepared(request, source, self.preparer)
 
     def build(self, request: PlanRequest, prepared: Prepared, warn: Warn) -> Plan:
         """The second half of `compile`: place the nodes and compile the partitions."""
@@ -110,8 +112,15 @@ class ModelCompiler:
         nodes = [by_name[name] for name in handover.nodes]
         made = {value.name: value for node in nodes for value in node.outputs}
         part = subgraph(nodes, [made[name] for name in handover.outputs])
-        declines = {(node, handover.provider): handover.reason for node in nodes}
-        return self._plan(request, prepared, part, successors(self.members, handover.provider), declines, warn)
+        later = successors(self.members, handover.provider)
+        if functions := unclaimed_functions(
+            replace(prepared, graph=part), later
+        ):  # Only that provider took them whole.
+            whole, preparer = replace(request, handover=None), replace(self.preparer, members=later)
+            prepared = self._prepared(whole, inline(prepared.source, functions), preparer)
+            part = between(prepared.graph, set(names(part.inputs)), handover.outputs)
+        declines = {(node, handover.provider): handover.reason for node in part.nodes}
+        return self._plan(request, prepared, part, later, declines, warn)
 
     def _plan(
         self,
@@ -160,8 +169,9 @@ class ModelCompiler:
         key = str(node.name), attribute
         if key not in made:
             source, captures = body_source(model, node, attribute, ctx)
-            prepared = self._prepare_body(source)
-            plan = self.build(replace(outer, body=(*outer.body, key), handover=None), prepared, warn)
+            request = replace(outer, body=(*outer.body, key), handover=None)
+            prepared = self._prepared(request, source, self.preparer)
+            plan = self.build(request, prepared, warn)
             declared = node.attributes[attribute].as_graph().outputs
             outputs = [
                 new if old.shape is None else old for old, new in zip(declared, prepared.graph.outputs, strict=True)
@@ -169,9 +179,13 @@ class ModelCompiler:
             made[key] = _Body(Runner(plan, self.services(), warn), list(_fed_ports(source)), captures, outputs)
         return made[key]
 
-    def _prepare_body(self, source: Source) -> Prepared:
+    @staticmethod
+    def _prepared(request: PlanRequest, source: Source, preparer: Preparer) -> Prepared:
+        """The source of the graph or the body that the request means, prepared."""
+        if not request.body:
+            return preparer.prepare(source, dict(request.inputs), request.outputs, resized=request.resized)
         shapes = {name: port.shape for name, port in _fed_ports(source).items()}
-        return self.preparer.prepare(source, shapes, [info.name for info in source.skeleton.graph.output], is_body=True)
+        return preparer.prepare(source, shapes, [info.name for info in source.skeleton.graph.output], is_body=True)
 
     def _output_ports(self, request: PlanRequest, prepared: Prepared) -> list[Port]:
         declared = self.source.skeleton.graph.output

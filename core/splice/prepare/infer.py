@@ -76,7 +76,6 @@ class Inference:
         except Exception as error:  # The rules raise whatever their arithmetic does.
             for value in node.outputs:
                 value.shape = None
-            self._types_from_body(node)
             return " ".join(str(getattr(error, "message", error)).split())
         finally:
             if not is_standard(node):  # The library guesses these types, and a wrong one would refuse a later node.
@@ -102,27 +101,6 @@ class Inference:
             if not isinstance(dim, int) and dim.value and not dim.value.isidentifier():
                 dims[axis] = self._names.setdefault(dim.value, self._context.new_symbolic_dim())
                 value.shape = ir.Shape(dims)
-
-    def _types_from_body(self, node: ir.Node) -> None:
-        """Give a Loop or a Scan on which the library has failed the types of its body's results."""
-        if node.domain or node.op_type not in ("Loop", "Scan") or len(found := list(bodies(node))) != 1:
-            return
-        (body,) = found
-        given = [value.type if value else None for value in node.inputs][-len(body.inputs) :]
-        if node.op_type == "Loop":
-            given[:2] = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)
-        values = [*body.inputs, *(value for inner in body for value in inner.outputs)]
-        before = [(value.type, value.shape) for value in values]
-        for formal, kind in zip(body.inputs, given, strict=False):
-            formal.type = formal.type or kind
-        for inner in body:
-            if inner.domain in self._opsets and not all(value.type for value in inner.outputs):
-                self.infer(inner)
-        for value, result in zip(node.outputs, body.outputs[1 if node.op_type == "Loop" else 0 :], strict=False):
-            if value.type is None and isinstance(result.type, ir.TensorType):
-                value.type = result.type
-        for value, (kind, shape) in zip(values, before, strict=True):  # The body is prepared by itself later.
-            value.type, value.shape = kind, shape
 
     def _types_from_schema(self, node: ir.Node) -> None:
         """Set the output types of an ai.onnx.ml node by onnx's own inference. The library has no rules for them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -35,3 +35,14 @@ def subgraph(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> Subgraph:
     made = {value for node in nodes for value in node.outputs}
     inputs = dict.fromkeys(value for values in (*read.values(), outputs) for value in values if value not in made)
     return Subgraph(tuple(nodes), tuple(inputs), tuple(outputs), read)
+
+
+def between(graph: Subgraph, inputs: Collection[str], outputs: Sequence[str]) -> Subgraph:
+    """The part of the graph that computes the values of some names from those of others."""
+    made = {value.name: value for node in graph.nodes for value in node.outputs}
+    wanted, nodes = set(outputs), []
+    for node in reversed(graph.nodes):
+        if any(value.name in wanted for value in node.outputs):
+            nodes.append(node)
+            wanted.update(str(value.name) for value in graph.reads[node] if value.name not in inputs)
+    return subgraph(nodes[::-1], [made[name] for name in outputs])

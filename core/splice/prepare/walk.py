@@ -11,6 +11,7 @@ import onnx_ir as ir
 from splice.errors import InvalidModel
 from splice.operators.inferred import infer_with
 from splice.operators.schemas import is_standard
+from splice.prepare.body_types import type_results
 from splice.prepare.check import check_node
 from splice.prepare.contradictions import check_settings
 from splice.prepare.draft import Draft
@@ -40,6 +41,7 @@ def check_infer_and_fold(draft: Draft) -> None:
             draft.conflicts.add(str(node.name))
             if not list(bodies(node)):  # The library fails on valid loops. A body reports its own faults.
                 draft.warnings.append(f"Shape inference failed at {node_text(node)}: {conflict}")
+        type_results(node, inference, ctx.opsets)
         if not is_standard(node):
             _ask_providers(node, draft)
         draft.warnings += reconcile(node, declared)

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument
-from splice_fused.lower.rules import table as fused_table
-from splice_numpy.provider import table as numpy_table
 from support.models import assert_both_match, assert_close, fused, graph, ints, kernels, normal, oracle, session
 from support.targets import RUNNABLE
 
@@ -124,5 +122,9 @@ def test_an_rbf_kernel_that_float32_would_spoil_is_left_to_numpy():
     assert_close(session(graph(node, feeds), "fused").run(None, feeds), [np.float32([[np.exp(-0.3125)]])])
 
 
-def test_numpy_can_take_over_every_operator_at_run_time():
-    assert fused_table.operators().keys() <= numpy_table.operators().keys()
+def test_a_partition_is_handed_over_though_numpy_has_an_operator_only_as_a_function():
+    feeds = {"x": normal(1, 2, 3, 4) * 1e9}
+    data = graph("s = Sin(x) a = Attention(s, s, s) z = Add(a, s)", feeds, "z", opset=23)
+    opened = session(data, "fused")
+    assert_close(opened.run(None, feeds), session(data, "numpy").run(None, feeds))
+    assert "to the next provider" in str(opened.explain())
