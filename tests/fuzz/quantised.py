@@ -107,4 +107,10 @@ def operators(g, x, shape):
     g.add("DequantizeLinear", y, *after)
 
 
-QUANTISED = [chain, chain, operators]
+def extreme(g, x, shape):
+    """One byte for each row."""
+    x = exact(g)
+    _rounded(g, g.add(g.pick(["ReduceMax", "ReduceMin"]), x, g.ints(-1)), _settings(g, 4, 5))
+
+
+QUANTISED = [chain, chain, chain, operators, operators, extreme]

@@ -21,7 +21,8 @@ _lent: weakref.WeakValueDictionary[int, NDArray[Any]] = weakref.WeakValueDiction
 class ResultPool:
     """Gives a kernel arrays for its results. The first write to fresh memory costs a page fault every 4 KiB.
 
-    An array from it is the caller's, like any result. Its memory is used again once it and all its views are gone.
+    An array from it is the caller's, like any result, but a view that cannot be resized in place. Its memory is used
+    again once it and all its views are gone.
     """
 
     def __init__(self) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from splice.contract import HOST
-from splice.errors import InvalidArgument
+from splice.errors import InvalidArgument, Unsupported
 from splice.runtime.feeds import TEXT, as_strings, as_tensor
 from splice.runtime.ports import Port
 from splice.runtime.runner import Runner
@@ -66,8 +66,8 @@ class Shortcut:
         del inputs[-1]
         try:
             outputs = self._compute.kernel(inputs)
-        except Exception:  # The engine reports it, or hands the partition over. It would do so again, so it takes over.
-            self._failed = True
+        except Exception as error:  # The engine reports it, or hands the partition over, as it will often have to.
+            self._failed = isinstance(error, Unsupported)
             return None
         if selection is self._all and self._in_order and type(outputs) is list:
             return outputs
@@ -80,12 +80,15 @@ class Shortcut:
         try:
             return self._selections[tuple(names)]
         except KeyError:
-            places = list(dict.fromkeys(self._places[name] for name in names if name in self._places))
-            selection = (
-                (self._all if not places or places == self._all else places) if len(places) == len(names) else None
-            )
+            selection = self._select(names)
             if len(self._selections) < _MAX_SELECTIONS:
                 self._selections[tuple(names)] = selection
             return selection
         except TypeError:
             return None
+
+    def _select(self, names: Sequence[str]) -> list[int] | None:
+        if len(set(names)) < len(names) or not self._places.keys() >= set(names):
+            return None
+        places = [self._places[name] for name in names]
+        return self._all if places in ([], self._all) else places

@@ -84,6 +84,11 @@ class Sink:
         where, stride = self._place(0, column)
         where.store(value, mask, stride)
 
+    def store_first(self, result: Val) -> None:
+        """Store a row's only element. LLVM makes four bytes of one that goes through a constant mask on AVX-512."""
+        zero = self.k.int(0)
+        self.bases[0].store(self.value(zero, self.k.first_lanes(self.k.int(1)), result).lane(0))
+
     def value(self, column: Val, mask: Val | None, result: Val | None = None) -> Val:
         """The formula's value for one vector of a row, given the kernel's own `result`."""
         k, values = self.k, list[Val]()

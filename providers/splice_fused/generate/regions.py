@@ -1,4 +1,4 @@
-"""RoiAlign of a channels-last image: the samples of each bin are blended for all channels at once."""
+"""RoiAlign: the samples of each bin are blended for all channels at once."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ class RegionArguments(NamedTuple):
     image_stride: Val
     y_stride: Val
     x_stride: Val
+    channel_stride: Val
     images: Val
     height: Val
     width: Val
@@ -60,11 +61,14 @@ class Regions(KernelRoutine):
 
     kind: str
     min_extent: float
+    strided: bool
+    """Whether a pixel's channels lie apart."""
     epilogue: Epilogue
 
     def emit(self, k: Code) -> None:
         a, sink = k.arguments(RegionArguments), self.epilogue.bind(k)
         combine = functions.maximum if self.kind == "max" else Val.__add__
+        stride = a.channel_stride if self.strided else None
         with k.positions(*share(a.bins, a.blocks, k.task), [a.out_height, a.out_width]) as (bin_, (box, y, x)):
             number = a.numbers.view("int64")[box]
             k.return_if((number < -a.images) | (number >= a.images), Status.BAD_INDEX)
@@ -83,7 +87,8 @@ class Regions(KernelRoutine):
                 def blend(channel: Val, mask: Val | None) -> None:
                     total = (k.scratch + channel).load(k.lanes)
                     for pixel, weight in corners:
-                        total = combine(total, (pixel + channel).load(k.lanes, mask) * weight)
+                        value = (pixel + channel * (1 if stride is None else stride)).load(k.lanes, mask, stride)
+                        total = combine(total, value * weight)
                     (k.scratch + channel).store(total)
 
                 k.vectors(0, a.channels, blend)

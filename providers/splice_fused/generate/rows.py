@@ -160,7 +160,7 @@ class Rows(KernelRoutine):
         with _each_row(k, a, extents, k.task) as indices:
             row = _Row(k, _at(data, strides, indices), a.columns, sink.at(*indices))
             if other:
-                row.sink.store(k.int(0), k.first_lanes(k.int(1)), _dot(row, _at(*other, indices)))
+                row.sink.store_first(_dot(row, _at(*other, indices)))
             elif self.kind == "softmax":
                 _softmax(row)
             elif self.kind == "log_softmax":
@@ -169,7 +169,7 @@ class Rows(KernelRoutine):
                 _normalize(row, epsilon, centre=self.kind == "layer")
             else:
                 result = row.mean() if self.kind == "mean" else row.fold(combiner(self.kind))
-                row.sink.store(k.int(0), k.first_lanes(k.int(1)), result)
+                row.sink.store_first(result)
 
 
 @dataclass(frozen=True)

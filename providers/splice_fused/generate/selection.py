@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splice_fused.generate.code import Code, KernelRoutine, share
+from splice_fused.generate.code import Code, KernelRoutine, Status, share
 from splice_fused.generate.functions import maximum, minimum
 from splice_fused.generate.typed import Pointer, Val
 
@@ -127,6 +127,7 @@ class SuppressionArguments(NamedTuple):
     length: Val
     limit: Val
     output: Pointer
+    room: Val
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,7 @@ class Suppression(KernelRoutine):
                         field[kept.get] = value
                     kept.add(1)
                     total.add(1)
+                    k.return_if(total.get >= a.room, Status.DECLINED)
                     for i, value in enumerate((image, kind, best)):
                         output[total.get * 3 + i] = value
         output[0] = total.get

@@ -12,10 +12,12 @@ DONE has reached its last task. No step waits for a particular thread, so one th
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from splice_fused.generate.code import Code, Var
 from splice_fused.generate.typed import Pointer, Val
+
+Count = TypeVar("Count", int, Val)
 
 MAX_ARGUMENTS = 1024
 LINE = 16  # Words. Two cache lines, since CPUs fetch them in pairs.
@@ -75,7 +77,7 @@ def _walk(k: Code, state: Pointer, me: Val) -> None:
         position.add(step[1] * 16 + 16)
 
 
-def header_bytes(arrays: int) -> int:
+def header_bytes(arrays: Count) -> Count:
     """The room at the start of a run's last array for the addresses of so many, after a 0. The scratch follows."""
     return (arrays + 8) // 8 * 64
 
@@ -87,7 +89,7 @@ def lead(
 
     A failure is the step's offset in the table, in bytes, plus its Status.
     """
-    scratch = addresses.address() + (count + 8) // 8 * 64
+    scratch = addresses.address() + header_bytes(count)
     for index, value in enumerate((*table, values.address(), stride, addresses.address(), scratch), TABLE):
         state[index] = value
     state[DONE], state[FAILURE], state[RUNS], addresses[0] = 0, 0, state[RUNS] + 1, 0

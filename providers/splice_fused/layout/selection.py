@@ -8,7 +8,9 @@ from splice_fused.layout.arguments import named
 from splice_fused.layout.movement import dense_input, dense_output
 from splice_fused.layout.stage import Stage, with_dense_rows
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last
-from splice_fused.sizes import round_up, smaller
+from splice_fused.sizes import product, round_up, smaller
+
+_PIXELS_PER_BIN = 32  # Turning so many channels-last costs as much as one bin read where it lies.
 
 
 def emit_best(stage: Stage, op: p.Best) -> None:
@@ -41,6 +43,7 @@ def emit_suppression(stage: Stage, op: p.Suppression) -> None:
         classes=classes,
         length=count,
         limit=op.limit,
+        room=op.output.shape[0],
         output=dense_output(stage, op),
     )
     scratch = 8 * count + 4 * selection.BOX_FIELDS * op.limit
@@ -48,9 +51,11 @@ def emit_suppression(stage: Stage, op: p.Suppression) -> None:
 
 
 def emit_regions(stage: Stage, op: p.Regions) -> None:
-    image = channels_last(stage, op.inputs[0])
+    image = stage.view(op.inputs[0]).transpose(CHANNELS_LAST)
     boxes, channels, height, width = op.output.shape
     bins = boxes * height * width
+    if image.has_dense_rows() or bins * _PIXELS_PER_BIN > product(image.shape[:3]):
+        image = channels_last(stage, op.inputs[0])
     blocks = smaller(bins, stage.parts(bins * channels * 8))
     arguments = named(
         regions.RegionArguments,
@@ -58,6 +63,7 @@ def emit_regions(stage: Stage, op: p.Regions) -> None:
         image_stride=image.strides[0],
         y_stride=image.strides[1],
         x_stride=image.strides[2],
+        channel_stride=image.strides[3],
         images=image.shape[0],
         height=image.shape[1],
         width=image.shape[2],
@@ -71,5 +77,5 @@ def emit_regions(stage: Stage, op: p.Regions) -> None:
         blocks=blocks,
     )
     epilogue, operands = stage.epilogue(op, CHANNELS_LAST, as_pixels)
-    routine = regions.Regions(op.kind, op.min_extent, epilogue)
+    routine = regions.Regions(op.kind, op.min_extent, not image.has_dense_rows(), epilogue)
     stage.step(routine, blocks, arguments + operands, 4 * round_up(channels, stage.target.lanes))

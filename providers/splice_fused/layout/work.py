@@ -10,6 +10,7 @@ PER_ELEMENT = 16
 _PER_DECISION = 100  # A branch, or a load that others wait for.
 _FETCH = 4  # Fetching a weight takes as long as so many uses of it.
 _TREE_DEPTH = 8
+_SAMPLES = 8  # Along a side of a region's bin, where its size decides.
 
 
 def multiplications(op: p.Primitive) -> Size:
@@ -36,7 +37,9 @@ def work(op: p.Primitive, outputs: Size) -> Size:
             rest = _FETCH * multiplications(op)
         case p.Pool():
             rest = outputs * _FETCH * op.axes[0].kernel * op.axes[1].kernel
-        case p.Reduce() | p.Best() | p.Regions():
+        case p.Regions():
+            rest = PER_ELEMENT * (product(op.inputs[0].shape) + outputs * (op.samples or _SAMPLES) ** 2)
+        case p.Reduce() | p.Best():
             rest = PER_ELEMENT * product(op.inputs[0].shape)
         case p.Scatter():
             rest = PER_ELEMENT * product(op.inputs[2].shape)

@@ -85,7 +85,7 @@ def _elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor
     """
     rank, axis, flat = len(x.shape), axis_of(axis, len(x.shape)), None
     require(len(indices.shape) == rank, "its indices must have as many axes as the data")
-    if isinstance(expand := b.producer(indices), p.Expand):
+    if isinstance(expand := b.producer(indices), p.Expand) and product(indices.shape) != 0:
         source = (1,) * (rank - len(expand.inputs[0].shape)) + expand.inputs[0].shape
         while rank > axis + 1 and same(source[rank - 1], 1) and indices.shape[rank - 1] == x.shape[rank - 1]:
             rank -= 1

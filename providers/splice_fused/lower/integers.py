@@ -99,7 +99,9 @@ def exact_product(
     output = Tensor((*broadcast(a.shape[:-2], w.shape[:-2]), a.shape[-2], w.shape[-1]), "int32")
     zero = by_row(b, a_zero, a).cast("int32") if a_zero else _ZERO
     if len(w.shape) == 2 and w.constant is not None and (w_zero is None or w_zero.constant is not None):
-        right = b.once("factor", lambda: factor(b, w, w_zero, columns=1, depth=0))
+        # Fed axes or sizes can make another matrix of the same constant.
+        form = [(x.constant.shape, x.constant.strides) for x in (w, w_zero) if x and x.constant is not None]
+        right = b.once(f"factor {form}", lambda: factor(b, w, w_zero, columns=1, depth=0))
         left, zero = _converted(b, a, zero, right.left)
         raw = b.add(p.Product([left, right.centred], output, epilogue=INTEGER_RESULT))
         return _finished(b, raw, zero, right.sums.load(), bias)

@@ -63,7 +63,11 @@ def _weights(b: Builder, w: Tensor, columns: int) -> Quantity | None:
 def _integer_bias(b: Builder, bias: Tensor | None, x: Quantity, w: Quantity, count: Any) -> Tensor | None:
     """The bias as `count` integers, if its scale is that of the product, as quantisers make it."""
     quantity = bias and b.dequantized.get(bias)
-    if not quantity or quantity.numbers.constant is None or quantity.numbers.shape != (count,):
+    if (
+        not quantity
+        or quantity.numbers.shape != (count,)
+        or any(each and each.constant is None for each in quantity[:3])
+    ):
         return None
     if quantity.numbers.dtype != "int32" or (quantity.zero and contents(quantity.zero).any()):
         return None

@@ -10,23 +10,31 @@ import numpy as np
 import onnx_ir as ir
 
 import splice
+from splice import Unsupported
 from splice_fused.lower import windows
 from splice_fused.lower.builder import Builder, axis_of, constant, require, with_absent
 from splice_fused.lower.elementwise import leaky_relu
 from splice_fused.lower.quantize import dequantize, qlinear_conv, quantize
 from splice_fused.lower.rules import BYTES, FLOAT, MICROSOFT, rule
 from splice_fused.primitives import Tensor
+from splice_fused.sizes import product
 
 _rule = partial(rule, dtypes=BYTES, domain=MICROSOFT)
 
 
 def _floats(b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    require(x is not None and scale is not None and scale.dtype == "float32", "a tensor or its scale is missing")
-    return dequantize(b, x, b.scalar(scale).payload, zero and b.scalar(zero).payload)
+    return dequantize(b, x, _single(b, scale), zero and _single(b, zero))
 
 
 def _bytes(b: Builder, y: Tensor, dtype: str, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return quantize(b, y, b.scalar(scale).payload, b.scalar(zero or constant(np.zeros((), dtype))).payload)
+    """y quantised to the zero point's type, or without one to `dtype`."""
+    return quantize(b, y, _single(b, scale), _single(b, zero or constant(np.zeros((), dtype))))
+
+
+def _single(b: Builder, parameter: Tensor | None) -> Tensor:
+    if parameter is None or product(parameter.shape) != 1:
+        raise Unsupported("no kernel for a scale or a zero point that is not one number")
+    return b.reshape(parameter, ())
 
 
 def _channels_first(b: Builder, function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
@@ -102,8 +110,9 @@ def reduce_mean(b: Builder, *inputs: Any, axes: Sequence[int], keepdims: int) ->
 
 @_rule("QLinearConcat", dtypes=FLOAT)
 def concat(b: Builder, scale: Tensor, zero: Tensor | None = None, *inputs: Any, axis: int) -> Tensor:
-    require(bool(inputs) and len(inputs) % 3 == 0, "each tensor must come with a scale and a zero point")
-    parts = [_bytes(b, _floats(b, *inputs[i : i + 3]), "uint8", scale, zero) for i in range(0, len(inputs), 3)]
+    triples = [with_absent(inputs[i : i + 3], 3) for i in range(0, len(inputs), 3)]
+    require(bool(triples) and all(x for x, _, _ in triples), "a tensor is missing")
+    parts = [_bytes(b, _floats(b, *triple), "uint8", scale, zero) for triple in triples]
     return b.concat(parts, axis_of(axis, len(parts[0].shape)))
 
 

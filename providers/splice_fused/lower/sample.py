@@ -17,6 +17,7 @@ from splice_fused.primitives import Tensor
 from splice_fused.sizes import Size, product
 
 _MAX_SIDE = 2**24  # A float holds each position.
+_PIXELS_PER_POINT = 8  # Turning so many channels-last costs as much as one point read where it lies.
 
 
 @rule("RoiAlign")
@@ -59,16 +60,13 @@ def _neighbours(b: Builder, at: Expr, size: Size, nearest: bool) -> list[tuple[E
     neutral={"mode": {"nearest", "linear", "bilinear"}, "padding_mode": {"zeros", "border"}},
 )
 def grid_sample(b: Builder, x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
-    """A weighted sum of gathers, one for each corner. The image has a border of zeros at -1."""
+    """A weighted sum of gathers, one for each corner."""
     rank = len(x.shape) - 2
     require(len(grid.shape) == rank + 2 > 2 and grid.shape[-1] == rank, "its grid does not match the image's axes")
     require(grid.shape[0] == x.shape[0], "its grid and its image differ in their batch")
     batch, channels, *sides = x.shape
     if rank > 3 or product(x.shape) == 0 or any(side > _MAX_SIDE for side in sides):
         raise Unsupported("no kernel for an empty or a very large image")
-    pixels = b.transpose(x, [0, *range(2, rank + 2), 1])
-    for axis in range(rank):
-        pixels = b.padded(pixels, axis + 1, 1, 0)
     margin, points, taps = 0.0 if align_corners else 0.5, grid.shape[:-1], []
     for axis, side in enumerate(sides):
         last = b.operand(b.size(side - 1).cast("float32"))
@@ -76,14 +74,23 @@ def grid_sample(b: Builder, x: Tensor, grid: Tensor, *, mode: str, padding_mode:
         at = at * b.operand(last + 2 * margin) - margin
         at = at.apply("max", 0).apply("min", last) if padding_mode == "border" else at
         taps.append(_neighbours(b, b.map(at).load(), side, mode == "nearest"))
-    rows, total = b.reshape(pixels, (product(pixels.shape[:-1]), channels)), None
+    area, total = product(sides), None
+    if channels > 1 and product(points) * _PIXELS_PER_POINT > batch * area:  # Then whole pixels are gathered.
+        source = b.reshape(b.transpose(x, [0, *range(2, rank + 2), 1]), (batch * area, channels))
+        starts = b.reshape(b.map(b.count(batch) * b.size(area)), (batch, *[1] * rank))
+    else:
+        source = b.reshape(x, (product(x.shape),))
+        starts = b.reshape(b.map(b.count(batch * channels) * b.size(area)), (batch, *[1] * rank, channels))
     for corner in itertools.product(*taps):
-        index = b.count(batch, rank)
+        index = b.size(0)
         for (pixel, _), side in zip(corner, sides, strict=True):
-            index = index * b.size(side + 1) + (pixel + 1).cast("int32").cast("int64")
+            index = index * b.size(side) + pixel.apply("max", 0).cast("int32").cast("int64")
+        offsets = b.reshape(b.map(index, points), (*points, 1) if len(source.shape) == 1 else points)
+        value = b.gather(source, b.map(starts.load() + offsets.load())).load()
         inside = reduce(lambda a, c: a.apply("and", c), (pixel.like(-1) < pixel for pixel, _ in corner))
-        weight = b.map(inside.where(reduce(Expr.__mul__, (each for _, each in corner)), 0), points)
-        term = b.gather(rows, b.map(index, points)).load() * b.reshape(weight, (*points, 1)).load()
+        weight = b.map(inside.where(reduce(Expr.__mul__, (each for _, each in corner)), -1), points)
+        factor = b.reshape(weight, (*points, 1)).load()
+        term = (factor < 0).where(value.like(0), value * factor)
         total = term if total is None else total + term
     assert total
     return b.transpose(b.map(total, (*points, channels)), [0, rank + 1, *range(1, rank + 1)])

@@ -16,6 +16,7 @@ from splice_fused.primitives import Tensor
 from splice_fused.sizes import Size, larger, product, smaller
 
 _MAX_LENGTH = 2**31  # A heap's entry has 32 bits for a position.
+_AMPLE = 1 << 17  # Boxes. A run that keeps more, and more than it was given, goes to the next provider.
 
 
 def _single(b: Builder, tensor: Tensor, name: str) -> Size:
@@ -60,7 +61,8 @@ def non_max_suppression(
         raise Unsupported("no kernel for so many boxes")
     limit = smaller(larger(_single(b, max_boxes, "the number of boxes"), 0), count) if max_boxes else 0
     thresholds = [b.scalar(max_overlap) if max_overlap else number(0), *([b.scalar(min_score)] if min_score else [])]
-    output = Tensor((1 + images * classes * limit, 3), "int64")
+    room = smaller(images * classes * limit, larger(images * count, _AMPLE))
+    output = Tensor((1 + room, 3), "int64")
     return b.add(
         p.Suppression([boxes, scores, *(each.payload for each in thresholds)], output, bool(center_point_box), limit)
     )

@@ -49,6 +49,7 @@ class Values:
         self.producers: dict[p.Tensor, p.Primitive] = {}
         self._trace, self._feeds = trace, feeds
         self._known: dict[p.Tensor, NDArray[Any]] = {}
+        self._lists: dict[p.Tensor, int] = {}
 
     def of(self, tensor: p.Tensor) -> NDArray[Any]:
         """The tensor's contents, as an array of Size objects."""
@@ -79,9 +80,11 @@ class Values:
     def _element(self, tensor: p.Tensor, index: Size) -> Size:
         """One element of a feed or a constant."""
         if tensor.constant is not None:
-            with reading(tensor.constant):
-                self._trace.lists.append(tensor.constant.astype(np.int64))
-            number = len(self._trace.lists) - 1
+            if tensor not in self._lists:
+                self._lists[tensor] = len(self._trace.lists)
+                with reading(tensor.constant):
+                    self._trace.lists.append(tensor.constant.astype(np.int64))
+            number = self._lists[tensor]
             return self._trace.atom(ENTRY, (number, index), int(self._trace.lists[number][hint(index)]))
         position, array = self._feeds[tensor]
         if array is None:

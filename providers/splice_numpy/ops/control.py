@@ -47,6 +47,7 @@ class _Trips:
         if self.done >= self._next_try and left >= _FEW:
             limit = left if how.condition is None else min(left, max(_FIRST_STRETCH, 4 * self.done))
             count, results = self._body.repeat(inputs, how, int(limit))
+            # A try that makes few trips costs more than it saves, so each such one doubles the wait for the next.
             self._patience = 1 if count >= _FEW else 2 * self._patience
             self._next_try = self.done + count + self._patience - 1
         if not count:

@@ -201,3 +201,26 @@ def test_a_quantised_lstm_matches_the_reference(target, batch, hidden, per_colum
         f'y, h, c = com.microsoft.{node}(x, w, r, b, lengths, "", "", "", s, z, s, z)', feeds, "y h c", **weights
     )
     assert_close(fused(data, target).run(None, feeds), session(data, "numpy").run(None, feeds))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("node", ["ReduceMax(x, last)", "MatMul(x, w)"])
+def test_a_rows_one_byte_leaves_its_neighbours_alone(target, node):
+    feeds = {"x": integers(-9, 9, 33, 128).astype(np.float32)}
+    body = f"r = {node} a = QuantizeLinear(r, s) n = Neg(x) m = ReduceMin(n, last) b = QuantizeLinear(m, minus)"
+    weights = {"w": feeds["x"][:1].T, "last": np.array([-1]), "s": np.float32(4), "minus": np.float32(-0.125)}
+    exactly(f"{body} y = Concat<axis = 1>(b, a)", feeds, "y", target, **weights)
+
+
+def test_fed_axes_make_different_matrices_of_one_constant():
+    feeds = {"x": integers(0, 255, 2, 8, dtype=np.uint8), "axes": np.array([1])}
+    opened = fused(graph("m = Unsqueeze(w, axes) y = MatMulInteger(x, m)", feeds, dynamic=True, w=integers(-9, 9, 8)))
+    for axis, x in ((1, feeds["x"]), (0, feeds["x"][:, :1])):
+        (got,) = opened.run(None, {"x": x, "axes": np.array([axis])})
+        np.testing.assert_array_equal(got, x.astype(int) @ np.expand_dims(integers(-9, 9, 8), axis))
+
+
+def test_a_bias_whose_scale_is_fed_is_added_as_floats():
+    body = "a = DequantizeLinear(x, s) m = DequantizeLinear(w, s) b = DequantizeLinear(bias, t) y = Gemm(a, m, b)"
+    feeds = {"x": integers(0, 255, 3, 8, dtype=np.uint8), "t": np.array(0.5, np.float32)}
+    exactly(body, feeds, w=integers(-9, 9, 8, 5), bias=integers(-9, 9, 5, dtype=np.int32), s=np.float32(0.25))

@@ -128,3 +128,13 @@ def test_a_partition_is_handed_over_though_numpy_has_an_operator_only_as_a_funct
     opened = session(data, "fused")
     assert_close(opened.run(None, feeds), session(data, "numpy").run(None, feeds))
     assert "to the next provider" in str(opened.explain())
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("points", [2, 300])
+def test_few_and_many_samples_of_a_large_image(target, points):
+    feeds = {"x": normal(2, 19, 30, 31), "grid": normal(2, points, 3, 2)}
+    feeds |= {"rois": np.abs(normal(points, 2)).repeat(2, 0).reshape(-1, 4) * np.float32([9, 9, 19, 19])}
+    feeds |= {"at": np.arange(points) % 2}
+    body = "y = GridSample(x, grid) z = RoiAlign<output_height = 2, output_width = 2>(x, rois, at)"
+    assert_both_match(body, feeds, "y z", target=target)
