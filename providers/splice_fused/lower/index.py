@@ -91,7 +91,7 @@ def _elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor
             rank -= 1
         indices = b.expand(b.reshape(expand.inputs[0], source[:rank]), indices.shape[:rank])
     for i, (count, size) in enumerate(zip(indices.shape, x.shape, strict=False)):
-        require(i == axis or count <= size, "its indices are larger than the data")
+        require(i == axis or count <= size or product(indices.shape) == 0, "its indices are larger than the data")
         own = position(b, indices, size) if i == axis else b.count(count, rank - 1 - i)
         flat = own if flat is None else flat * b.size(size) + own
     assert flat
