@@ -32,3 +32,19 @@ def test_bench_gives_a_ratio_with_its_spread(path, capsys):
 def test_an_unknown_dimension_is_named(path, capsys):
     assert main(["bench", path, "--dim", "m=3"]) == 1
     assert "open dimensions are 'n'" in capsys.readouterr().err
+
+
+def profiled(text, tmp_path, capsys, *arguments):
+    (tmp_path / "m.onnx").write_bytes(model(text, w=normal(512, 512)))
+    assert main(["profile", str(tmp_path / "m.onnx"), *arguments]) == 0
+    return capsys.readouterr().out
+
+
+def test_profile_says_when_the_fallback_takes_most_of_the_time(tmp_path, capsys):
+    printed = profiled("(float[8, 8] x) => (y) { y = Det(x) }", tmp_path, capsys)
+    assert "The fallback, numpy, takes 100% of the time, most of all in Det." in printed
+
+
+@pytest.mark.parametrize("arguments", [[], ["--provider", "numpy"]], ids=["fused runs it", "numpy was asked for"])
+def test_profile_has_no_remark_without_a_fallback_at_work(tmp_path, capsys, arguments):
+    assert "fallback" not in profiled("(float[8, 512] x) => (y) { y = MatMul(x, w) }", tmp_path, capsys, *arguments)

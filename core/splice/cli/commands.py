@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from splice.cli import inputs, outputs, scaffold
-from splice.cli.profile import measure, save_trace, table
+from splice.cli.profile import measure, remarks, save_trace, table
 from splice.cli.samples import sample_feeds
 from splice.errors import InvalidArgument
 from splice.options import SessionOptions
@@ -68,7 +68,7 @@ def bench(arguments: Namespace) -> None:
 def profile(arguments: Namespace) -> None:
     with _timed_session(arguments) as session:
         records = measure(session, _feeds(arguments, session), arguments.runs)
-    print(*table(records, arguments.top), sep="\n")
+        print(*table(records, arguments.top), *remarks(session, records), sep="\n")
     if arguments.trace:
         save_trace(records, arguments.trace)
 

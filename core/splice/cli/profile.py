@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from splice.contract import Timing
+from splice.report.fallback import measured_to_dominate
 from splice.runtime.supervision import supervised
 from splice.runtime.timing import Record, Stopwatch
 from splice.session import InferenceSession
@@ -54,6 +55,13 @@ def table(records: Sequence[Record], top: int) -> Iterator[str]:
     if rest := ranked[top:]:
         yield f"{sum(map(times.__getitem__, rest)) * 1e3:8.3f}  in {len(rest)} other kernels"
     yield f"{total * 1e3:8.3f}  in all, for {len(records)} calls"
+
+
+def remarks(session: InferenceSession, records: Sequence[Record]) -> list[str]:
+    """The lines that follow the table."""
+    opened = session._open()
+    remark = measured_to_dominate(records, opened.engine.plan, [member.name for member in opened.lineup.members])
+    return ["", remark] if remark else []
 
 
 def _rate(count: float, seconds: float) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from splice.report.fallback import expected_to_dominate
 from splice.report.page import render
 from splice.runtime.plan import Plan, PlannedPartition
 from splice.runtime.wiring import Move, Wiring
@@ -29,6 +30,8 @@ class Explanation:
             {"node": node, "provider": provider, "reason": reason} for (node, provider), reason in plan.declines.items()
         ]
         self._warnings = list(warnings)
+        if remark := expected_to_dominate(plan, providers):
+            self._warnings.append(remark)
         self._bodies = {key: Explanation(body, ()) for key, body in plan.bodies.items()}
         nodes = {node["name"]: node for step in self._steps for node in step.get("nodes", ())}
         for (node, attribute), body in self._bodies.items():
