@@ -112,14 +112,30 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
 
 @op("IsInf")
 def is_inf(x: Array, *, detect_negative: int, detect_positive: int) -> Array:
-    return np.isinf(x) & np.where(np.signbit(x), bool(detect_negative), bool(detect_positive))
+    infinite = np.isinf(x)
+    if bool(detect_negative) == bool(detect_positive):
+        return infinite if detect_positive else np.zeros_like(infinite)
+    return infinite & (np.signbit(x) == bool(detect_negative))
+
+
+def _remainder(a: Array, b: Array) -> Array:
+    """C's fmod. That works bit by bit, which float32 does not need while its quotients are short."""
+    if a.dtype != np.float32:
+        return np.fmod(a, b)
+    whole = np.asarray(np.divide(a, b, dtype=np.float64))
+    short = whole.min(initial=0) > -(2**24) and whole.max(initial=0) < 2**24  # Then float64 makes no error below.
+    if not (short and np.isfinite(b).all()):
+        return np.fmod(a, b)
+    np.trunc(whole, out=whole)
+    whole *= b
+    return np.copysign(np.subtract(a, whole, out=whole).astype(np.float32), a)
 
 
 @op("Mod", widen=True)
 def mod(a: Array, b: Array, *, fmod: int) -> Array:
     if a.dtype.kind in "iu" and a.size and not b.all():
         raise ValueError("an integer is divided by zero")
-    return np.fmod(a, b) if fmod else np.mod(a, b)
+    return _remainder(a, b) if fmod else np.mod(a, b)
 
 
 @op("BitShift")

@@ -93,10 +93,15 @@ def deform_conv(
     grid = np.indices([*w.shape[2:], *size]).reshape(2 * rank, count, *size)
     shifts = offset.reshape(batch * offset_group, count, rank, *size)
     places = [grid[i] * a.dilation + grid[rank + i] * a.stride - a.before + shifts[:, :, i] for i, a in enumerate(axes)]
-    columns = interpolate(x.reshape(batch * offset_group, x.shape[1] // offset_group, *x.shape[2:]), places)
+    pixels, shifted, channels = math.prod(size), x.shape[1] // offset_group, w.shape[1]
+    images = x.reshape(batch * offset_group, shifted, *x.shape[2:])
+    # Taps and channels come last, where sampling leaves them, so that the columns are not transposed.
+    columns = np.moveaxis(interpolate(images, [np.moveaxis(at, 1, -1) for at in places]), 1, -1)
     if mask is not None:
-        columns = columns * mask.reshape(batch * offset_group, 1, count, *size)
-    depth = math.prod(w.shape[1:])
-    y = w.reshape(group, len(w) // group, depth) @ columns.reshape(batch, group, depth, math.prod(size))
+        columns = columns * np.moveaxis(mask.reshape(batch * offset_group, count, *size, 1), 1, -2)
+    columns = np.moveaxis(columns.reshape(batch, offset_group, pixels, count, shifted), 1, 3)
+    columns = np.moveaxis(columns.reshape(batch, pixels, count, group, channels), 3, 1)
+    filters = w.reshape(len(w), channels, count).swapaxes(1, 2).reshape(group, len(w) // group, count * channels)
+    y = filters @ columns.reshape(batch, group, pixels, count * channels).swapaxes(2, 3)
     y = y.reshape(batch, len(w), *size)
     return y if bias is None else y + bias.reshape(-1, *[1] * rank)

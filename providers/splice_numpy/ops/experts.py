@@ -33,7 +33,8 @@ class _Layer:
     bias: Array | None
 
     def __call__(self, expert: int, x: Array) -> Array:
-        y = matmul(x, self.weights(expert).reshape(-1, x.shape[1]).T)  # Early models state the two sizes swapped.
+        weights = self.weights(expert).reshape(-1, x.shape[1])  # Early models state the two sizes swapped.
+        y = matmul(weights, x.T).T  # BLAS is quicker with the few tokens on the right.
         return y if self.bias is None else y + self.bias[expert].astype(np.float32)
 
 
@@ -113,13 +114,13 @@ def moe(
 def _dequantized(packed: Array, scales: Array, zeros: Array | None, bits: int, expert: int) -> Array:
     """One expert's weights. The scales are [expert, row] or [expert, row, block]."""
     rows, blocks = scales.shape[1], math.prod(scales.shape[2:])
-    values = unpack(packed[expert].reshape(rows, -1), bits).reshape(rows, blocks, -1).astype(np.float32)
-    if zeros is None:
-        values -= 2 ** (bits - 1)
+    values = unpack(packed[expert].reshape(rows, -1), bits).reshape(rows, blocks, -1)
+    if zeros is None:  # The difference wraps around to the signed byte that it is.
+        values = (values - 2 ** (bits - 1)).view(np.int8).astype(np.float32)
     elif zeros.ndim == 2:
-        values -= unpack(zeros[expert], bits)[:rows, None, None]
+        values = values.astype(np.float32) - unpack(zeros[expert], bits)[:rows, None, None]
     else:
-        values -= unpack(zeros[expert], bits)[:, :blocks, None]
+        values = values.astype(np.float32) - unpack(zeros[expert], bits)[:, :blocks, None]
     values *= scales[expert].astype(np.float32).reshape(rows, blocks, 1)
     return values
 

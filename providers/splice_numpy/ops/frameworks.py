@@ -18,7 +18,7 @@ def _places(start: Array, end: Array, count: int, size: int) -> Array:
 
 
 def _linear(x: Array, places: Array, axis: int) -> Array:
-    low, high = (x.take(pixels.astype(np.intp), axis) for pixels in (np.floor(places), np.ceil(places)))
+    low, high = (x[(*[slice(None)] * axis, pixels.astype(np.intp))] for pixels in (np.floor(places), np.ceil(places)))
     return low + (high - low) * (places % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
 
 
@@ -40,11 +40,15 @@ def crop_and_resize(
     height, width = crop_size.tolist()
     reserve(len(boxes) * x.shape[1] * height * width * x.itemsize)
     y = np.full((len(boxes), x.shape[1], height, width), extrapolation_value, x.dtype)
+    pixels = np.ascontiguousarray(x.transpose(0, 2, 3, 1))
     for crop, (top, left, bottom, right), image in zip(y, boxes, images, strict=True):
         down, across = _places(top, bottom, height, x.shape[2]), _places(left, right, width, x.shape[3])
         rows = np.flatnonzero((down >= 0) & (down <= x.shape[2] - 1))
         columns = np.flatnonzero((across >= 0) & (across <= x.shape[3] - 1))
-        crop[:, rows[:, None], columns] = sample(sample(x[image], down[rows], 1), across[columns], 2)
+        if rows.size and columns.size:
+            first, last = int(across[columns].min()), int(across[columns].max()) + 1
+            strip = sample(pixels[image, :, first : last + 1], down[rows], 0)
+            crop.transpose(1, 2, 0)[rows[:, None], columns] = sample(strip, across[columns] - first, 1)
     return y
 
 
@@ -63,20 +67,28 @@ def dynamic_time_warping(costs: Array) -> Array:
     if costs.shape[:-2] not in ((), (1,)) or costs.ndim < 2:
         raise ValueError("it takes one matrix")
     rows, columns = costs.shape[-2:]
-    # Both have a border above and on the left.
-    totals = np.pad(costs.reshape(rows, columns), (1, 0), constant_values=np.inf)
-    moves = np.zeros(totals.shape, np.int8)
+    reserve((rows + columns + 1) * (rows + 1) * costs.itemsize)
+    # With a border above and on the left. Row d holds the diagonal i + j = d by i, and depends only on earlier rows.
+    totals = np.full((rows + columns + 1, rows + 1), np.inf, costs.dtype)
     totals[0, 0] = 0
-    for diagonal in range(2, rows + columns + 1):  # Its elements depend only on earlier diagonals.
-        i = np.arange(max(1, diagonal - columns), min(rows, diagonal - 1) + 1)
-        j = diagonal - i
-        corner, above, left = totals[i - 1, j - 1], totals[i - 1, j], totals[i, j - 1]
+    for i, row_costs in enumerate(costs.reshape(rows, columns), 1):
+        totals[i + 1 : i + 1 + columns, i] = row_costs
+    for diagonal in range(2, rows + columns + 1):
+        first, end = max(1, diagonal - columns), min(rows, diagonal - 1) + 1
+        corner, above = totals[diagonal - 2, first - 1 : end - 1], totals[diagonal - 1, first - 1 : end - 1]
+        left, cells = totals[diagonal - 1, first:end], totals[diagonal, first:end]
         # As in Whisper, any tie for the cheapest goes to the left.
-        moves[i, j] = np.select([(corner < above) & (corner < left), (above < corner) & (above < left)], [0, 1], 2)
-        totals[i, j] += np.choose(moves[i, j], [corner, above, left])
+        cheaper = np.minimum(corner, above)
+        cells += np.where((cheaper < left) & (corner != above), cheaper, left)
     path, row, column = [], rows, columns
     while row and column:
         path.append((row - 1, column - 1))
-        up, back = ((1, 1), (1, 0), (0, 1))[moves[row, column]]
-        row, column = row - up, column - back
+        corner, above = totals.item(row + column - 2, row - 1), totals.item(row + column - 1, row - 1)
+        left = totals.item(row + column - 1, row)
+        if corner < above and corner < left:
+            row, column = row - 1, column - 1
+        elif above < corner and above < left:
+            row -= 1
+        else:
+            column -= 1
     return np.array(path[::-1], np.int32).reshape(-1, 2).T.copy()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 import numpy as np
 
 from splice_numpy.table import MICROSOFT, Array, op
@@ -20,7 +18,8 @@ def _scrambled(word: Array) -> Array:
 def _hashes(keys: Array, seed: int) -> Array:
     """The hash of each row of bytes."""
     length = keys.shape[1]
-    words = np.pad(keys, [(0, 0), (0, 4 - length % 4)]).view("<u4")  # The last word is the tail, and may be empty.
+    words = np.zeros((len(keys), length // 4 + 1), "<u4")  # The last word is the tail, and may be empty.
+    words.view(np.uint8)[:, :length] = keys
     state: Array = np.full(len(keys), seed % 2**32, np.uint32)
     for word in words.T[:-1]:
         state = _rotated(state ^ _scrambled(word), 13) * 5 + 0xE6546B64
@@ -33,14 +32,13 @@ def _hashes(keys: Array, seed: int) -> Array:
 @op("MurmurHash3", domain=MICROSOFT)
 def murmur_hash(x: Array, *, seed: int, positive: int) -> Array:
     if x.dtype.kind == "O":
-        keys = [text.encode() for text in x.flat]
-        by_length = defaultdict(list)
-        for i, key in enumerate(keys):
-            by_length[len(key)].append(i)
+        keys = list(map(str.encode, x.ravel().tolist()))
+        lengths, joined = np.fromiter(map(len, keys), np.intp, len(keys)), np.frombuffer(b"".join(keys), np.uint8)
+        starts = lengths.cumsum() - lengths
         y = np.empty(x.size, np.uint32)
-        for length, places in by_length.items():
-            joined = np.frombuffer(b"".join(keys[i] for i in places), np.uint8)
-            y[places] = _hashes(joined.reshape(len(places), length), seed)
+        for length in np.flatnonzero(np.bincount(lengths)).tolist():
+            places = np.flatnonzero(lengths == length)
+            y[places] = _hashes(joined[starts[places, None] + np.arange(length)], seed)
     else:
         y = _hashes(np.frombuffer(x.tobytes(), np.uint8).reshape(x.size, x.itemsize), seed)
     return y.reshape(x.shape).view(np.uint32 if positive else np.int32)

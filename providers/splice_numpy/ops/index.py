@@ -102,11 +102,26 @@ def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
     return values[np.moveaxis(hot, -1, axis).astype(np.intp)]
 
 
+def _distinct(items: Array) -> tuple[Array, Array, Array]:
+    """For a vector's sorted distinct values: where each first is, which one each item is, and how many there are."""
+    _, inverse, counts = np.unique(items, return_inverse=True, return_counts=True)
+    first = np.full(len(counts), len(items))
+    np.minimum.at(first, inverse, np.arange(len(items)))  # np.unique would find these by a slow, stable sort.
+    return first, inverse, counts
+
+
 @op("Unique", widen=True)
 def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ...]:
     items = x.reshape(-1) if axis is None else np.moveaxis(x, axis, 0)
-    codes = np.unique(items, return_inverse=True)[1].reshape(len(items), math.prod(items.shape[1:]))
-    _, first, inverse, counts = np.unique(codes, True, True, True, axis=0)
-    order = np.arange(len(first)) if sorted else np.argsort(first)
-    y = np.moveaxis(items[first[order]], 0, axis or 0)
-    return y, *(each.astype(np.int64) for each in (first[order], np.argsort(order)[inverse.ravel()], counts[order]))
+    if items.ndim == 1:
+        first, inverse, counts = _distinct(items)
+    else:
+        codes = np.unique(items, return_inverse=True)[1].reshape(len(items), math.prod(items.shape[1:]))
+        _, first, inverse, counts = np.unique(codes, True, True, True, axis=0)
+    if not sorted:
+        order = np.argsort(first)
+        ranks = np.empty_like(order)
+        ranks[order] = np.arange(len(order))
+        first, inverse, counts = first[order], ranks[inverse], counts[order]
+    y = np.moveaxis(items[first], 0, axis or 0)
+    return y, *(each.astype(np.int64, copy=False) for each in (first, inverse.ravel(), counts))

@@ -21,6 +21,11 @@ def unpack(x: Array, bits: int) -> Array:
         count = x.shape[-1] * 8 // 3
         triples = np.unpackbits(x, -1, 3 * count, "little").reshape(*x.shape[:-1], count, 3)
         return triples @ np.array([1, 2, 4], np.uint8)
+    if bits == 4 and x.dtype == np.uint8:
+        pairs = x.astype("<u2", order="C")  # Each half moves into a byte of its own.
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return pairs.view(np.uint8)
     shifts = option_of({b: np.arange(0, 8, b, dtype=np.uint8) for b in (1, 2, 4, 8)}, bits, "bits")
     return ((x[..., None] >> shifts) & (2**bits - 1)).reshape(*x.shape[:-1], x.shape[-1] * len(shifts))
 
@@ -80,15 +85,15 @@ def gather_block_quantized(
         if gathered == blocked:
             return parameter.take(indices % data.shape[gathered] // block_size, gathered).astype(np.float32)
         axis = blocked + indices.ndim - 1 if blocked > gathered else blocked
-        return (
-            parameter.take(indices, gathered).take(np.arange(values.shape[axis]) // block_size, axis).astype(np.float32)
-        )
+        counts = np.bincount(np.arange(values.shape[axis]) // block_size)
+        blocks = parameter.take(indices, gathered).take(np.arange(len(counts)), axis)
+        return blocks.astype(np.float32, copy=False).repeat(counts, axis)
 
     if zeros is not None:
         values = values - per_value(unpack(zeros, bits) if packed else zeros)
     elif packed:
-        values = values - 2 ** (bits - 1)
-    return (values * per_value(scales)).astype(scales.dtype)
+        values -= 2 ** (bits - 1)
+    return (values * per_value(scales)).astype(scales.dtype, copy=False)
 
 
 def _half(blocks: Array) -> Array:

@@ -38,7 +38,7 @@ def max_unpool(
 ) -> Array:
     shape = (*x.shape[:2], *transposed_window_axes(x.shape[2:], kernel_shape, window)[1])
     y = np.zeros(shape if output_shape is None else output_shape.tolist(), x.dtype)
-    y.flat[indices] = x
+    y.reshape(-1)[indices.reshape(-1)] = x.reshape(-1)
     return y
 
 

@@ -77,11 +77,25 @@ _position("ArgMax", np.argmax)
 _position("ArgMin", np.argmin)
 
 
+_MIN_ROW = 256  # From here on a call for each row costs less than numpy's walk down each column.
+
+
+def _accumulated(function: np.ufunc, x: Array) -> Array:
+    """The running results along the first axis."""
+    if math.prod(x.shape[1:]) < _MIN_ROW or abs(x.strides[0]) == x.itemsize:
+        return function.accumulate(x, dtype=x.dtype)
+    y = np.empty_like(x)
+    y[:1] = x[:1]
+    for before, row, result in zip(y, x[1:], y[1:], strict=False):
+        function(before, row, result)
+    return y
+
+
 def _running(name: str, function: np.ufunc) -> None:
     @op(name, widen=True)
     def run(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
         along = axis_of(axis.item(), x.ndim)
-        y = function.accumulate(np.moveaxis(x, along, 0)[:: -1 if reverse else 1], dtype=x.dtype)
+        y = _accumulated(function, np.moveaxis(x, along, 0)[:: -1 if reverse else 1])
         if exclusive:
             y = np.concatenate([np.full_like(y[:1], function.identity), y[:-1]])
         return np.moveaxis(y[:: -1 if reverse else 1], 0, along)

@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from splice import reserve
 from splice_numpy.table import Array, op, option_of
+
+_BLOCK = 2**15  # Elements at a time: a few such blocks fit in an L2 cache.
 
 
 def cubic_weight(distance: Array, a: float) -> Array:
@@ -33,14 +36,26 @@ def interpolate(
 
     A pixel that is still outside x after `inward` has moved it counts as 0.
     """
-    batch, sizes = np.arange(len(x)).reshape(-1, *[1] * (places[0].ndim - 1)), x.shape[2:]
-    pixels, total = np.moveaxis(x, 1, -1), np.zeros((*places[0].shape, x.shape[1]), np.result_type(x, np.float32))
+    sizes, channels = x.shape[2:], x.shape[1]
+    batch = np.arange(len(x)).reshape(-1, *[1] * (places[0].ndim - 1))
+    pixels = np.zeros((len(x) * math.prod(sizes) + 1, channels), np.result_type(x, np.float32))  # The last is outside.
+    pixels[:-1] = np.moveaxis(x, 1, -1).reshape(len(pixels) - 1, channels)
+    total = np.zeros((places[0].size, channels), pixels.dtype)
+    step = max(_BLOCK // max(channels, 1), 1)
     for corner in itertools.product(*(_neighbours(at, mode) for at in places)):
         moved = [inward(at, size) for (at, _), size in zip(corner, sizes, strict=True)]
         inside = np.all([(at >= 0) & (at < size) for at, size in zip(moved, sizes, strict=True)], 0)
-        values = pixels[(batch, *(np.where(inside, at, 0).astype(np.intp) for at in moved))]
-        total += np.where(inside[..., None], values * np.asarray(math.prod(w for _, w in corner))[..., None], 0)
-    return np.moveaxis(total, -1, 1).astype(x.dtype, copy=False)
+        rows = batch
+        for at, size in zip(moved, sizes, strict=True):
+            rows = rows * size + np.where(inside, at, 0).astype(np.intp)
+        rows = np.where(inside, rows, -1).reshape(-1)
+        weights = np.where(inside, math.prod(w for _, w in corner), 0).reshape(-1, 1)
+        for start in range(0, len(rows), step):
+            block = slice(start, start + step)
+            terms = pixels.take(rows[block], 0)
+            terms *= weights[block]
+            total[block] += terms
+    return np.moveaxis(total.reshape(*places[0].shape, channels), -1, 1).astype(x.dtype, copy=False)
 
 
 @op("GridSample", widen=True)
@@ -65,6 +80,25 @@ def grid_sample(x: Array, grid: Array, *, mode: str, padding_mode: str, align_co
     if mode != "cubic":
         places = list(map(inward, places, x.shape[2:]))
     return interpolate(x, places, mode, inward)
+
+
+@op("AffineGrid", widen=True, blas=True)
+def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
+    """The standard's function body fails for a batch of one, whose axis it squeezes away."""
+    batch, _, *sizes = size.tolist()
+    if len(sizes) not in (2, 3) or theta.shape != (batch, len(sizes), len(sizes) + 1):
+        raise ValueError("it takes a matrix [2, 3] for each image, or [3, 4] for each volume")
+    rank = len(sizes)
+    reserve(batch * math.prod(sizes) * rank * theta.itemsize)
+    *outer, across = (np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in sizes)
+    # A row of the grid is the matrix's columns for y and z, each times its coordinate, and a part that all rows share.
+    rows = np.ones((*sizes[:-1], rank), theta.dtype)
+    parts = np.empty((batch, rank, sizes[-1], rank), theta.dtype)
+    for i, places in enumerate(reversed(outer)):
+        rows[..., i] = places.reshape(-1, *[1] * i)
+        parts[:, i] = theta[:, None, :, i + 1]
+    parts[:, -1] = theta[:, None, :, 0] * across[:, None] + theta[:, None, :, -1]
+    return (rows.reshape(-1, rank) @ parts.reshape(batch, rank, sizes[-1] * rank)).reshape(batch, *sizes, rank)
 
 
 def _bin_taps(start: float, length: float, bins: int, ratio: int, size: int) -> tuple[Array, Array]:
@@ -107,16 +141,24 @@ def roi_align(
 
 @op("MaxRoiPool", widen=True)
 def max_roi_pool(x: Array, rois: Array, *, pooled_shape: list[int], spatial_scale: float) -> Array:
-    def pooled(image: Array, first: float, last: float, bins: int) -> Array:
-        """Pools the last axis, and makes it the first."""
+    def pooled(image: Array, first: int, last: int, bins: int) -> Array:
+        """Pools the first axis, and makes it the second."""
         edges = np.arange(bins + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / bins)
-        pixels = np.arange(image.shape[-1]) - first
-        member = (pixels >= np.floor(edges[:-1, None])) & (pixels < np.ceil(edges[1:, None]))
-        return np.stack([image[..., mask].max(-1, initial=-np.inf) for mask in member])
+        peaks = np.empty((bins, *image.shape[1:]), image.dtype)
+        for peak, (start, end) in zip(peaks, itertools.pairwise(edges.tolist()), strict=True):
+            members = image[max(first + math.floor(start), 0) : max(first + math.ceil(end), 0)]
+            np.maximum.reduce(members, 0, out=peak, initial=-np.inf)
+        return peaks.swapaxes(0, 1)
 
+    pixels = np.ascontiguousarray(x.transpose(0, 2, 3, 1))
     y = np.zeros((len(rois), x.shape[1], *pooled_shape), x.dtype)
     corners = np.trunc(rois[:, 1:] * spatial_scale + np.copysign(0.5, rois[:, 1:]))
-    for result, image, (left, top, right, bottom) in zip(y, rois[:, 0].astype(int), corners, strict=True):
-        peaks = pooled(pooled(x[image], left, right, pooled_shape[1]), top, bottom, pooled_shape[0])
-        result[...] = np.moveaxis(np.where(peaks == -np.inf, 0, peaks), 2, 0)
+    for result, image, box in zip(y, rois[:, 0].astype(int), corners.tolist(), strict=True):
+        if all(map(math.isfinite, box)):
+            left, top, right, bottom = map(int, box)
+            start = max(left, 0)
+            strip = pixels[image, :, start : max(left, right, 0) + 2]  # Rounding may take the last bin one further.
+            peaks = pooled(pooled(strip, top, bottom, pooled_shape[0]), left - start, right - start, pooled_shape[1])
+            result[...] = peaks.transpose(2, 0, 1)
+    y[y == -np.inf] = 0
     return y
