@@ -81,6 +81,25 @@ _variadic("Min", "min", NUMBERS)
 _variadic("Sum", "add", FLOAT)
 
 
+@rule("Mean")
+def mean(b: Builder, *inputs: Tensor) -> Tensor:
+    total = reduce(lambda x, y: b.map(x.load() + y.load()), inputs)
+    return b.map(total.load() / number(len(inputs)))
+
+
+@formula("IsInf")
+def is_inf(x: Expr, *, detect_negative: int, detect_positive: int) -> Expr:
+    """An infinity that is not looked for is replaced by NaN, which nothing equals."""
+    low = x.apply("equal", number(-math.inf if detect_negative else math.nan), dtype="bool")
+    high = x.apply("equal", number(math.inf if detect_positive else math.nan), dtype="bool")
+    return low.apply("or", high)
+
+
+@formula("ThresholdedRelu")
+def thresholded_relu(x: Expr, *, alpha: float) -> Expr:
+    return (number(alpha) < x).where(x, 0)
+
+
 @formula("LeakyRelu")
 def leaky_relu(x: Expr, *, alpha: float) -> Expr:
     return (x < 0).where(x * number(alpha), x)

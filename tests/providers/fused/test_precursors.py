@@ -1,0 +1,62 @@
+"""Rare operators that are a few lines over the common primitives."""
+
+import numpy as np
+import pytest
+
+from splice.errors import InvalidArgument
+from support.models import assert_both_match, fused, graph, ints, normal
+
+IMAGE = {"x": normal(2, 3, 5, 19)}
+SPECIAL = {"x": np.float32([np.inf, -np.inf, np.nan, 0, 1, 1.5, -2, 3e38])}
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Affine<alpha = 2.0, beta = -1.0>",
+        "Scale<scale = 3.0>",
+        "ScaledTanh<alpha = 2.0, beta = 0.5>",
+        "ParametricSoftplus<alpha = 2.0, beta = 0.5>",
+        "ImageScaler<scale = 2.0, bias = [1.0, 2.0, 3.0]>",
+    ],
+)
+def test_early_experiments(node):
+    assert_both_match(f"y = {node}(x)", IMAGE, opset=9)
+
+
+@pytest.mark.parametrize(
+    ("node", "weights"),
+    [
+        ("Trilu<upper = 0>(x, k)", {"k": np.int64(1)}),
+        ("GatherND(x, at)", {"at": np.int32([[1, 2], [0, -1]])}),
+        ("Pad(x, pads, value)", {"pads": ints(0, 1, 2, -1, 0, 0, 1, 3), "value": np.float32([2])}),
+        ('Pad<mode = "reflect">(x, pads)', {"pads": ints(0, 0, 2, 1, 0, 0, 1, 3)}),
+        ("GridSample(x, grid)", {"grid": normal(2, 4, 3, 2)}),
+        ('GridSample<mode = "nearest", padding_mode = "border">(x, grid)', {"grid": normal(2, 4, 3, 2)}),
+    ],
+)
+def test_onnxruntimes_early_forms(node, weights):
+    assert_both_match(f"y = com.microsoft.{node}", IMAGE, **weights)
+
+
+@pytest.mark.parametrize("negative", [0, 1])
+@pytest.mark.parametrize("positive", [0, 1])
+def test_is_inf_finds_the_signs_that_it_is_asked_for(negative, positive):
+    assert_both_match(f"y = IsInf<detect_negative = {negative}, detect_positive = {positive}>(x)", SPECIAL)
+
+
+def test_thresholded_relu_drops_the_threshold_itself_and_nan():
+    assert_both_match("y = ThresholdedRelu<alpha = 1.5>(x)", SPECIAL)
+
+
+def test_mean_broadcasts():
+    assert_both_match("y = Mean(x, row, x)", IMAGE, row=normal(19))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("time", "lengths"), [(0, [2, 0, 1]), (1, [3, 2])])
+def test_reverse_sequence_leaves_what_follows_a_sequence(time, lengths, dynamic):
+    body, feeds = f"y = ReverseSequence<time_axis = {time}, batch_axis = {1 - time}>(x, n)", {"n": ints(*lengths)}
+    assert_both_match(body, IMAGE | feeds, dynamic=dynamic)
+    with pytest.raises(InvalidArgument):
+        fused(graph(body, IMAGE | feeds, dynamic=dynamic)).run(None, IMAGE | {"n": ints(4, *lengths[1:])})
