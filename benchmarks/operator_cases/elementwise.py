@@ -40,7 +40,8 @@ case("Add Mul", lambda d: Node(*d.normal(2, *d.image).astype(float)), variant="o
 case("Exp Sigmoid Softmax Tanh", lambda d: Node(d.normal(*d.tokens).astype(float)), variant="of float64")
 
 case(
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare",
+    """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    ReduceSumSquare""",
     lambda d: Node(d.uniform(0.9, 1.1, *d.tokens), [-1]),
 )
 case("ReduceSum", lambda d: Node(d.normal(*d.tokens).astype(float), [-1]), variant="of float64")
