@@ -106,7 +106,7 @@ def without_a_case() -> list[str]:
 
 def table(rows: Sequence[Row]) -> Iterator[str]:
     yield f"{'':42}{'REALISTIC':>32}{'SMALL':>27}"
-    yield f"{'OPERATOR':42}{'RATIO':>8}{'SPLICE us':>12}{'ORT us':>12}{'RATIO':>9}{'SPLICE us':>10}{'ORT us':>8}  PROVIDER"
+    yield f"{'OPERATOR':42}   RATIO   SPLICE us      ORT us    RATIO SPLICE us  ORT us  PROVIDER"
     for row in rows:
         large, small = row.realistic, row.small
         yield (

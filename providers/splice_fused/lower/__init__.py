@@ -8,8 +8,8 @@ from splice_fused.lower.graph import lower
 from splice_fused.lower.recipe import Recipe, recipe
 
 _FAMILIES = """
-    activated attention einsum elementwise features index linear movement precursors products qlinear quantize random
-    recurrent resize rows sample selection sequences trees windows
+    activated attention deformable einsum elementwise features index linear movement precursors products qlinear
+    quantize random recurrent resize rows sample selection sequences trees windows
 """
 for _family in _FAMILIES.split():
     import_module(f"{__name__}.{_family}")

@@ -18,7 +18,8 @@ def _places(start: Array, end: Array, count: int, size: int) -> Array:
 
 
 def _linear(x: Array, places: Array, axis: int) -> Array:
-    low, high = (x[(*[slice(None)] * axis, pixels.astype(np.intp))] for pixels in (np.floor(places), np.ceil(places)))
+    below, above = np.floor(places).astype(np.intp), np.ceil(places).astype(np.intp)
+    low, high = (x[:, below], x[:, above]) if axis else (x[below], x[above])
     return low + (high - low) * (places % 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
 
 
@@ -45,10 +46,15 @@ def crop_and_resize(
         down, across = _places(top, bottom, height, x.shape[2]), _places(left, right, width, x.shape[3])
         rows = np.flatnonzero((down >= 0) & (down <= x.shape[2] - 1))
         columns = np.flatnonzero((across >= 0) & (across <= x.shape[3] - 1))
-        if rows.size and columns.size:
-            first, last = int(across[columns].min()), int(across[columns].max()) + 1
-            strip = sample(pixels[image, :, first : last + 1], down[rows], 0)
-            crop.transpose(1, 2, 0)[rows[:, None], columns] = sample(strip, across[columns] - first, 1)
+        if not (rows.size and columns.size):
+            continue
+        first, last = int(across[columns].min()), int(across[columns].max()) + 1
+        strip = sample(pixels[image, :, first : last + 1], down[rows], 0)
+        samples = sample(strip, across[columns] - first, 1).transpose(2, 0, 1)
+        if samples.shape == crop.shape:
+            crop[...] = samples
+        else:
+            crop[:, rows[:, None], columns] = samples
     return y
 
 

@@ -54,6 +54,22 @@ def test_mean_broadcasts():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("attributes", "groups", "size", "rest"),
+    [
+        ("offset_group = 1", 1, (4, 17), ""),
+        ("offset_group = 3, strides = [2, 3], dilations = [1, 2], pads = [1, 0, 2, 3]", 3, (4, 6), ", bias, mask"),
+    ],
+)
+def test_deformable_convolution_reads_zeros_outside(attributes, groups, size, rest, dynamic):
+    offset = normal(2, 12 * groups, *size) * 3
+    offset[0, :2, 0, 0] = -1e4, 1e4
+    feeds = IMAGE | {"offset": offset, "mask": normal(2, 6 * groups, *size)}
+    body = f"y = DeformConv<{attributes}>(x, w, offset{rest})"
+    assert_both_match(body, feeds, opset=22, dynamic=dynamic, w=normal(5, 3, 2, 3), bias=normal(5))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("time", "lengths"), [(0, [2, 0, 1]), (1, [3, 2])])
 def test_reverse_sequence_leaves_what_follows_a_sequence(time, lengths, dynamic):
     body, feeds = f"y = ReverseSequence<time_axis = {time}, batch_axis = {1 - time}>(x, n)", {"n": ints(*lengths)}
