@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.models import alone, assert_close, graph, ints, normal, oracle
+from support.models import alone, assert_close, assert_providers_match, graph, ints, normal, oracle
 
 
 def run(body, feeds, outputs="y", opset=18):
@@ -57,7 +57,8 @@ def test_time_warping_breaks_ties_as_onnxruntime_does(shape):
 @pytest.mark.parametrize("size", [(1, 3, 4, 5), (2, 1, 3, 2), (1, 2, 3, 4, 5)])
 def test_affine_grid_also_takes_a_batch_of_one(size, aligned):
     feeds = {"theta": normal(size[0], len(size) - 2, len(size) - 1), "size": ints(*size)}
-    assert_as_onnxruntime(f"y = AffineGrid<align_corners = {aligned}>(theta, size)", feeds, opset=20, tolerance=1e-6)
+    data = graph(f"y = AffineGrid<align_corners = {aligned}>(theta, size)", feeds, opset=20)
+    assert_providers_match(data, feeds, 1e-6, declining=["fused"])
 
 
 @pytest.mark.parametrize(("groups", "offset_groups"), [(1, 1), (2, 3), (3, 1)])

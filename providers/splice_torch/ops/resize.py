@@ -1,4 +1,4 @@
-"""Resize, Upsample and GridSample. torch's interpolation has other coordinates, so Resize uses the core's taps."""
+"""Resize, Upsample and grids. torch's interpolation has other coordinates, so Resize uses the core's taps."""
 
 from __future__ import annotations
 
@@ -66,3 +66,17 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_
     if x.ndim not in ((4,) if name == "bicubic" else (4, 5)) or not x.numel():
         raise Unsupported(f"torch has no {name} sampling of a tensor of shape {list(x.shape)}")
     return functional.grid_sample(x, grid.to(x.dtype), name, padding_mode, bool(align_corners))
+
+
+@op("AffineGrid", Kind.GROW, sizes=[1], floats=True, widen=True)
+def affine_grid(theta: Tensor, size: Sequence[int], *, align_corners: int) -> Tensor:
+    batch, _, *sizes = size
+    if len(sizes) not in (2, 3) or theta.shape != (batch, len(sizes), len(sizes) + 1):
+        raise ValueError("it takes a matrix [2, 3] for each image, or [3, 4] for each volume")
+    columns = theta.reshape(batch, *[1] * len(sizes), len(sizes), len(sizes) + 1)
+    grid = columns[..., -1]
+    for i, count in enumerate(reversed(sizes)):
+        steps = torch.arange(count, dtype=theta.dtype, device=theta.device)
+        places = 2 * steps / max(count - 1, 1) - 1 if align_corners else (2 * steps + 1) / count - 1
+        grid = grid + columns[..., i] * places.reshape(count, *[1] * (i + 1))
+    return grid
