@@ -100,6 +100,11 @@ def thresholded_relu(x: Expr, *, alpha: float) -> Expr:
     return (number(alpha) < x).where(x, 0)
 
 
+@formula("Shrink")
+def shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
+    return (x < number(-lambd)).where(x + number(bias), (number(lambd) < x).where(x - number(bias), 0))
+
+
 @formula("LeakyRelu")
 def leaky_relu(x: Expr, *, alpha: float) -> Expr:
     return (x < 0).where(x * number(alpha), x)

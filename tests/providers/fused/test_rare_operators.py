@@ -49,6 +49,10 @@ def test_thresholded_relu_drops_the_threshold_itself_and_nan():
     assert_both_match("y = ThresholdedRelu<alpha = 1.5>(x)", SPECIAL)
 
 
+def test_shrink_drops_its_limits_themselves_and_nan():
+    assert_both_match("y = Shrink<lambd = 1.0, bias = 0.25>(x)", {"x": SPECIAL["x"][:-1]})
+
+
 def test_mean_broadcasts():
     assert_both_match("y = Mean(x, row, x)", IMAGE, row=normal(19))
 
