@@ -120,3 +120,9 @@ Formula = tuple[Line, ...]
 RESULT = Expr("result", "float32")
 INTEGER_RESULT = RESULT.apply("bits", dtype="int32")
 """The result of a product or a convolution of integers."""
+_DOUBLE_RESULT = Expr("result", "float64")
+
+
+def result_of(dtype: str) -> Expr:
+    """The value of a primitive that computes on this type. Rewrites that look for RESULT leave float64 alone."""
+    return _DOUBLE_RESULT if dtype == "float64" else RESULT

@@ -53,7 +53,7 @@ class Primitive:
                 fitting = types[0] == "float32"
             case Regions():
                 fitting = types == ["float32", "float32", "int64"]
-            case Suppression() | Coupling():
+            case Suppression() | Coupling() | Memory():
                 fitting = set(types) == {"float32"}
             case Best():
                 fitting = types[0] in ("float32", "int32", "int8", "uint8")
@@ -61,6 +61,10 @@ class Primitive:
                 fitting = {types[0], types[2], *types[4:]} == {"float32"} and (types[1] == "float32") != bool(
                     self.integers
                 )
+            case Product() | Normalize():
+                fitting = set(types) == {self.output.dtype} <= {"float32", "float64"}
+            case Reduce():
+                fitting = types[0] in ("float32", "float64", "uint8", "int8")
             case Computation():
                 fitting = set(types) <= {"float32"}
             case Scatter():
@@ -102,7 +106,7 @@ class Product(Computation):
     @property
     def exact(self) -> bool:
         """Whether the factors are integers, and RESULT the bits of an int32. `integers.py` chooses their types."""
-        return self.inputs[0].dtype != "float32"
+        return "int" in self.inputs[0].dtype
 
 
 @dataclass(eq=False)
@@ -118,7 +122,7 @@ class Conv(Computation):
     @property
     def exact(self) -> bool:
         """As for a Product."""
-        return self.inputs[0].dtype != "float32"
+        return "int" in self.inputs[0].dtype
 
     @property
     def is_depthwise(self) -> bool:
@@ -171,16 +175,26 @@ class Recurrence(Primitive):
 
 
 @dataclass(eq=False)
+class Memory(Primitive):
+    """Linear attention: for each head a matrix that decays, and to which each token adds its key times its value.
+
+    The inputs are the queries as [batch, token, head, query, size]; the keys, the factors of decay and the values as
+    [batch, token, head, size]; the first matrices; and for the delta rule, the rates as [batch, token, head].
+    The output is a vector: each query times its matrix, and then the last matrices.
+    """
+
+
+@dataclass(eq=False)
 class Trees(Primitive):
     """The sums of the votes, for rows of features. The other inputs are constants: roots, depths, nodes and votes."""
 
 
 @dataclass(eq=False)
 class Running(Primitive):
-    """The running sum, maximum or minimum along an axis."""
+    """The running sum, product, maximum or minimum along an axis."""
 
     axis: int
-    kind: Literal["sum", "max", "min"]
+    kind: Literal["sum", "product", "max", "min"]
 
 
 @dataclass(eq=False)
@@ -244,7 +258,7 @@ class Pool(Computation):
 
 @dataclass(eq=False)
 class Reduce(Computation):
-    """A reduction over `axes`. The output keeps them, with size 1."""
+    """A reduction over `axes`. The output keeps them, with size 1. Bytes are reduced as floats."""
 
     axes: Sequence[int]
     kind: Literal["sum", "mean", "max", "min"]

@@ -142,4 +142,21 @@ def classical(g, x, shape):
             g.add(f"{ML}ArrayFeatureExtractor", x, g.ints(*g.rng.integers(width, size=3)))
 
 
-TASKS = [*QUANTISED, volume, einsum, top_k, boxes, sample, scatter, loop, scan, classical]
+def doubles(g, x, shape):
+    y = g.add("Cast<to = 11>", x)
+    for _ in range(g.pick([1, 2, 3])):
+        depth = g.array(y).shape[-1]
+        weights = np.float64(g.normal(depth, g.pick([1, 5, 40]), scale=max(depth, 1) ** -0.5))
+        match g.rng.integers(5):
+            case 0:
+                y = g.add(g.pick(["Tanh", "Sigmoid", "Relu", "Softmax", "Transpose"]), y)
+            case 1:
+                y = g.add(g.pick(["Add", "Mul", "Max"]), y, g.constant(weights[:, 0]))
+            case 2:
+                y = g.add(g.pick(["ReduceMean", "ReduceMax", "CumSum"]), y, g.ints(g.rng.integers(len(shape))))
+            case _:
+                y = g.add("MatMul", y, g.pick([g.constant, g.feed])(weights))
+    g.add("Cast<to = 1>", y)
+
+
+TASKS = [*QUANTISED, doubles, volume, einsum, top_k, boxes, sample, scatter, loop, scan, classical]

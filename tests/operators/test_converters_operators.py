@@ -147,6 +147,13 @@ def test_tokenizer(way, mark, shortest):
         agree(node, x)
 
 
+@pytest.mark.parametrize("pattern", [r"[a-b]+1\\d", r"a\\.\\w*", "[^ ]{2}b", "a*b*", "", "ab"])
+def test_simple_patterns_match_as_in_re2(pattern):
+    choose = random.Random(0)
+    texts = strings(*("".join(choose.choices("aab11.é\n٣ ", k=choose.randrange(5))) for _ in range(3000)))
+    agree(f'RegexFullMatch<pattern = "{pattern}">', texts, domain="")
+
+
 def test_patterns_have_the_syntax_of_re2():
     agree(r'RegexFullMatch<pattern = "\\pL+[[:digit:]]\\Q.\\E">', strings("é語1.", "é1x", "1."), domain="")
     data, feeds = call('RegexFullMatch<pattern = "(?=a)a">', strings("a"), domain="")

@@ -141,7 +141,10 @@ def _map(feed: Any, port: Port) -> dict[Any, Any]:
     if isinstance(feed, list | tuple) and any(isinstance(item, Mapping) for item in feed):
         raise InvalidArgument(f"{what}, which holds one row, and got a list of dicts. Feed each in a run of its own.")
     try:
-        return {key: _map_value(value, kind) for key, value in dict(feed).items()}
+        given = dict(feed)
+        if issubclass(kind, np.floating) and {float}.issuperset(map(type, given.values())):
+            return dict(zip(given, np.fromiter(given.values(), kind, len(given)), strict=True))
+        return {key: _map_value(value, kind) for key, value in given.items()}
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgument(f"{what}. Feed a dict of those: {error}.") from None
 

@@ -13,7 +13,7 @@ from splice_fused.generate import functions
 from splice_fused.generate.code import Code, KernelRoutine, share, unravel
 from splice_fused.generate.epilogue import Epilogue, Sink
 from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
-from splice_fused.generate.typed import Pointer, Val, iota, transposed
+from splice_fused.generate.typed import Pointer, Val, iota, woven
 
 _LOWEST = -3.4028234663852886e38
 FEW_QUERIES = 2
@@ -169,7 +169,7 @@ class _Task:
             rows = [keys.data + (first + i).at_most(count - 1) * keys.position + at for i in range(k.lanes)]
             columns = self._panel_width(count - start, width)
             where = target + start * self._padded(keys.size) + at * columns + (first - start)
-            for i, vector in enumerate(transposed([row.load(k.lanes, mask) for row in rows])):
+            for i, vector in enumerate(woven([row.load(k.lanes, mask) for row in rows])):
                 (where + columns * i).store(vector)
 
     def _pack_values(self, target: Pointer, width: int) -> None:

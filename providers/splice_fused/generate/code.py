@@ -110,9 +110,9 @@ class Code:
         """The value, with a Python number as an int64 constant."""
         return value if isinstance(value, Val) else literal(self.builder, value)
 
-    def floats(self, value: float) -> Val:
+    def floats(self, value: float, dtype: str = "float32") -> Val:
         """A vector with `value` in every lane."""
-        return literal(self.builder, value, "float32", self.lanes)
+        return literal(self.builder, value, dtype, self.lanes)
 
     def numbers(self, values: list[Any]) -> Val:
         """A constant vector of int64."""

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Literal
 
 from splice_fused.expr import Formula
-from splice_fused.generate import functions
+from splice_fused.generate import doubles, functions
 from splice_fused.generate.code import Code, Status
 from splice_fused.generate.typed import Pointer, Val, literal
 
@@ -21,13 +21,15 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
     "max": functions.maximum, "min": functions.minimum,
     "exp": functions.exp, "log": functions.log, "erf": functions.erf, "tanh": functions.tanh,
     "sigmoid": functions.sigmoid, "softplus": functions.softplus, "pow": functions.power,
-    "abs": lambda x: x.call("fabs") if x.dtype == "float32" else (x < 0).select(-x, x),
+    "abs": lambda x: x.call("fabs") if x.is_float else (x < 0).select(-x, x),
     "round": functions.nearest, "floor": functions.floor, "ceil": lambda x: -functions.floor(-x),
     "sqrt": lambda x: x.call("sqrt"), "gelu": functions.gelu, "expm1": functions.expm1, "shift": operator.rshift,
     "float16": functions.as_float16, "bfloat16": functions.as_bfloat16,
+    "from_bfloat16": functions.from_bfloat16, "to_bfloat16": functions.to_bfloat16,
 }  # fmt: skip
 
 
+_HALF_CONVERSIONS = {"from_float16": functions.from_float16, "to_float16": functions.to_float16}
 # These are not worth unrolling.
 _LONG = {"exp", "log", "pow", "erf", "tanh", "sigmoid", "softplus", "gelu", "expm1", "sin", "cos"}
 
@@ -109,6 +111,10 @@ class Sink:
                 values.append(args[0].bits(line.dtype))
             elif line.op == "quantize":
                 values.append(functions.quantized(args[0], args[1], line.dtype))
+            elif line.op in _HALF_CONVERSIONS:
+                values.append(_HALF_CONVERSIONS[line.op](args[0], k.target.reads_float16))
+            elif line.dtype == "float64" and line.op in doubles.FUNCTIONS:
+                values.append(doubles.FUNCTIONS[line.op](*args))
             elif line.op in _FALLIBLE:
                 values.append(_FALLIBLE[line.op](partial(_fail_if, k, mask), *args))
             else:
@@ -177,7 +183,7 @@ def _finite(fail: Fail, x: Val) -> Val:
 
 
 def _divide(fail: Fail, a: Val, b: Val) -> Val:
-    if a.dtype == "float32":
+    if a.is_float:
         return a / b
     zero = b.equals(0)
     fail(zero, Status.ZERO_DIVISOR)

@@ -21,6 +21,7 @@ Visit = Callable[[Val | int, list[Val]], None]
 class Format:
     """The encoding of a panel: a run of units, each of which holds `unit` steps of the depth for all its columns.
 
+    float64: a vector takes two registers.
     blocks: a vector of scales, one of offsets, and words of `bits`-bit numbers, low bits first.
     quads: a word is four signed bytes along the depth, and one of the left factor four unsigned ones. Sums are int32.
     signed_quads: likewise, with signed bytes on the left.
@@ -29,7 +30,7 @@ class Format:
     is set if the two words' pairs can also be added in 16 bits.
     """
 
-    kind: Literal["float32", "bfloat16", "float16", "blocks", "quads", "signed_quads", "halves", "pairs"]
+    kind: Literal["float32", "float64", "bfloat16", "float16", "blocks", "quads", "signed_quads", "halves", "pairs"]
     unit: int = 1
     bits: int = 32
 
@@ -40,6 +41,11 @@ class Format:
     @property
     def is_integer(self) -> bool:
         return self.kind in ("quads", "signed_quads", "halves", "pairs")
+
+    @property
+    def word(self) -> str:
+        """The type of the left factor's words, and of the sums."""
+        return "float64" if self.kind == "float64" else "float32"
 
     def unit_bytes(self, width: int) -> int:
         """The size of one unit of a panel with `width` columns."""
@@ -53,7 +59,7 @@ class Format:
     def tile_rows(self, target: Target, vectors: int) -> int:
         if self.kind == "pairs":  # Two rows of weights, two broadcasts and two products need registers too.
             return min(8, (target.registers - 2 * vectors - 4) // vectors)
-        return target.tile_rows(vectors)
+        return target.tile_rows(2 * vectors if self.kind == "float64" else vectors)
 
     def read(self, k: Code, unit: Pointer, vectors: int, visit: Visit) -> None:
         """Decode one unit to floats, and visit each step of its depth."""
@@ -74,7 +80,7 @@ class Format:
                     numbers = [((x >> i * self.bits) & (2**self.bits - 1)).cast("float32") for x in words]
                     visit(word * per_word + i, list(map(Val.fma, numbers, scales, offsets)))
         else:
-            visit(0, row(unit.view("float32")))
+            visit(0, row(unit.view(self.word)))
 
     def widen(self, k: Code, source: Pointer, depth: Val, vectors: int, target: Pointer) -> None:
         """Decode `depth` steps of a panel to plain float32 at `target`."""
@@ -125,4 +131,4 @@ class Format:
         k.either(flag > 0, lambda: octets(together=True), lambda: octets(together=False))
 
 
-PLAIN = Format("float32")
+PLAIN, DOUBLE = Format("float32"), Format("float64", bits=64)

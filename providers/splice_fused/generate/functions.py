@@ -25,7 +25,7 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
     return list(series.convert(kind=np.polynomial.Polynomial).coef)
 
 
-def _polynomial(x: Val, coefficients: list[float]) -> Val:
+def polynomial(x: Val, coefficients: list[float]) -> Val:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total.fma(x, coefficient)
@@ -42,7 +42,7 @@ def _exp_parts(x: Val) -> tuple[Val, Val]:
     rounded = x.fma(1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    return _polynomial(r, [1, 1, *_fit(_exp_rest, -0.35, 0.35, 4)]), rounded.bits("int32")
+    return polynomial(r, [1, 1, *_fit(_exp_rest, -0.35, 0.35, 4)]), rounded.bits("int32")
 
 
 def _power_of_two(n: Val) -> Val:
@@ -72,7 +72,7 @@ def _log_parts(x: Val) -> tuple[Val, Val]:
 def log(x: Val) -> Val:
     m, exponent = _log_parts(x)
     s = (m - 1) / (m + 1)
-    series = s * _polynomial(s * s, [2, 2 / 3, 2 / 5, 2 / 7, 2 / 9])
+    series = s * polynomial(s * s, [2, 2 / 3, 2 / 5, 2 / 7, 2 / 9])
     y = exponent.fma(_LN2_HIGH, exponent.fma(_LN2_LOW, series))
     return (x > 0).select((x < math.inf).select(y, x), x.equals(0).select(x.like(-math.inf), math.nan))
 
@@ -85,12 +85,12 @@ def power(x: Val, y: Val) -> Val:
     size = x.call("fabs")
     m, n = (part.cast("float64") for part in _log_parts(size))
     s = (m - 1) / (m + 1)
-    log2 = s.fma(_polynomial(s * s, [2 / math.log(2) / odd for odd in range(1, 15, 2)]), n)
+    log2 = s.fma(polynomial(s * s, [2 / math.log(2) / odd for odd in range(1, 15, 2)]), n)
     wanted = (log2 * y.cast("float64")).at_least(-160).at_most(130)
     rounded = wanted + 1.5 * 2**52
     rest = (wanted - (rounded - 1.5 * 2**52)).cast("float32")
     whole = rounded.bits("int64").cast("int32")
-    mantissa = _polynomial(rest * math.log(2), [1, 1, *_fit(_exp_rest, -0.35, 0.35, 4)])
+    mantissa = polynomial(rest * math.log(2), [1, 1, *_fit(_exp_rest, -0.35, 0.35, 4)])
     result = mantissa * _power_of_two(whole >> 1) * _power_of_two(whole - (whole >> 1))
 
     at_the_ends = ((size > 1) ^ (y < 0)).select(x.like(math.inf), 0)
@@ -124,7 +124,7 @@ def _tanh_near_zero(square: float) -> float:
 
 def tanh(x: Val) -> Val:
     size = x.call("fabs")
-    near = x * _polynomial(x * x, _fit(_tanh_near_zero, 0, 0.6**2, 5))
+    near = x * polynomial(x * x, _fit(_tanh_near_zero, 0, 0.6**2, 5))
     far = 1 - 2 / (_bounded_exp(size.at_most(10) * 2) + 1)
     return (size < 0.6).select(near, far.call("copysign", x))
 
@@ -139,8 +139,8 @@ def _log_erfc(beyond_one: float) -> float:
 
 def erf(x: Val) -> Val:
     size = x.call("fabs")
-    near = x * _polynomial(x * x, _fit(_erf_near_zero, 0, 1, 6))
-    far = 1 - _bounded_exp(_polynomial(size.at_most(4) - 1, _fit(_log_erfc, 0, 3, 8)))  # erf(4) rounds to 1.
+    near = x * polynomial(x * x, _fit(_erf_near_zero, 0, 1, 6))
+    far = 1 - _bounded_exp(polynomial(size.at_most(4) - 1, _fit(_log_erfc, 0, 3, 8)))  # erf(4) rounds to 1.
     return (size < 1).select(near, far.call("copysign", x))
 
 
@@ -166,12 +166,12 @@ def sine(x: Val, quarter_turns: int = 0) -> Val:
     for part in _PI_PARTS:
         angle = turns.fma(-part, angle)
     r = angle.cast("float32")
-    y = r * _polynomial(r * r, [1.0, *_fit(_sine_over_angle, 0, 2.47, 5)[1:]])
+    y = r * polynomial(r * r, [1.0, *_fit(_sine_over_angle, 0, 2.47, 5)[1:]])
     return (y.bits("int32") ^ (rounded.bits("int64").cast("int32") << 31)).bits("float32")
 
 
 def expm1(x: Val) -> Val:
-    return (x.call("fabs") < 0.35).select((x * x).fma(_polynomial(x, _fit(_exp_rest, -0.35, 0.35, 5)), x), exp(x) - 1)
+    return (x.call("fabs") < 0.35).select((x * x).fma(polynomial(x, _fit(_exp_rest, -0.35, 0.35, 5)), x), exp(x) - 1)
 
 
 def as_bfloat16(x: Val) -> Val:
@@ -185,6 +185,33 @@ def as_float16(x: Val) -> Val:
     size = x.call("fabs")
     rounder = (size.at_least(2.0**-14).at_most(2.0**16).bits("int32") & 0x7F800000).bits("float32") * 2.0**13
     return (size >= 65520).select(x.like(math.inf), size + rounder - rounder).call("copysign", x)
+
+
+def from_float16(words: Val, natively: bool) -> Val:
+    """The floats that uint16 hold. A CPU that cannot convert them `natively` would call the C library."""
+    if natively:
+        return words.bits("float16").cast("float32")
+    bits = words.cast("int32")
+    size = (bits & 0x7FFF) << 13
+    value = (size < 0x7C00 << 13).select((size.bits("float32") * 2.0**112).bits("int32"), size | 0x7F800000)
+    return (value | (bits >> 15) << 31).bits("float32")
+
+
+def to_float16(x: Val, natively: bool) -> Val:
+    if natively:
+        return x.cast("float16").bits("uint16")
+    size = as_float16(x).call("fabs")
+    special = x.equals(x).select(size.bits("int32").like(0x7C00), 0x7E00)
+    bits = (size < math.inf).select((size * 2.0**-112).bits("int32") >> 13, special)
+    return (bits | (x.bits("int32") >> 16) & 0x8000).cast("uint16")
+
+
+def from_bfloat16(words: Val) -> Val:
+    return (words.cast("int32") << 16).bits("float32")
+
+
+def to_bfloat16(x: Val) -> Val:
+    return x.equals(x).select(as_bfloat16(x).bits("int32") >> 16, 0x7FC0).cast("uint16")
 
 
 def quantized(x: Val, zero: Val, dtype: str) -> Val:
@@ -201,9 +228,9 @@ def _log_normal_tail(beyond: float) -> float:
 def gelu(x: Val) -> Val:
     """x times the normal distribution function, whose tail is a power of two of a polynomial."""
     size = x.call("fabs")
-    power = _polynomial(size.at_most(5.75), _fit(_log_normal_tail, 0, 5.75, 9))
+    power = polynomial(size.at_most(5.75), _fit(_log_normal_tail, 0, 5.75, 9))
     rounded = power + _ROUNDER
-    mantissa = _polynomial(power - (rounded - _ROUNDER), _fit(math.exp2, -0.5, 0.5, 5))
+    mantissa = polynomial(power - (rounded - _ROUNDER), _fit(math.exp2, -0.5, 0.5, 5))
     tail = mantissa * _power_of_two(rounded.bits("int32"))
     tail = (size < 5.75).select(tail, 0)  # There 1 + erf has rounded to 0.
     return x * (x < 0).select(tail, 1 - tail)
@@ -211,12 +238,12 @@ def gelu(x: Val) -> Val:
 
 def maximum(a: Val, b: Val) -> Val:
     """The larger of the two, and NaN if either is."""
-    return b.equals(b).select(a.at_least(b), b) if a.dtype == "float32" else a.at_least(b)
+    return b.equals(b).select(a.at_least(b), b) if a.is_float else a.at_least(b)
 
 
 def minimum(a: Val, b: Val) -> Val:
     """The smaller of the two, and NaN if either is."""
-    return b.equals(b).select(a.at_most(b), b) if a.dtype == "float32" else a.at_most(b)
+    return b.equals(b).select(a.at_most(b), b) if a.is_float else a.at_most(b)
 
 
 def nearest(x: Val) -> Val:

@@ -77,7 +77,7 @@ class _Matrix:
     def fill(self, table: Pointer, row: Val, first_tap: Val, taps: Val, offset: Val) -> None:
         """Write the addresses of a tile's rows, from `row` on, to its table."""
         first = self._left + row * self._stride + offset
-        table.store(iota(self._k.builder, TABLE_WIDTH) * (self._stride * 4) + first.address())
+        table.store(iota(self._k.builder, TABLE_WIDTH) * (self._stride * first.itemsize) + first.address())
 
 
 class _Windows:
@@ -137,7 +137,7 @@ class Gemm(KernelRoutine):
         first_tile, end_tile = share(tiles.count, a.row_blocks, by_columns.select(minor, major))
         first_panel, end_panel = share(a.columns.ceil_div(width), a.column_blocks, by_columns.select(major, minor))
         first_row, sink = tiles.start(first_tile), sink.at(outer, inner)
-        left = a.left + outer * a.left_outer + inner * a.left_inner
+        left = a.left.view(self.format.word) + outer * a.left_outer + inner * a.left_inner
         weights = a.weights.view("uint8") + outer * a.weights_outer + inner * a.weights_inner
         rows = _Windows(k, window, left, first_row, tiles.start(end_tile)) if window else _Matrix(k, left, a.left_row)
 
@@ -145,6 +145,7 @@ class Gemm(KernelRoutine):
             """The bytes that `depth` steps of a panel take."""
             return depth // self.format.unit * self.format.unit_bytes(width)
 
+        first_sums = k.scratch.view(self.format.word) + a.sums_offset
         panel_size, many = size(a.taps * a.run), a.rows > FEW_ROWS
         step_bytes = math.ceil(self.format.unit_bytes(width) / self.format.unit)
         pace = k.int(step_bytes).ceil_div((end_tile - first_tile).at_least(1))
@@ -177,7 +178,7 @@ class Gemm(KernelRoutine):
                     partial = (a.block_stride > 0).select((row - first_row) * width, 0)
                     with k.loop(group, group_end) as panel:
                         chunk = weights + panel * panel_size + size(done)
-                        sums = k.scratch + a.sums_offset + (panel - first_panel) * a.block_stride + partial
+                        sums = first_sums + (panel - first_panel) * a.block_stride + partial
                         ahead = (chunk + onward).address() + (tile - first_tile) * taps * run * pace
                         with k.when(last), k.loop(0, count) as i:
                             sink.at(row + i).prefetch(panel * width, width)
@@ -210,13 +211,14 @@ class Pack(KernelRoutine):
 
     vectors: int
     strided: bool
+    dtype: str
 
     def emit(self, k: Code) -> None:
         a = k.arguments(PackArguments)
         width = self.vectors * k.lanes
         outer, inner, panel = unravel(k.task, [a.inner_batch, a.columns.ceil_div(width)])
-        source = a.source + outer * a.outer_stride + inner * a.inner_stride
-        target = a.target + k.task * a.depth * width
+        source = a.source.view(self.dtype) + outer * a.outer_stride + inner * a.inner_stride
+        target = a.target.view(self.dtype) + k.task * a.depth * width
         with k.loop(0, width, k.lanes) as offset:
             column = panel * width + offset
             mask = k.first_lanes(a.columns - column)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,19 +35,25 @@ class Gather(KernelRoutine):
 
     def emit(self, k: Code) -> None:
         a = k.arguments(GatherArguments)
-        with k.positions(*share(a.rows, a.blocks, k.task), [a.positions]) as (row, (outer, position)):
-            index = a.indices.view(self.index_dtype)[position].cast("int64")
-            index = (index < 0).select(index + a.size, index)
-            k.return_if((index < 0) | (index >= a.size), Status.BAD_INDEX)
-            source = a.data.view(self.dtype) + outer * a.outer_stride + index * a.stride
-            target = a.target.view(self.dtype) + row * a.inner
-            k.either(
-                a.inner.equals(1),
-                lambda: target.store(source.load()),
-                lambda: k.vectors(
-                    0, a.inner, lambda i, mask: (target + i).store((source + i).load(k.lanes, mask), mask)
-                ),
-            )
+        first, end = share(a.rows, a.blocks, k.task)
+        with k.loop(first // a.positions, end.ceil_div(a.positions)) as outer:
+            data, done = a.data.view(self.dtype) + outer * a.outer_stride, outer * a.positions
+
+            def each(copy: Callable[[Pointer, Val], None]) -> None:
+                with k.loop((first - done).at_least(0), (end - done).at_most(a.positions)) as position:
+                    index = a.indices.view(self.index_dtype)[position].cast("int64")
+                    index = (index < 0).select(index + a.size, index)
+                    k.return_if((index < 0) | (index >= a.size), Status.BAD_INDEX)
+                    copy(data + index * a.stride, done + position)
+
+            def element(source: Pointer, row: Val) -> None:
+                a.target.view(self.dtype)[row] = source.load()
+
+            def whole_row(source: Pointer, row: Val) -> None:
+                target = a.target.view(self.dtype) + row * a.inner
+                k.vectors(0, a.inner, lambda i, mask: (target + i).store((source + i).load(k.lanes, mask), mask))
+
+            k.either(a.inner.equals(1), lambda: each(element), lambda: each(whole_row))
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,7 @@ class Scatter(KernelRoutine):
 
 @dataclass(frozen=True)
 class Running(KernelRoutine):
-    """Writes running sums or extremes.
+    """Writes running sums, products or extremes.
 
     Arguments: target and source as dense [outer][length][inner], and those three sizes.
     """
@@ -111,8 +118,22 @@ class Running(KernelRoutine):
     def emit(self, k: Code) -> None:
         target, source = k.take().pointer(self.dtype), k.take().pointer(self.dtype)
         outer, length, inner = k.take(), k.take(), k.take()
-        with k.loop(0, outer * length) as row, k.loop(row * inner, (row + 1) * inner) as at:
-            total = k.var(source[at])
-            with k.when(row % length > 0):
-                total.set(combiner(self.kind).combine(target[at - inner], total.get))
-            target[at] = total.get
+        combine = combiner(self.kind).combine
+
+        def one_by_one(first: Val) -> None:
+            total = k.var(source[first])
+            target[first] = total.get
+            with k.loop(first + 1, first + length) as at:
+                total.set(combine(total.get, source[at]))
+                target[at] = total.get
+
+        def row_by_row(first: Val) -> None:
+            with k.loop(0, length) as row, k.loop(0, inner, k.lanes) as column:
+                at, mask = first + row * inner + column, k.first_lanes(inner - column)
+                total = k.var((source + at).load(k.lanes, mask))
+                with k.when(row > 0):
+                    total.set(combine((target + (at - inner)).load(k.lanes, mask), total.get))
+                (target + at).store(total.get, mask)
+
+        with k.loop(0, outer * length * inner, length * inner) as first:
+            k.either(inner.equals(1), lambda: one_by_one(first), lambda: row_by_row(first))

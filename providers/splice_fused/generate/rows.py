@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from splice_fused.generate import functions
+from splice_fused.generate import doubles, functions
 from splice_fused.generate.code import Code, KernelRoutine, share, unravel
 from splice_fused.generate.combine import SUM, TERMS_PER_BLOCK, Combiner, combiner
 from splice_fused.generate.epilogue import Epilogue, Sink
-from splice_fused.generate.typed import Pointer, Val, transposed
+from splice_fused.generate.typed import Pointer, Val, woven
 
 _CHUNK = 64  # Columns are shared out in multiples of this, so that no two threads write one cache line.
 
@@ -58,6 +58,32 @@ class Map(KernelRoutine):
 
 
 @dataclass(frozen=True)
+class Weave(KernelRoutine):
+    """A map whose output interleaves each `ways` rows, element by element, as upsampling does.
+
+    A row of its arguments stands for so many of the epilogue's.
+    """
+
+    ways: int
+    epilogue: Epilogue
+
+    def emit(self, k: Code) -> None:
+        a, extents = k.arguments(RowArguments), [k.take() for _ in range(self.epilogue.rank - 2)]
+        sink = self.epilogue.bind(k)
+        with _each_row(k, a, extents, k.task) as indices:
+            rows = sink.at(*indices)
+
+            def store(column: Val, mask: Val | None) -> None:
+                values = woven([rows.at(k.int(way)).value(column, mask) for way in range(self.ways)])
+                for i, value in enumerate(values):
+                    start = column * self.ways + i * k.lanes
+                    inside = None if mask is None else k.first_lanes(a.columns * self.ways - start)
+                    (rows.bases[0] + start).store(value, inside)
+
+            k.vectors(0, a.columns, store)
+
+
+@dataclass(frozen=True)
 class _Row:
     """One row of the input, and where its results go."""
 
@@ -66,15 +92,23 @@ class _Row:
     length: Val
     sink: Sink
 
+    @property
+    def real(self) -> str:
+        """The type that it is computed in."""
+        return "float64" if self.data.dtype == "float64" else "float32"
+
+    def load(self, column: Val, mask: Val | None) -> Val:
+        return (self.data + column).load(self.k.lanes, mask).cast(self.real)
+
     def fold(self, how: Combiner, term: Callable[[Val, Val], Val] = lambda x, _: x) -> Val:
         """Combine `term(vector, column)` over the row. The result stands in every lane."""
         k, block = self.k, TERMS_PER_BLOCK * self.k.lanes
-        total = k.var(k.floats(how.neutral))
+        total = k.var(k.floats(how.neutral, self.real))
         with k.loop(0, self.length, block) as start:
-            part = k.var(k.floats(how.neutral))
+            part = k.var(k.floats(how.neutral, self.real))
 
             def add(column: Val, mask: Val | None) -> None:
-                value = term((self.data + column).load(k.lanes, mask), column)
+                value = term(self.load(column, mask), column)
                 part.set(how.combine(part.get, value if mask is None else mask.select(value, how.neutral)))
 
             k.vectors(start, (start + block).at_most(self.length), add)
@@ -82,13 +116,13 @@ class _Row:
         return total.get.across(how.combine)
 
     def mean(self, term: Callable[[Val, Val], Val] = lambda x, _: x) -> Val:
-        return self.fold(SUM, term) / self.length.cast("float32")
+        return self.fold(SUM, term) / self.length.cast(self.real)
 
     def write(self, result: Callable[[Val, Val], Val]) -> None:
         """Store `result(vector, column)` for each vector of the row, through the epilogue."""
 
         def store(column: Val, mask: Val | None) -> None:
-            self.sink.store(column, mask, result((self.data + column).load(self.k.lanes, mask), column))
+            self.sink.store(column, mask, result(self.load(column, mask), column))
 
         self.k.vectors(0, self.length, store)
 
@@ -97,16 +131,16 @@ _PEAK = Combiner(-math.inf, Val.at_least)  # It may miss a NaN, which the sum of
 
 
 def _softmax(row: _Row) -> None:
-    k, peak = row.k, row.fold(_PEAK)
+    k, peak, powers = row.k, row.fold(_PEAK), row.k.scratch.view(row.real)
+    exp = doubles.exp if row.real == "float64" else functions.exp_nonpositive
 
     def power(x: Val, column: Val) -> Val:
-        where = k.scratch + column
-        value = functions.exp_nonpositive((x - peak).at_most(0))
-        where.store(value)
+        value = exp((x - peak).at_most(0))
+        (powers + column).store(value)
         return value
 
     scale = 1 / row.fold(SUM, power)
-    row.write(lambda _, column: (k.scratch + column).load(k.lanes) * scale)
+    row.write(lambda _, column: (powers + column).load(k.lanes) * scale)
 
 
 def _log_softmax(row: _Row) -> None:
@@ -125,10 +159,10 @@ def _normalize(row: _Row, epsilon: Val, centre: bool) -> None:
 
 
 def _dot(row: _Row, other: Pointer) -> Val:
-    k, total = row.k, row.k.var(row.k.floats(0))
+    k, total = row.k, row.k.var(row.k.floats(0, row.real))
 
     def add(column: Val, mask: Val | None) -> None:
-        total.set((row.data + column).load(k.lanes, mask).fma((other + column).load(k.lanes, mask), total.get))
+        total.set(row.load(column, mask).fma((other + column).load(k.lanes, mask), total.get))
 
     k.vectors(0, row.length, add)
     return total.get.across(Val.__add__)
@@ -149,13 +183,14 @@ class Rows(KernelRoutine):
     """
 
     kind: str
+    dtype: str
     epilogue: Epilogue
 
     def emit(self, k: Code) -> None:
         a, extents = k.arguments(RowArguments), [k.take() for _ in range(self.epilogue.rank - 1)]
-        data, strides = k.take().pointer(), [k.take() for _ in range(self.epilogue.rank)]
+        data, strides = k.take().pointer(self.dtype), [k.take() for _ in range(self.epilogue.rank)]
         epsilon = k.take().cast("int32").bits("float32")
-        other = (k.take().pointer(), [k.take() for _ in strides]) if self.kind == "dot" else None
+        other = (k.take().pointer(self.dtype), [k.take() for _ in strides]) if self.kind == "dot" else None
         sink = self.epilogue.bind(k)
         with _each_row(k, a, extents, k.task) as indices:
             row = _Row(k, _at(data, strides, indices), a.columns, sink.at(*indices))
@@ -195,7 +230,7 @@ class Turn(KernelRoutine):
             with k.loop(0, columns, k.lanes) as start:
                 places = [source + first + (start + i).at_most(columns - 1) * column_stride for i in range(k.lanes)]
                 vectors = [each.load(k.lanes, k.first_lanes(rows - first)) for each in places]
-                for i, row in enumerate(transposed(vectors)):
+                for i, row in enumerate(woven(vectors)):
                     (square + i * k.lanes).store(row)
                 with k.loop(0, (rows - first).at_most(k.lanes)) as at:
                     where = target + (first + at) * row_stride + start

@@ -49,8 +49,8 @@ class Tile:
             k.return_if(wanted, 0)
 
     def _emit_rows(self, k: Code, rows: int) -> None:
-        sums, resume = k.parameters[5].pointer(), k.parameters[6] > 0
-        totals = [[k.var(k.floats(0)) for _ in range(self.vectors)] for _ in range(rows)]
+        sums, resume = k.parameters[5].pointer(self.format.word), k.parameters[6] > 0
+        totals = [[k.var(k.floats(0, self.format.word)) for _ in range(self.vectors)] for _ in range(rows)]
         slots = [(total, sums + i * k.lanes) for i, total in enumerate(total for row in totals for total in row)]
         with k.when(resume):
             for total, where in slots:
@@ -87,7 +87,7 @@ class Tile:
         unroll = _UNROLL if unit == 1 and rows >= self.format.tile_rows(k.target, self.vectors) - 1 else 1
         whole = depth & -unroll
         with k.loop(0, taps) as tap:
-            inputs = [table.pointer("int64")[tap * TABLE_WIDTH + row].pointer() for row in range(rows)]
+            inputs = [table.pointer("int64")[tap * TABLE_WIDTH + row].pointer(self.format.word) for row in range(rows)]
             with k.loop(0, whole, unroll * unit) as i:
                 units(inputs, i, unroll)
             if unroll > 1:
@@ -97,7 +97,10 @@ class Tile:
     def _stream(self, k: Code, rows: int, streams: int, advance: Advance) -> None:
         """Go through the depth at several places at once."""
         _, table, _, depth, weights, *_ = k.parameters
-        inputs, units = [table.pointer("int64")[row].pointer() for row in range(rows)], depth // self.format.unit
+        inputs, units = (
+            [table.pointer("int64")[row].pointer(self.format.word) for row in range(rows)],
+            depth // self.format.unit,
+        )
 
         def at(unit: Val) -> None:
             start = weights.pointer("uint8") + unit * self.format.unit_bytes(self.vectors * k.lanes)

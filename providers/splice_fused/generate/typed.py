@@ -53,6 +53,10 @@ class Val:
     dtype: str
     lanes: int = 0
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _FLOATS
+
     def like(self, other: Operand) -> Val:
         """`other` as a Val with this one's lanes. A Python number also gets this one's type."""
         if isinstance(other, Val):
@@ -202,7 +206,7 @@ class Val:
             return self._with((builder.fpext if dtype > self.dtype else builder.fptrunc)(self.raw, wanted), dtype)
         if dtype in _FLOATS:
             return self._with((builder.uitofp if unsigned else builder.sitofp)(self.raw, wanted), dtype)
-        if self.dtype == "float32":  # A plain fptosi would be undefined out of range.
+        if self.dtype in _FLOATS:  # A plain fptosi would be undefined out of range.
             wide = "int64" if dtype == "int64" else "int32"
             highest = int(np.iinfo(wide).max)
             inside = (self < highest + 1).select(self.at_least(-highest - 1), 0)
@@ -240,11 +244,14 @@ class Val:
         return Pointer(self.builder, self.builder.inttoptr(self.raw, POINTER), dtype)
 
 
-def transposed(vectors: list[Val]) -> list[Val]:
-    """The transpose of a square, which has as many vectors as lanes."""
-    first, half = vectors[0], len(vectors) // 2
-    zips = [[start + i // 2 + i % 2 * 2 * half for i in range(2 * half)] for start in (0, half)]
-    masks = [ir.Constant(ir.VectorType(_I32, 2 * half), each) for each in zips]
+def woven(vectors: list[Val]) -> list[Val]:
+    """Vectors with the first lane of each of these, then the second of each, and so on.
+
+    Their number is a power of 2. As many as there are lanes are thus transposed.
+    """
+    first, half, lanes = vectors[0], len(vectors) // 2, vectors[0].lanes
+    zips = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, lanes // 2)]
+    masks = [ir.Constant(ir.VectorType(_I32, lanes), each) for each in zips]
     for _ in range(half.bit_length()):
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors = [first._with(first.builder.shuffle_vector(a.raw, b.raw, mask)) for a, b in pairs for mask in masks]

@@ -26,6 +26,7 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
     p.BlockProduct: products.emit_block_product,
     p.Attention: attention.emit_attention,
     p.Recurrence: sequential.emit_recurrence,
+    p.Memory: sequential.emit_memory,
     p.Trees: sequential.emit_trees,
     p.Coupling: sequential.emit_coupling,
     p.Best: selection.emit_best,

@@ -11,7 +11,7 @@ from splice_fused.layout.arguments import describe, named
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.steps import ELEMENTS_PER_TASK, TASKS_PER_THREAD, Scheduler
 from splice_fused.layout.views import View, merged
-from splice_fused.sizes import Size, ceil_div, inlined, larger, product, same, smaller
+from splice_fused.sizes import Size, ceil_div, inlined, larger, product, same, same_shape, smaller
 
 
 def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) -> None:
@@ -27,6 +27,12 @@ def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) 
     epilogue, arguments = describe(formula, views)
     # Maps that differ only in which operands all rows share are one routine.
     epilogue = replace(epilogue, tensors=tuple(replace(each, per_row=True) for each in epilogue.tensors))
+    if interleaved in (2, 4) and len(outer) > 1 and same_shape(views[0].strides[-2:], (1, interleaved)):
+        count = product(outer[:-1])
+        blocks = smaller(count, scheduler.parts(count * columns * interleaved))
+        sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=blocks, column_blocks=1)
+        scheduler.step(rows.Weave(interleaved, epilogue), blocks, [*sizes, *outer[1:-1], *arguments])
+        return
     count = product(outer)
     tasks, row_blocks, column_blocks = inlined(_map_blocks, scheduler.machine.threads, count, columns, interleaved)
     sizes = named(rows.RowArguments, rows=count, columns=columns, row_blocks=row_blocks, column_blocks=column_blocks)

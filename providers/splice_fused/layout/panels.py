@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from splice import reading
 from splice_fused import primitives as p
 from splice_fused.generate import gemm
-from splice_fused.generate.formats import PLAIN, Format
+from splice_fused.generate.formats import DOUBLE, PLAIN, Format
 from splice_fused.generate.target import Target
 from splice_fused.layout.arguments import named
 from splice_fused.layout.stage import Stage
@@ -25,15 +25,16 @@ _MIN_NARROWED = 1 << 16  # Elements. Fewer stay in the cache anyway.
 _HALVES = {"bfloat16": Format("bfloat16", bits=16), "float16": Format("float16", bits=16)}
 
 
-def panel_vectors(target: Target, columns: Size) -> int:
+def panel_vectors(target: Target, columns: Size, form: Format = PLAIN) -> int:
     """The width of tile that wastes least. A narrower one loads more per multiplication."""
+    widest = target.tile_vectors // 2 if form == DOUBLE else target.tile_vectors
     if not isinstance(columns, int):
-        return target.tile_vectors
+        return widest
 
     def cost(vectors: int) -> float:
         return ceil_div(columns, vectors * target.lanes) * (vectors + 0.3)
 
-    return min(range(target.tile_vectors, 0, -1), key=cost)
+    return min(range(widest, 0, -1), key=cost)
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,12 @@ def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]],
     With `narrow`, weights that all fit 16 bits are stored so.
     """
     first, columns = factors[0], sum(factor.shape[-1] for factor in factors)
-    vectors = panel_vectors(stage.target, columns)
+    plain = DOUBLE if first.dtype == np.float64 else PLAIN
+    vectors = panel_vectors(stage.target, columns, plain)
     width = vectors * stage.target.lanes
     shape = (*first.shape[:2], ceil_div(columns, width), int(np.prod(first.shape[2:-1])), width)
-    options = [(PLAIN, "float32")]
-    if narrow and first.size >= _MIN_NARROWED:
+    options = [(plain, plain.word)]
+    if narrow and plain == PLAIN and first.size >= _MIN_NARROWED:
         kinds = ["bfloat16", "float16"] if stage.target.reads_float16 else ["bfloat16"]
         options = [(_HALVES[kind], "uint16") for kind in kinds] + options
     weights = stage.machine.weights
@@ -81,7 +83,7 @@ def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]],
 
 def _may_fit(factor: NDArray[Any], kind: str) -> bool:
     """Whether a corner of the factor fits the type exactly: a quick look, before any memory is spent."""
-    if kind != "float32":
+    if kind in _HALVES:
         with reading(factor), np.errstate(all="ignore"):
             try:
                 _narrowed(factor[(0,) * (factor.ndim - 2)][:16, :16], kind)
@@ -92,7 +94,7 @@ def _may_fit(factor: NDArray[Any], kind: str) -> bool:
 
 def _narrowed(part: NDArray[Any], kind: str) -> NDArray[Any]:
     """The weights as panels of this kind store them. Raises _Inexact if that would change one."""
-    if kind == "float32":
+    if kind not in _HALVES:
         return part
     if part.dtype.name == kind:
         return part.view(np.uint16)
@@ -169,9 +171,9 @@ def packed_at_run_time(stage: Stage, right: View, form: Format = PLAIN) -> Panel
         if same(right.strides[axis], 0):
             right = right.slice(axis, 0, 1)
     outer, inner, depth, columns = right.shape
-    vectors = panel_vectors(stage.target, columns)
+    vectors = panel_vectors(stage.target, columns, form)
     width = vectors * stage.target.lanes
-    target = stage.fresh((outer, inner, ceil_div(columns, width), depth, width))
+    target = stage.fresh((outer, inner, ceil_div(columns, width), depth, width), form.word)
     arguments = named(
         gemm.PackArguments,
         source=right,
@@ -184,5 +186,5 @@ def packed_at_run_time(stage: Stage, right: View, form: Format = PLAIN) -> Panel
         depth=depth,
         columns=columns,
     )
-    stage.step(gemm.Pack(vectors, not right.has_dense_rows()), product(target.shape[:3]), arguments)
+    stage.step(gemm.Pack(vectors, not right.has_dense_rows(), form.word), product(target.shape[:3]), arguments)
     return Panels(target, vectors, columns, form)

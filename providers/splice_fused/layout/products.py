@@ -9,7 +9,7 @@ from typing import NamedTuple
 from splice_fused import primitives as p
 from splice_fused.generate import gemm
 from splice_fused.generate.epilogue import Epilogue
-from splice_fused.generate.formats import PLAIN
+from splice_fused.generate.formats import DOUBLE, PLAIN
 from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, Tile
 from splice_fused.layout.arguments import named
@@ -69,8 +69,8 @@ def _is_slim(op: p.Product, lanes: int) -> bool:
 
 def _packed(stage: Stage, right: View) -> Panels:
     """A right factor that is no constant. One of integers has 16 bits and an even depth."""
-    if right.dtype == "float32":
-        return packed_at_run_time(stage, right)
+    if right.dtype != "int16":
+        return packed_at_run_time(stage, right, DOUBLE if right.dtype == "float64" else PLAIN)
     words = as_words(stage, right.transpose((0, 1, 3, 2))).transpose((0, 1, 3, 2))
     return packed_at_run_time(stage, words, word_format(stage.target, right.dtype))
 
@@ -110,6 +110,7 @@ class _Blocking:
     narrow: bool
     windows: bool
     taps: int
+    itemsize: int
 
     @lru_cache(maxsize=1024)  # noqa: B019  Equal instances share the results, and hold nothing else.
     def __call__(self, batches: int, rows: int, run: int, columns: int) -> _Blocks:
@@ -122,7 +123,7 @@ class _Blocking:
         chunk = chunk_run * chunk_taps
 
         # A quarter of the L2 cache each for a block's rows, its partial sums, and the weights in use and on their way.
-        quarter = l2_bytes() // 4 // 4
+        quarter = l2_bytes() // 4 // self.itemsize
         group = 1 if chunk < depth else max(quarter // 2 // (chunk * width), 1)
         row_blocks = ceil_div(tiles, min(max(quarter // (chunk * self.tile_rows), 1), MAX_TILES))
         block_rows = ceil_div(tiles, row_blocks) * self.tile_rows
@@ -147,7 +148,7 @@ class _Blocking:
         widened = min(group, panels) * chunk * width if self.narrow and rows > FEW_ROWS else 0
         return _Blocks(
             tasks=batches * row_blocks * column_blocks,
-            scratch=4 * (widened_offset + widened),
+            scratch=self.itemsize * (widened_offset + widened),
             list_length=list_length,
             row_blocks=row_blocks,
             column_blocks=column_blocks,
@@ -182,7 +183,9 @@ def emit_gemm(
     form = panels.format
     tile = Tile(panels.vectors, PLAIN if form.is_narrow else form)
     width, tile_rows = panels.vectors * stage.target.lanes, form.tile_rows(stage.target, panels.vectors)
-    blocking = _Blocking(stage.machine.threads, width, tile_rows, form.unit, form.is_narrow, bool(window), taps)
+    blocking = _Blocking(
+        stage.machine.threads, width, tile_rows, form.unit, form.is_narrow, bool(window), taps, left.itemsize
+    )
     tasks, scratch, list_length, *rest = computed(blocking, outer * inner, rows, run, panels.columns)
     many = isinstance(rows, int) and rows > FEW_ROWS
     outer_stride, inner_stride = panels.view.expand((outer, inner, *panels.view.shape[2:])).strides[:2]

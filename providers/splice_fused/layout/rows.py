@@ -30,14 +30,14 @@ def emit_normalize(stage: Stage, op: p.Normalize) -> None:
     operands = [stage.arranged(view, arrange, order) for view in stage.operands(op)]
     source = stage.arranged(source, lambda view: with_dense_rows(arrange(view)), order)
     output = stage.place(op, order, lambda view: with_dense_rows(arrange(view)))
-    scratch = round_up(source.shape[-1], stage.target.lanes) * 4 if op.kind == "softmax" else 0
+    scratch = round_up(source.shape[-1], stage.target.lanes) * source.itemsize if op.kind == "softmax" else 0
     _emit_rows(stage, op, op.kind, [source, output, *operands], op.epsilon, scratch)
 
 
 def emit_reduce(stage: Stage, op: p.Reduce) -> None:
     source = stage.view(op.inputs[0])
     empty = product(source.shape) == 0
-    if not empty and reduce_columns(stage, op, source):
+    if not empty and source.dtype != "float64" and reduce_columns(stage, op, source):
         return
     order, arrange = _axes_last(source, op.axes)
     operands = [stage.arranged(view, arrange, order) for view in stage.operands(op)]
@@ -96,4 +96,4 @@ def _emit_rows(
     epsilon_bits = int(np.float32(epsilon).view(np.int32))
     factor = [argument for view in other for argument in (view, *view.strides[:-1])]
     arguments = [*sizes, *outer[1:], source, *source.strides[:-1], epsilon_bits, *factor, *arguments]
-    stage.step(rows.Rows(kind, epilogue), blocks, arguments, scratch)
+    stage.step(rows.Rows(kind, source.dtype, epilogue), blocks, arguments, scratch)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from splice_fused import primitives as p
-from splice_fused.generate import coupling, index, recurrence, trees
+from splice_fused.generate import coupling, index, memory, recurrence, trees
 from splice_fused.generate.tile import Tile
 from splice_fused.layout.arguments import named
 from splice_fused.layout.movement import dense_input, dense_output
@@ -45,6 +45,29 @@ def emit_recurrence(stage: Stage, op: p.Recurrence) -> None:
     scratch = 4 * recurrence.PLANES * rows * round_up(hidden, panels.vectors * stage.target.lanes)
     routine = recurrence.Recurrence(op.cell, panels.vectors, panels.format, integers.left if integers else "float32")
     stage.step(routine, directions * ceil_div(batch, rows), arguments, scratch)
+
+
+def emit_memory(stage: Stage, op: p.Memory) -> None:
+    queries, keys, factors, values, first, *rates = (dense_input(stage, tensor) for tensor in op.inputs)
+    batch, tokens, heads, group, size = op.inputs[0].shape
+    columns, width = op.inputs[3].shape[3], memory.VECTORS * stage.target.lanes
+    arguments = named(
+        memory.MemoryArguments,
+        queries=queries,
+        keys=keys,
+        factors=factors,
+        values=values,
+        first=first,
+        rates=rates[0] if rates else 0,
+        output=dense_output(stage, op),
+        batch=batch,
+        tokens=tokens,
+        heads=heads,
+        group=group,
+        size=size,
+        columns=columns,
+    )
+    stage.step(memory.Memory(bool(rates)), batch * heads * ceil_div(columns, width), arguments, 4 * size * width)
 
 
 def emit_trees(stage: Stage, op: p.Trees) -> None:

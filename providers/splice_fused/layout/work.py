@@ -23,6 +23,8 @@ def multiplications(op: p.Primitive) -> Size:
         return (product(op.output.shape) + product(op.inputs[0].shape)) * op.inputs[1].shape[2]
     if isinstance(op, p.Recurrence):
         return product(op.inputs[0].shape) * op.output.shape[-1]
+    if isinstance(op, p.Memory):
+        return 3 * product(op.inputs[0].shape) * op.inputs[3].shape[3]
     return 0
 
 
@@ -33,7 +35,7 @@ def work(op: p.Primitive, outputs: Size) -> Size:
             rest = multiplications(op) + _FETCH * op.inputs[0].shape[-1] * op.output.shape[-1]
         case p.Conv():
             rest = multiplications(op) + _FETCH * product(op.inputs[1].shape)
-        case p.Attention() | p.Recurrence():
+        case p.Attention() | p.Recurrence() | p.Memory():
             rest = _FETCH * multiplications(op)
         case p.Pool():
             rest = outputs * _FETCH * op.axes[0].kernel * op.axes[1].kernel

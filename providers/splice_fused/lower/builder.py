@@ -15,7 +15,7 @@ from splice import Unsupported, reading
 from splice import axis_of as axis_of
 from splice.errors import InvalidArgument
 from splice_fused import primitives as p
-from splice_fused.expr import Expr
+from splice_fused.expr import Expr, result_of
 from splice_fused.lower.values import Values
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Shape, Size, fixed, product, running_sums, same, same_shape
@@ -162,10 +162,11 @@ class Builder:
 
     def reduce(self, x: Tensor, axes: Sequence[int], kind: Any) -> Tensor:
         shape = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
-        return self.add(p.Reduce([x], Tensor(shape, "float32"), axes, kind)) if axes else x
+        result = result_of(x.dtype)
+        return self.add(p.Reduce([x], Tensor(shape, result.dtype), axes, kind, epilogue=result)) if axes else x
 
     def normalize(self, x: Tensor, axes: Sequence[int], kind: Any, epsilon: float = 0) -> Tensor:
-        return self.add(p.Normalize([x], Tensor(x.shape, "float32"), axes, kind, epsilon))
+        return self.add(p.Normalize([x], Tensor(x.shape, x.dtype), axes, kind, epsilon, epilogue=result_of(x.dtype)))
 
     def table(
         self, make: Callable[..., NDArray[Any]], sizes: Sequence[Size], like: Tensor, volatile: bool = False
@@ -205,9 +206,9 @@ def contents(x: Tensor) -> NDArray[Any]:
         return x.constant.astype(x.dtype)
 
 
-def number(value: float) -> Expr:
+def number(value: float, dtype: str = "float32") -> Expr:
     """A float of the model's. It is an operand and not part of the code, so that layers can share a kernel."""
-    return constant(np.array(value, np.float32)).load()
+    return constant(np.array(value, dtype)).load()
 
 
 def require(condition: bool, problem: str) -> None:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import splice
 from splice_fused.lower.builder import Builder, require
 from splice_fused.lower.products import matmul
-from splice_fused.lower.rules import rule
+from splice_fused.lower.rules import REALS, rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Size, product
 
@@ -85,7 +85,7 @@ def _multiplied(b: Builder, x: _Operand, y: _Operand, kept: Collection[str]) -> 
     return _Operand(b.reshape(z, [*z.shape[:-2], *x.sizes(rows), *y.sizes(columns)]), labels)
 
 
-@rule("Einsum", check=_without_diagonals)
+@rule("Einsum", REALS, check=_without_diagonals)
 def einsum(b: Builder, *inputs: Tensor, equation: str) -> Tensor:
     terms, result = _terms(equation)
     require(len(terms) == len(inputs), f"its equation has {len(terms)} terms for {len(inputs)} inputs")

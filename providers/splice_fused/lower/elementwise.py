@@ -13,7 +13,7 @@ import onnx_ir as ir
 import splice
 from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, number, require, require_broadcast, type_name
-from splice_fused.lower.rules import ANY, FLOAT, MICROSOFT, NUMBERS, rule
+from splice_fused.lower.rules import ANY, DOUBLE, FLOAT, MICROSOFT, NUMBERS, REALS, rule
 from splice_fused.primitives import Tensor
 
 Formula = Callable[..., Expr]
@@ -45,6 +45,7 @@ def _variadic(op_type: str, op: str, dtypes: Collection[str]) -> None:
         return reduce(lambda x, y: b.map(x.load().apply(op, y.load())), inputs)
 
 
+_ALSO_DOUBLE = ("Exp", "Log", "Sigmoid", "Sqrt", "Tanh")
 for _name in (
     "Ceil",
     "Cos",
@@ -60,25 +61,25 @@ for _name in (
     "Sqrt",
     "Tanh",
 ):
-    formula(_name)(_direct(_name.lower()))
+    formula(_name, REALS if _name in _ALSO_DOUBLE else FLOAT)(_direct(_name.lower()))
 for _name in ("Add", "Sub", "Mul", "Div", "Neg"):
-    formula(_name, NUMBERS, symbolic=True)(_direct(_name.lower()))
+    formula(_name, NUMBERS + DOUBLE, symbolic=True)(_direct(_name.lower()))
 for _name in ("And", "Or", "Xor"):
     formula(_name, ["bool"])(_direct(_name.lower()))
-formula("Abs", NUMBERS)(_direct("abs"))
+formula("Abs", NUMBERS + DOUBLE)(_direct("abs"))
 formula("Not", ["bool"], symbolic=True)(_direct("not"))
 formula("Equal", ANY, symbolic=True)(_direct("equal", "bool"))
-formula("Less", NUMBERS, symbolic=True)(_direct("less", "bool"))
-formula("LessOrEqual", NUMBERS, symbolic=True)(_direct("less_equal", "bool"))
-formula("Greater", NUMBERS, symbolic=True)(lambda x, y: y < x)
-formula("GreaterOrEqual", NUMBERS, symbolic=True)(lambda x, y: y.apply("less_equal", x, dtype="bool"))
-formula("Where", ["bool"], symbolic=True)(lambda test, x, y: test.where(x, y))
-formula("IsNaN")(lambda x: x.apply("equal", x, dtype="bool").apply("not"))
-formula("Reciprocal")(lambda x: x.like(1) / x)
-formula("Relu", NUMBERS)(lambda x: x.apply("max", 0))
-_variadic("Max", "max", NUMBERS)
-_variadic("Min", "min", NUMBERS)
-_variadic("Sum", "add", FLOAT)
+formula("Less", NUMBERS + DOUBLE, symbolic=True)(_direct("less", "bool"))
+formula("LessOrEqual", NUMBERS + DOUBLE, symbolic=True)(_direct("less_equal", "bool"))
+formula("Greater", NUMBERS + DOUBLE, symbolic=True)(lambda x, y: y < x)
+formula("GreaterOrEqual", NUMBERS + DOUBLE, symbolic=True)(lambda x, y: y.apply("less_equal", x, dtype="bool"))
+formula("Where", ["bool"], symbolic=True, double=True)(lambda test, x, y: test.where(x, y))
+formula("IsNaN", REALS)(lambda x: x.apply("equal", x, dtype="bool").apply("not"))
+formula("Reciprocal", REALS)(lambda x: x.like(1) / x)
+formula("Relu", NUMBERS + DOUBLE)(lambda x: x.apply("max", 0))
+_variadic("Max", "max", NUMBERS + DOUBLE)
+_variadic("Min", "min", NUMBERS + DOUBLE)
+_variadic("Sum", "add", REALS)
 
 
 @rule("Mean")
@@ -105,9 +106,9 @@ def shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
     return (x < number(-lambd)).where(x + number(bias), (number(lambd) < x).where(x - number(bias), 0))
 
 
-@formula("LeakyRelu")
+@formula("LeakyRelu", REALS)
 def leaky_relu(x: Expr, *, alpha: float) -> Expr:
-    return (x < 0).where(x * number(alpha), x)
+    return (x < 0).where(x * number(alpha, x.dtype), x)
 
 
 @formula("PRelu", since=7)
@@ -159,7 +160,7 @@ formula("Mish")(lambda x: x * x.apply("softplus").apply("tanh"))
 formula("Softsign")(lambda x: x / (x.apply("abs") + 1))
 
 
-@rule("Clip", NUMBERS)
+@rule("Clip", NUMBERS + DOUBLE)
 def clip(b: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     y = x.load()
     for op, bound in (("max", low), ("min", high)):
@@ -197,7 +198,13 @@ def power(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
     return b.map(x.load().apply("pow", exponent.load().cast("float32")))
 
 
-@rule("Cast", ANY, since=6, symbolic=True)
+def _rounds_once(node: ir.Node, ctx: splice.Context) -> str | None:
+    to_half = node.outputs[0].dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    from_double = bool(node.inputs[0] and node.inputs[0].dtype == ir.DataType.DOUBLE)
+    return "no kernel for a Cast from float64 to 16 bits" if to_half and from_double else None
+
+
+@rule("Cast", ANY, since=6, symbolic=True, check=_rounds_once)
 def cast(b: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """Convert x. `saturate` and `round_mode` concern only float8, which is never claimed."""
     require(to in list(ir.DataType), f"{to} is not one of ONNX's element types")

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from splice import Unsupported
 from splice.errors import InvalidArgument
-from splice_fused.lower.builder import Builder, computing_type
+from splice_fused.lower.builder import HALVES, Builder, computing_type
 from splice_fused.lower.qdq import IN_INTEGERS
 from splice_fused.lower.recipe import Call, Recipe
 from splice_fused.lower.values import Values
@@ -37,11 +38,13 @@ def lower(
             size = trace.atom(EXTENT, (i, axis), extent)
             alike = named.setdefault((dim, extent), size) if isinstance(dim, str) else dim
             sizes.append(alike if alike is not None and size == alike else size)
-        inputs.append(Tensor(tuple(sizes), computing_type(port.dtype)))
+        inputs.append(Tensor(tuple(sizes), "uint16" if port.dtype in HALVES else computing_type(port.dtype)))
 
     values = Values(trace, {tensor: (i, feeds[i]) for i, tensor in enumerate(inputs)})
     b = Builder(values, recipe.kept, byte_products, recipe.words)
-    tensors = {**recipe.constants, **{port.value: tensor for port, tensor in zip(recipe.inputs, inputs, strict=True)}}
+    tensors = dict(recipe.constants)
+    for port, tensor in zip(recipe.inputs, inputs, strict=True):
+        tensors[port.value] = _converted(b, tensor, "from", port.dtype, "float32")
     b.dequantized.update(recipe.dequantized)
     for call in recipe.calls:
         b.node, b.version = call.node, call.version
@@ -56,7 +59,8 @@ def lower(
                 raise Unsupported(f"node {call.node!r} gives over {_MAX_AXES} axes")
             tensors[value] = tensor
     outputs: list[Tensor] = []
-    for tensor in (tensors[port.value] for port in recipe.outputs):  # Each output has memory of its own.
+    for result in recipe.outputs:  # Each output has memory of its own.
+        tensor = _converted(b, tensors[result.value], "to", result.dtype, "uint16")
         outputs.append(b.add(Reshape([tensor], Tensor(tensor.shape, tensor.dtype))) if tensor in outputs else tensor)
     flow = Flow(inputs, outputs, b.primitives)
     flow.drop_dead()
@@ -66,3 +70,10 @@ def lower(
 def _lowered(b: Builder, call: Call, inputs: Sequence[Tensor | None], fusing: bool) -> Any:
     in_integers = IN_INTEGERS.get(call.op_type) if fusing and b.dequantized else None
     return (in_integers and in_integers(b, *inputs, **call.attributes)) or call.function(b, *inputs, **call.attributes)
+
+
+def _converted(b: Builder, tensor: Tensor, way: str, declared: np.dtype[Any] | None, dtype: str) -> Tensor:
+    """The tensor on the other side of the partition's border, where a 16-bit float is a uint16."""
+    if declared is None or declared not in HALVES:
+        return tensor
+    return b.map(tensor.load().apply(f"{way}_{declared.name}", dtype=dtype), tensor.shape)

@@ -11,7 +11,7 @@ from splice import Unsupported
 from splice_fused import primitives as p
 from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, axis_of, require
-from splice_fused.lower.rules import ANY, NUMBERS, TEXT, rule
+from splice_fused.lower.rules import ANY, DOUBLE, NUMBERS, TEXT, rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Shape, Size, fixed, product, same
 
@@ -201,14 +201,19 @@ def space_to_depth(b: Builder, x: Tensor, *, blocksize: int, mode: str = "DCR") 
     return b.reshape(blocks, (n, c * k * k, h // k, w // k))
 
 
-@rule("CumSum", NUMBERS, sizes=[1])
-def cumulative_sum(b: Builder, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
-    require(product(axis.shape) == 1, "its axis must be a single number")
-    along = axis_of(b.ints(axis)[0], len(x.shape))
-    length = x.shape[along]
-    if length == 0:
-        return x
-    x = b.slice(x, along, length - 1, length, -1) if reverse else x
-    x = b.padded(b.slice(x, along, 0, length - 1), along, 1, 0) if exclusive else x
-    y = b.add(p.Running([x], Tensor(x.shape, x.dtype), along, "sum"))
-    return b.slice(y, along, length - 1, length, -1) if reverse else y
+def _running(op_type: str, kind: Any, neutral: int) -> None:
+    @rule(op_type, NUMBERS + DOUBLE, sizes=[1])
+    def lower(b: Builder, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
+        require(product(axis.shape) == 1, "its axis must be a single number")
+        along = axis_of(b.ints(axis)[0], len(x.shape))
+        length = x.shape[along]
+        if length == 0:
+            return x
+        x = b.slice(x, along, length - 1, length, -1) if reverse else x
+        x = b.padded(b.slice(x, along, 0, length - 1), along, 1, 0, b.full(neutral, (), x.dtype)) if exclusive else x
+        y = b.add(p.Running([x], Tensor(x.shape, x.dtype), along, kind))
+        return b.slice(y, along, length - 1, length, -1) if reverse else y
+
+
+_running("CumSum", "sum", 0)
+_running("CumProd", "product", 1)

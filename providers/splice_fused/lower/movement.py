@@ -104,7 +104,7 @@ def expand(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
     return b.expand(x, broadcast(x.shape, _shape_in(b, shape)))
 
 
-@rule("ConstantOfShape", ["int64"], sizes=[0], symbolic=True, light=True)
+@rule("ConstantOfShape", ["int64"], double=True, sizes=[0], symbolic=True, light=True)
 def constant_of_shape(b: Builder, shape: Tensor, *, value: NDArray[Any] | None = None) -> Tensor:
     require(value is None or value.size == 1, "its value must be one element")
     element = np.zeros((), np.float32) if value is None else value.reshape(())

@@ -7,9 +7,9 @@ import onnx_ir as ir
 import splice
 from splice import Unsupported
 from splice_fused import primitives as p
-from splice_fused.expr import RESULT
+from splice_fused.expr import result_of
 from splice_fused.lower.builder import Builder, broadcast, number, require, require_broadcast
-from splice_fused.lower.rules import MICROSOFT, rule
+from splice_fused.lower.rules import MICROSOFT, REALS, rule
 from splice_fused.primitives import Tensor
 
 
@@ -17,11 +17,11 @@ def _product(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     require(x.shape[-1] == y.shape[-2], f"the shapes {list(x.shape)} and {list(y.shape)} cannot be multiplied")
     shape = (*broadcast(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
     if x.shape[-1] == 0:
-        return b.map(RESULT.like(0), shape)
-    return b.add(p.Product([x, y], Tensor(shape, "float32")))
+        return b.map(result_of(x.dtype).like(0), shape)
+    return b.add(p.Product([x, y], Tensor(shape, x.dtype), epilogue=result_of(x.dtype)))
 
 
-@rule("MatMul")
+@rule("MatMul", REALS)
 def matmul(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     require(bool(x.shape) and bool(y.shape), "a factor has no dimensions")
     row, column = len(x.shape) == 1, len(y.shape) == 1
@@ -46,15 +46,15 @@ def matrices(node: ir.Node, ctx: splice.Context) -> str | None:
     return None if set(ranks) <= {2} else "Gemm has a kernel only for two matrices"
 
 
-@rule("Gemm", since=7, check=matrices)
+@rule("Gemm", REALS, since=7, check=matrices)
 def gemm(
     b: Builder, x: Tensor, y: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:
     if len(x.shape) != 2 or len(y.shape) != 2:
         raise Unsupported("Gemm has a kernel only for two matrices")
     z = _product(b, b.transpose(x, (1, 0)) if transA else x, b.transpose(y, (1, 0)) if transB else y)
-    total = z.load() if alpha == 1 else z.load() * number(alpha)
+    total = z.load() if alpha == 1 else z.load() * number(alpha, z.dtype)
     if c is not None and beta != 0:
         require_broadcast(c, z.shape)
-        total += c.load() if beta == 1 else c.load() * number(beta)
+        total += c.load() if beta == 1 else c.load() * number(beta, z.dtype)
     return b.map(total, z.shape)

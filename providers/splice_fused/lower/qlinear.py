@@ -97,7 +97,10 @@ def average_pool(b: Builder, *inputs: Any, channels_last: int, **window: Any) ->
 
 @_rule("QLinearGlobalAveragePool", max_inputs=5)
 def global_average_pool(b: Builder, *inputs: Any, channels_last: int) -> Tensor:
-    return _unary(b, inputs, lambda x: b.reduce(x, range(2, len(x.shape)), "mean"), channels_last)
+    """The mean is taken of the bytes themselves."""
+    x, scale, zero, y_scale, y_zero = with_absent(inputs, 5)
+    mean = _channels_first(b, lambda image: b.reduce(image, range(2, len(image.shape)), "mean"), x, channels_last)
+    return _bytes(b, _floats(b, mean, scale, zero), x.dtype, y_scale, y_zero)
 
 
 @_rule("QLinearReduceMean", max_inputs=5)

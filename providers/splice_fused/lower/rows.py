@@ -23,14 +23,14 @@ from splice_fused.lower.builder import (
     require_shape,
     with_absent,
 )
-from splice_fused.lower.rules import MICROSOFT, NUMBERS, rule
+from splice_fused.lower.rules import DOUBLE, MICROSOFT, NUMBERS, REALS, rule
 from splice_fused.lower.windows import per_channel
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import product
 
 
 def _reduced(b: Builder, x: Tensor, axes: Sequence[int], kind: Any) -> Tensor:
-    if x.dtype == "float32":
+    if x.dtype in REALS:
         return b.reduce(x, axes, kind)
     for axis in axes:  # Integers are few: masks and lengths.
         if x.shape[axis] == 0:
@@ -46,7 +46,7 @@ def _same(x: Expr) -> Expr:
 def _reduction(
     name: str, kind: str, before: Callable[[Expr], Expr] = _same, after: Callable[[Expr], Expr] = _same
 ) -> None:
-    @rule(f"Reduce{name}", NUMBERS if name in ("Sum", "Max", "Min") else ["float32"], sizes=[1])
+    @rule(f"Reduce{name}", NUMBERS + DOUBLE if name in ("Sum", "Max", "Min") else REALS, sizes=[1])
     def lower(
         b: Builder, x: Tensor, axes: Tensor | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
     ) -> Tensor:
@@ -72,7 +72,7 @@ def _softmax(b: Builder, x: Tensor, axis: int, kind: str) -> Tensor:
     return b.normalize(x, range(axis, len(x.shape) if b.version < 13 else axis + 1), kind)
 
 
-rule("Softmax")(lambda b, x, *, axis: _softmax(b, x, axis, "softmax"))
+rule("Softmax", REALS)(lambda b, x, *, axis: _softmax(b, x, axis, "softmax"))
 rule("LogSoftmax")(lambda b, x, *, axis: _softmax(b, x, axis, "log_softmax"))
 
 
@@ -128,7 +128,7 @@ def position_of(b: Builder, x: Tensor, axis: int, kind: str, last: bool = False)
 
 
 def _position(kind: str) -> None:
-    @rule(f"Arg{kind.title()}")
+    @rule(f"Arg{kind.title()}", REALS)
     def lower(b: Builder, x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
         axis = axis_of(axis, len(x.shape))
         y = position_of(b, x, axis, kind, bool(select_last_index))

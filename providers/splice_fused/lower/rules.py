@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
-from onnx_ir import DataType, Node, TensorType
+from onnx_ir import Node, TensorType
 
 import splice
 from splice_fused.lower.builder import HALVES, type_name
@@ -21,7 +21,9 @@ FLOAT = ("float32",)
 BYTES = ("int8", "uint8")
 INTEGERS = ("int64", "int32", *BYTES)
 NUMBERS = FLOAT + INTEGERS
-ANY = (*NUMBERS, "bool")
+DOUBLE = ("float64",)
+REALS = FLOAT + DOUBLE
+ANY = (*NUMBERS, *DOUBLE, "bool")
 TEXT = ("object",)
 """Strings. Native code has an int64 in the place of each: see `Recipe.words`."""
 
@@ -42,6 +44,8 @@ class Traits:
     """Whether equal inputs give equal outputs."""
     text: bool
     """Whether it may read or write strings."""
+    double: bool
+    """Whether it may read or write float64."""
     finish: Finish | None
     """From the attributes to the function that makes the result of what native code gives, if that takes Python."""
 
@@ -51,7 +55,8 @@ def _only_known_types(node: Node, ctx: splice.Context) -> str | None:
     for value in filter(None, inputs if traits.finish else (*inputs, node.outputs[0])):
         if not isinstance(value.type, TensorType) or not value.dtype:
             return f"{value.name!r} is not known to be a tensor of a given type"
-        if type_name(value.dtype) not in ANY and not (traits.text and value.dtype == DataType.STRING):
+        name = type_name(value.dtype)
+        if not {"string": traits.text, "float64": traits.double}.get(name, name in ANY):
             return f"no {type_name(value.dtype)} kernel for {node.op_type}"
     if not inputs or inputs[0] is None:
         return _REASONS["inputs"].format(op_type=node.op_type, count=len(inputs))
@@ -81,6 +86,7 @@ def rule(
     light: bool = False,
     pure: bool = True,
     text: bool = False,
+    double: bool = False,
     finish: Finish | None = None,
     **options: Any,
 ) -> Callable[[Function], Function]:
@@ -92,5 +98,5 @@ def rule(
     outputs: how many outputs the function computes, or None for all.
     """
     types: Collection[Any] = [*dtypes, *HALVES] if "float32" in dtypes else dtypes
-    traits = Traits(sizes, symbolic, light, pure, text or TEXT[0] in dtypes, finish)
+    traits = Traits(sizes, symbolic, light, pure, text or TEXT[0] in dtypes, double or DOUBLE[0] in dtypes, finish)
     return table.op(op_type, types=types, max_outputs=outputs, traits=traits, **options)

@@ -18,7 +18,7 @@ from splice_fused.sizes import ELEMENT, ENTRY, Size, Trace, fixed, hint, larger,
 
 MAX_SIZES = 256
 _LIMITS = {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("int64", "int32", "int8", "uint8")}
-_LIMITS["float32"] = (-(2**24), 2**24)
+_LIMITS["float32"] = _LIMITS["float64"] = (-(2**24), 2**24)
 
 
 def _divide(a: Size, b: Size) -> Size:
@@ -95,7 +95,7 @@ class Values:
     def _evaluate(self, tensor: p.Tensor, shape: tuple[int, ...]) -> Any:
         """The contents of a tensor whose producer's operands are all known."""
         if tensor.constant is not None:
-            if tensor.dtype == "float32" and (tensor.constant % 1 != 0).any():
+            if "float" in tensor.dtype and (tensor.constant % 1 != 0).any():
                 raise Unsupported("a shape is computed from fractions")
             return list(map(int, tensor.constant.flat))
         if tensor in self._feeds:
@@ -132,7 +132,7 @@ class Values:
             return self._known[expr.payload]
         if expr.op == "number":
             return np.array(int(expr.payload), object)
-        if expr.op not in _OPERATIONS or (expr.dtype == "float32" and expr.op != "cast"):
+        if expr.op not in _OPERATIONS or ("float" in expr.dtype and expr.op != "cast"):
             raise Unsupported(f"a shape is computed by {expr.op} in {expr.dtype}")
 
         def element(*args: Size) -> Size:

@@ -1,4 +1,4 @@
-"""What Python does around native calls: it converts 16-bit floats and strings, finishes results, and chains stages."""
+"""What Python does around native calls: it numbers strings, finishes results, and chains stages."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import Partition, Timing, Unsupported
-from splice_fused.lower import HALVES, Recipe
+from splice import Partition, Timing
+from splice_fused.lower import Recipe
 from splice_fused.run.kernel import FusedKernel
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
@@ -30,27 +30,17 @@ class Bordered:
 
     def __init__(self, kernel: FusedKernel, recipe: Recipe) -> None:
         self.kernel = kernel
-        self.entering = [(port.position, port.dtype) for port in recipe.inputs if port.dtype in (*HALVES, object)]
+        self.entering = [port.position for port in recipe.inputs if port.dtype == object]
         self.texts = [i for i, port in enumerate(recipe.outputs) if port.dtype == object and not port.finish]
-        self.leaving = [
-            (i, port.finish or partial(_narrowed, dtype=port.dtype))
-            for i, port in enumerate(recipe.outputs)
-            if port.finish or (port.dtype is not None and port.dtype in HALVES)
-        ]
+        self.leaving = [(i, port.finish) for i, port in enumerate(recipe.outputs) if port.finish]
         self._codes, self._words = recipe.words, np.array(list(recipe.words), object)
 
     def __call__(self, inputs: Sequence[Any], run: Run | None = None) -> Sequence[Any]:
         words = self._words
         if self.entering:
             inputs = list(inputs)
-            for position, dtype in self.entering:
-                array = np.asarray(inputs[position])
-                if dtype.kind == "O":
-                    inputs[position], words = self._numbered(array, words)
-                elif array.dtype == dtype:
-                    inputs[position] = array.astype(np.float32, order="C")
-                else:
-                    raise Unsupported(f"an input arrived as {array.dtype}, where the model says {dtype}")
+            for position in self.entering:
+                inputs[position], words = self._numbered(np.asarray(inputs[position]), words)
         outputs: Any = (run or self.kernel)(inputs)
         for i in self.texts:
             outputs[i] = words.take(outputs[i], out=np.empty(outputs[i].shape, object))
@@ -95,8 +85,3 @@ def _timed(kernel: FusedKernel | Bordered, timings: list[Timing], inputs: Sequen
     outputs, own = kernel.profile(inputs)
     timings += own
     return outputs
-
-
-def _narrowed(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
-    with np.errstate(over="ignore"):
-        return array.astype(dtype)

@@ -15,7 +15,7 @@ from splice.errors import InvalidArgument
 from splice_fused.fuse import fuse
 from splice_fused.layout import lay_out
 from splice_fused.layout.schedule import Machine, Step
-from splice_fused.lower import Recipe, computing_type, lower
+from splice_fused.lower import HALVES, Recipe, lower
 from splice_fused.run.loops import Loop
 from splice_fused.run.profile import time_steps
 from splice_fused.run.program import Program, Setup, link
@@ -28,7 +28,7 @@ _ASSUMED_SIZE = 64  # For an open dimension, until a run shows a real one.
 
 
 class FusedKernel:
-    """Runs one partition, on tensors of the types that native code has.
+    """Runs one partition, in which a string is an int64.
 
     It keeps its programs, with and without Winograd, and a setup for each recent shape.
     """
@@ -37,7 +37,7 @@ class FusedKernel:
 
     def __init__(self, recipe: Recipe, machine: Machine, runtime: Runtime, fusing: bool) -> None:
         self._recipe, self._machine, self._runtime, self._fusing = recipe, machine, runtime, fusing
-        self._inputs = [(port.position, np.dtype(computing_type(port.dtype))) for port in recipe.inputs]
+        self._inputs = [(port.position, _native(port.dtype)) for port in recipe.inputs]
         self._loops: dict[tuple[Program, Repetition], Loop | None] = {}
         self._programs: dict[bool, list[Program]] = {False: [], True: []}
         self._setups: dict[tuple[tuple[int, ...], ...], Setup] = {}
@@ -135,6 +135,12 @@ class FusedKernel:
             program = link(flow, schedule, trace, machine, self._runtime.guarded)
         except OverflowError:
             raise Unsupported("a size does not fit in 64 bits") from None
+        declared = (port.dtype for port in self._recipe.outputs)  # The flow knows a 16-bit float only as a uint16.
+        outputs = [
+            (rank, t if t is not None and t in HALVES else own)
+            for (rank, own), t in zip(program.outputs, declared, strict=True)
+        ]
+        program = replace(program, outputs=outputs)
         self._programs[winograd] = [program, *self._programs[winograd]][:MAX_PROGRAMS]
         return program, schedule.steps
 
@@ -145,6 +151,10 @@ class FusedKernel:
         if None not in dims:
             with contextlib.suppress(InvalidArgument, Unsupported):
                 self._compile(shapes, [None] * len(shapes), self._machine.winograd)
+
+
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.int64) if dtype.kind == "O" else dtype
 
 
 def _readable(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from splice_numpy.ops.shape import split
-from splice_numpy.table import Array, op
+from splice_numpy.table import Array, axis_of, op
 
 
 def _position(items: list[Array], position: Array | None, default: int) -> int:
@@ -61,7 +61,8 @@ def split_to_sequence(x: Array, sizes: Array | None = None, *, axis: int, keepdi
     step = 1 if sizes is None else sizes.item()
     if step < 1:
         raise ValueError(f"the size of a part must be positive, but is {step}")
-    parts = np.split(x, range(step, x.shape[axis], step), axis) if x.shape[axis] else []
+    before = (slice(None),) * axis_of(axis, x.ndim)
+    parts = [x[(*before, slice(start, start + step))].copy() for start in range(0, x.shape[axis], step)]
     return parts if keepdims or sizes is not None else [part.squeeze(axis) for part in parts]
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ import numpy as np
 from splice import reserve
 from splice_numpy.table import MICROSOFT, Array, op, option_of
 
-# A repeated class of characters that means the same to Python's `re`, which finds its matches ten times as fast.
-_RUN_OF_A_CLASS = re.compile(r"(\\[wd]|\[\^?(\\[wd]|\w-\w|[\w .,:;!?'#@$%*+/=<>()])+\])(\+|\{[1-9],\})", re.ASCII)
-
-
-def _each(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
-    return np.fromiter(map(function, x.flat), dtype, x.size).reshape(x.shape)
+# Patterns that mean the same to Python's `re`, which is ten times as quick to call, and that it matches in linear time.
+_CLASS = r"(\\[wd]|\[\^?(\\[wd]|\w-\w|[\w .,:;!?'#@$%*+/=<>()])+\])"
+_FIXED = rf"(({_CLASS}|[\w @,:;/=-]|\\[.+*?()])(\{{[1-9]\}})?)*"
+_RUN_OF_A_CLASS = re.compile(rf"{_CLASS}(\+|\{{[1-9],\}})", re.ASCII)
+_ONE_RUN = re.compile(rf"{_FIXED}({_CLASS}[+*]{_FIXED})?", re.ASCII)
+_MAX_SCREENED = 64  # Characters of a pattern.
 
 
 @op("StringConcat")
@@ -38,10 +38,16 @@ def _compiled(pattern: str, longest: bool = False) -> Any:
         raise ValueError(f"the pattern {pattern!r} is invalid: {error.args[0].decode()}") from None
 
 
+def _is_like(form: re.Pattern[str], pattern: str) -> bool:
+    return len(pattern) <= _MAX_SCREENED and form.fullmatch(pattern) is not None
+
+
 @op("RegexFullMatch", factory=True)
 def regex_full_match(*, pattern: str = "") -> Callable[[Array], Array]:
     compiled = _compiled(pattern)
-    return lambda x: _each(lambda text: compiled.fullmatch(text) is not None, x, bool)
+    if _is_like(_ONE_RUN, pattern):
+        compiled = re.compile(pattern, re.ASCII)
+    return lambda x: np.fromiter(map(bool, map(compiled.fullmatch, x.flat)), bool, x.size).reshape(x.shape)
 
 
 def _matches(pattern: Any, text: str, min_length: int) -> list[str]:
@@ -60,7 +66,7 @@ def _matches(pattern: Any, text: str, min_length: int) -> list[str]:
 
 def _matcher(pattern: str, min_length: int) -> Callable[[str], list[str]]:
     compiled = _compiled(pattern, longest=True)
-    if not _RUN_OF_A_CLASS.fullmatch(pattern):
+    if not _is_like(_RUN_OF_A_CLASS, pattern):
         return partial(_matches, compiled, min_length=min_length)
     runs = re.compile(pattern, re.ASCII).findall
     return runs if min_length <= 1 else lambda text: [run for run in runs(text) if len(run) >= min_length]
@@ -121,10 +127,10 @@ def tokenizer(
 
 @op("StringSplit")
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
-    parts = _each(lambda text: text.split(delimiter or None, maxsplit), x)
-    counts = _each(len, parts, np.int64)
+    parts = [text.split(delimiter or None, maxsplit) for text in x.flat]
+    counts = np.fromiter(map(len, parts), np.int64, x.size).reshape(x.shape)
     y = np.full((*x.shape, counts.max(initial=0)), "", object)
-    y[np.arange(y.shape[-1]) < counts[..., None]] = [word for words in parts.flat for word in words]
+    y[np.arange(y.shape[-1]) < counts[..., None]] = np.fromiter(chain.from_iterable(parts), object, counts.sum())
     return y, counts
 
 
@@ -174,9 +180,9 @@ def tf_idf_vectorizer(
         shapes = [(n, step) for n in lengths for step in (steps if n > 1 else [1])]  # A unigram skips nothing.
         y = np.zeros((*x.shape[:-1], len(factors)), np.float32)
         for result, row in zip(np.atleast_2d(y), np.atleast_2d(x).tolist(), strict=True):
-            found = (gram for n, step in shapes for gram in zip(*(row[i * step :] for i in range(n)), strict=False))
-            counts = Counter(columns[gram] for gram in found if gram in columns)
-            result[list(counts)] = list(counts.values())
+            grams = chain.from_iterable(zip(*(row[i * step :] for i in range(n)), strict=False) for n, step in shapes)
+            found = np.fromiter(map(columns.get, grams, repeat(-1)), np.intp)
+            np.add.at(result, found[found >= 0], np.float32(1))
         return (np.minimum(y, 1) if mode == "IDF" else y) * factors
 
     return run
