@@ -14,7 +14,6 @@ LEFT_TO_NUMPY = {
     ("loop_zero_trips", "torch"): ["Loop"],
     ("int64_arithmetic_beyond_double", "fused"): ["Add", "Div", "Mod", "ReduceSum"],  # The rest follows Mod.
     ("no_detections_flow_through", "fused"): ["Greater", "NonZero"],
-    ("topk_ties_lowest_index_first", "fused"): ["TopK"],
 }
 LEFT_UNLESS_FOLDED = {("qdq_conv_full_range_weights", "fused"): ["Conv"]}  # It needs constant weights.
 

@@ -47,7 +47,12 @@ def _rows(x: Array) -> Array:
 
 def _affine(coefficients: Sequence[float], intercepts: Sequence[float]) -> Callable[[Array], Array]:
     weights, bias = np.array(coefficients, np.float32), np.array(intercepts or [0], np.float32)
-    return lambda x: _rows(x) @ weights.reshape(-1, x.shape[-1]).T + bias
+
+    def run(x: Array) -> Array:
+        y = _rows(x) @ weights.reshape(-1, x.shape[-1]).T
+        return y + np.broadcast_to(bias, y.shape)
+
+    return run
 
 
 @op("LinearRegressor", domain=ML, factory=True, blas=True)
