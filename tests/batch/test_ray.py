@@ -79,7 +79,7 @@ def test_two_nodes_that_lack_the_models_folder_and_lose_a_worker_and_the_command
                 ["unshare", "--mount", "sh", "-c", f"{line} --keep id --ray {cluster.address}"],
                 env=os.environ | {"SPLICE_PLUGINS": "private/plugins.toml"}, capture_output=True, text=True,
             )
-            print(done.returncode, (done.stdout or done.stderr).strip().splitlines()[-1:])
+            print(done.returncode, (done.stderr if done.returncode else done.stdout).strip().splitlines()[-1:])
             print(done.stderr, file=sys.stderr)
 
         command("in out --die")

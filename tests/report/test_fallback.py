@@ -7,10 +7,11 @@ from splice.contract import Timing
 from support.models import graph, model, normal, session
 
 DOUBLES = {"x": normal(4, 4).astype(np.float64)}
+INTEGERS = {"x": normal(4, 4).astype(np.int32)}
 
 
 def test_explain_warns_when_most_heavy_nodes_are_left_to_the_fallback():
-    data = graph("a = MatMul(x, x) b = Gemm(a, x) c = Cast<to = 1>(b) y = MatMul(c, c)", DOUBLES)
+    data = graph("a = MatMul(x, x) b = Gemm(a, x) c = Cast<to = 1>(b) y = MatMul(c, c)", INTEGERS)
     explanation = splice.InferenceSession(data).explain()
     (warning,) = explanation.to_dict()["warnings"]
     assert warning.startswith("The fallback, numpy, probably takes most of a run's time: it has 2 of the 3 heavy nodes")
@@ -29,7 +30,7 @@ def branching(kind):
     return splice.InferenceSession(model(text))
 
 
-@pytest.mark.parametrize(("kind", "blamed"), [("double", True), ("float", False)])
+@pytest.mark.parametrize(("kind", "blamed"), [("int32", True), ("float", False)])
 def test_a_body_counts_for_the_provider_that_runs_it(kind, blamed):
     opened = branching(kind)
     assert bool(opened.explain().to_dict()["warnings"]) == blamed

@@ -17,17 +17,19 @@ from support.models import assert_close, graph
 
 WITH_GRADIENT = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Celu Clip Concat Conv ConvTranspose
-    Cos Cosh CumSum DepthToSpace Div Elu Erf Exp Expand Expm1 Flatten GRU Gather GatherElements GatherND Gelu Gemm
-    GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity InstanceNormalization LSTM LayerNormalization
-    LeakyRelu Log Log1p LogSoftmax MatMul Max MaxPool Mean Min Mish Mod Mul Neg PRelu Pad Pow RMSNormalization RNN
-    Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-    ReduceSumSquare Relu Reshape Resize ScatterElements ScatterND Selu Sigmoid Sin Sinh Slice Softmax Softplus Softsign
-    SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh Tile TopK Transpose Trilu Unsqueeze Where
+    Cos Cosh CumSum DepthToSpace Div Einsum Elu Erf Exp Expand Expm1 Flatten GRU Gather GatherElements GatherND Gelu
+    Gemm GlobalAveragePool GlobalMaxPool GridSample HardSigmoid HardSwish Identity InstanceNormalization LSTM
+    LayerNormalization LeakyRelu Log Log1p LogSoftmax MatMul Max MaxPool Mean Min Mish Mod Mul Neg PRelu Pad Pow
+    RMSNormalization RNN Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
+    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ScatterElements ScatterND Selu Sigmoid Sin Sinh Slice
+    Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh Tile TopK Transpose Trilu
+    Unsqueeze Where
 """
 STEP_FUNCTIONS = """
     ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Round Shape Sign Size
 """
 READ_AS_NUMBERS = ["Range"]  # Its inputs decide a size, so torch reads them as plain numbers.
+LACKING = ["RoiAlign"]  # torch has no kernel for it.
 
 # The kit has no float64 cases of these, since their statistics are float32 unless `stash_type` says otherwise.
 NORMS = {
@@ -70,7 +72,7 @@ def planned(case, floats):
 
 
 def test_every_operator_that_the_kit_feeds_float64_is_listed():
-    assert float64_families().keys() <= {*WITH_GRADIENT.split(), *STEP_FUNCTIONS.split(), *READ_AS_NUMBERS}
+    assert float64_families().keys() <= {*WITH_GRADIENT.split(), *STEP_FUNCTIONS.split(), *READ_AS_NUMBERS, *LACKING}
 
 
 @pytest.mark.parametrize("operator", WITH_GRADIENT.split())

@@ -14,6 +14,10 @@ from splice.runtime.members import Member, blaming, failure
 from splice.runtime.plan import PlannedPartition
 
 
+class WrongResultType(PluginError):
+    """A kernel gave a value of another type than the model has."""
+
+
 @dataclass(frozen=True)
 class Transfer:
     """Copies a tensor between the host and a device."""
@@ -79,7 +83,7 @@ class Compute:
         name = self.partition.outputs[position]
         node = next(node for node in self.partition.nodes if name in node.writes)
         got = f"an array of {output.dtype}" if is_array else "None" if output is None else f"a {type(output).__name__}"
-        raise PluginError(
+        raise WrongResultType(
             f"Provider {self.member.name!r} gave {got} for {name!r}, a result of node {node.name!r} ({node.op_type}), "
             f"where the model has a tensor of {'strings' if wanted.kind == 'O' else wanted}. Its kernel must return "
             f"that type; until it does, run without this provider."

@@ -16,6 +16,7 @@ from splice.errors import SpliceError, UnsupportedOperator
 from splice.options import SessionOptions
 from splice.plugins.config import built_in
 from splice.plugins.start import start
+from splice.runtime.steps import WrongResultType
 from splice.session import InferenceSession
 from splice.testing.case import Case
 from splice.testing.judge import Difference, Tolerance, difference
@@ -130,7 +131,8 @@ def try_case(case: Case, spec: ProviderSpec, options: dict[str, Any]) -> Verdict
     except (Declined, UnsupportedOperator):
         return Verdict(DECLINED)
     except SpliceError as error:
-        verdict = Verdict(error.kind if isinstance(error, Breach) else "error", str(error))
+        kind = "wrong type" if isinstance(error, WrongResultType) else "error"
+        verdict = Verdict(error.kind if isinstance(error, Breach) else kind, str(error))
         try:
             return replace(verdict, expected=trial.expected or reference(case.model, case.feeds))
         except SpliceError as refusal:
