@@ -157,11 +157,17 @@ def _run(
             raise ProviderError(
                 f"Provider {provider!r} failed at {call.node}: {type(error).__name__}: {error}"
             ) from error
-        results = result if isinstance(result, tuple) else (result,)
-        if len(results) < len(call.writes):
-            raise Unsupported(f"{call.node} has {len(call.writes)} outputs, and only {len(results)} are implemented")
-        for slot, value in zip(call.writes, results, strict=False):
-            slots[slot] = np.asarray(value) if on_host and isinstance(value, np.generic) else value
+        if type(result) is np.ndarray and len(call.writes) == 1:  # The usual case, which a small model feels.
+            slots[call.writes[0]] = result
+        else:
+            _store(call, result if isinstance(result, tuple) else (result,), slots, on_host)
         for slot in call.frees:
             slots[slot] = None
     return [slots[slot] for slot in outputs]
+
+
+def _store(call: _Call, results: Sequence[Any], slots: list[Any], on_host: bool) -> None:
+    if len(results) < len(call.writes):
+        raise Unsupported(f"{call.node} has {len(call.writes)} outputs, and only {len(results)} are implemented")
+    for slot, value in zip(call.writes, results, strict=False):
+        slots[slot] = np.asarray(value) if on_host and isinstance(value, np.generic) else value

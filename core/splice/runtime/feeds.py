@@ -143,7 +143,7 @@ def _map(feed: Any, port: Port) -> dict[Any, Any]:
     try:
         given = dict(feed)
         if issubclass(kind, np.floating) and {float}.issuperset(map(type, given.values())):
-            return dict(zip(given, np.fromiter(given.values(), kind, len(given)), strict=True))
+            return dict(zip(given, np.fromiter(given.values(), kind, len(given)).flat, strict=True))
         return {key: _map_value(value, kind) for key, value in given.items()}
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgument(f"{what}. Feed a dict of those: {error}.") from None

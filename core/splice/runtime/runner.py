@@ -50,7 +50,7 @@ class Schedule:
         for step, reads, writes, frees in self.steps:
             values: Any = [slots[slot] for slot in reads]
             values = watch.run(step, values) if watch else step.run(values)
-            for slot, value in zip(writes, values, strict=True):
+            for slot, value in zip(writes, values):  # noqa: B905  The step has checked, and a keyword is slow.
                 slots[slot] = value
             value = values = None  # Or these names would keep a freed tensor alive through the next step.
             for slot in frees:

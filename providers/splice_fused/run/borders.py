@@ -54,7 +54,7 @@ class Bordered:
 
     def _numbered(self, strings: NDArray[Any], words: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[Any]]:
         """The strings as numbers, and `words` with those among them that may come out again."""
-        codes = np.fromiter(map(self._codes.get, strings.flat, repeat(len(words))), np.int64, strings.size)
+        codes = np.fromiter(map(self._codes.get, strings.ravel().tolist(), repeat(len(words))), np.int64, strings.size)
         if self.texts and len(unknown := np.flatnonzero(codes == len(words))):
             codes[unknown] += np.arange(len(unknown))
             words = np.concatenate([words, strings.flat[unknown]])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -131,8 +132,10 @@ def zip_map(**attributes: Any) -> Callable[[Array], list[dict[Any, float]]]:
     return run
 
 
-def _dense(x: Mapping[Any, Any], keys: Sequence[Any], text: bool) -> list[Any]:
-    return [x.get(key, "" if text else 0) for key in keys]
+def _dense(x: Mapping[Any, Any], keys: Sequence[Any], dtype: Any) -> Array:
+    """The values of the keys as one row. A missing one is 0, or the empty string."""
+    missing = "" if dtype is object else 0
+    return np.fromiter(map(x.get, keys, repeat(missing)), dtype, len(keys))[None]
 
 
 @op("DictVectorizer", domain=ML)
@@ -140,13 +143,12 @@ def dict_vectorizer(
     x: Mapping[Any, Array], *, string_vocabulary: Sequence[str] = (), int64_vocabulary: Sequence[int] = ()
 ) -> Array:
     dtype = np.asarray(next(iter(x.values()), np.float32(0))).dtype
-    text = dtype.kind in "OU"
-    return np.array([_dense(x, string_vocabulary or int64_vocabulary, text)], object if text else dtype)
+    return _dense(x, string_vocabulary or int64_vocabulary, object if dtype.kind in "OU" else dtype)
 
 
 @op("CastMap", domain=ML)
 def cast_map(x: Mapping[int, Any], *, cast_to: str, map_form: str, max_map: int) -> Array:
     keys = option_of({"DENSE": sorted(x), "SPARSE": list(range(max_map))}, map_form, "map_form")
     dtype = option_of({"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}, cast_to, "cast_to")
-    values = np.array([[x.get(key, 0) for key in keys]])
+    values = np.array([list(map(x.get, keys, repeat(0)))])
     return values.astype(str).astype(object) if dtype is object else values.astype(np.float64).astype(dtype)

@@ -27,8 +27,10 @@ def size(x: Array) -> Array:
 
 @op("Reshape")
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
-    dims = [x.shape[i] if dim == 0 and not allowzero else dim for i, dim in enumerate(shape.reshape(-1).tolist())]
-    if min(dims, default=0) < -1:
+    dims = shape.ravel().tolist()
+    if 0 in dims and not allowzero:
+        dims = [dim or x.shape[i] for i, dim in enumerate(dims)]
+    if dims and min(dims) < -1:
         raise ValueError(f"the shape {dims} has a size below -1")
     return x.reshape(dims)
 

@@ -111,7 +111,7 @@ def tokenizer(
     def run(x: Array) -> Array:
         if x.ndim not in (1, 2):
             raise ValueError("it takes one row of strings, or a batch of rows")
-        rows = [split(text) for text in x.flat]
+        rows = list(map(split, x.flat))
         if mark and any(rows):
             rows = [["\x02", *tokens, "\x03"] for tokens in rows]
         width = max([0, *map(len, rows)])
@@ -143,8 +143,8 @@ def string_normalizer(
     change, dropped = option_of(changes, case_change_action, "case_change_action"), set(map(fold, stopwords))
 
     def run(x: Array) -> Array:
-        words = [change(word) for word in x.flat if not dropped or fold(word) not in dropped]
-        y = np.array(words or [""], object)
+        kept = [word for word in x.flat if fold(word) not in dropped] if dropped else x.flat
+        y = np.array(list(map(change, kept)) or [""], object)
         return y if x.ndim == 1 else y.reshape(*x.shape[:-1], -1)
 
     return run
