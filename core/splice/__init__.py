@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from splice.contract import API_VERSION as API_VERSION
     from splice.contract import HOST as HOST
     from splice.contract import Body as Body
+    from splice.contract import Branch as Branch
     from splice.contract import Claim as Claim
     from splice.contract import Claimant as Claimant
     from splice.contract import Context as Context
@@ -82,6 +83,7 @@ __version__ = VERSION
 _HOMES = {
     "API_VERSION": "contract",
     "Body": "contract",
+    "Branch": "contract",
     "Claim": "contract",
     "Claimant": "contract",
     "Context": "contract",

@@ -69,6 +69,8 @@ class Primitive:
                 fitting = set(types) <= {"float32"}
             case Scatter():
                 fitting = types == [self.output.dtype, "int64", self.output.dtype]
+            case Choice():
+                fitting = types == ["bool", self.output.dtype, self.output.dtype]
             case Concat():
                 fitting = set(types) == {self.output.dtype}
             case _:
@@ -288,6 +290,11 @@ class Concat(Primitive):
     """The inputs, joined along `axis`."""
 
     axis: int
+
+
+@dataclass(eq=False)
+class Choice(Primitive):
+    """The second input if the first, a single bool, is true, and else the third. The other is not computed."""
 
 
 @dataclass(eq=False)

@@ -1,5 +1,7 @@
 """What lies between the layers of real models: shape arithmetic, masks, integers, indices and control flow."""
 
+import re
+
 import numpy as np
 
 from fuzz.patterns import alike, exact, scalar
@@ -107,6 +109,23 @@ def control(g, x, shape):
         ports = f"(int64 {own}i, bool {own}c, {own}s) => ({own}d, {own}t)"
         body = f"step {ports} {{ {own}d = Identity({own}c) {own}t = Add({own}s, {other}) }}"
         g.add_many(1, f"Loop<body = {body}>", g.constant(np.int64(g.pick([0, 1, 3]))), "", x, captures=[other])
+
+
+def into_branches(g, outputs):
+    """Move the last nodes into both branches of an If. The second negates its floats."""
+    first = int(g.rng.integers(len(g.lines)))
+    tail = "\n".join(g.lines[first:])
+    inner = {name for line in g.lines[first:] for name in re.findall(r"v\d+", line.partition("=")[0])}
+    results = [name for name in outputs if name in inner]
+
+    def branch(mark, on_floats):
+        nodes = re.sub(r"\bv\d+\b", lambda found: mark + found[0] if found[0] in inner else found[0], tail)
+        for name in results:
+            nodes += f" {mark}r{name} = {on_floats if name in g.values else 'Identity'}({mark}{name})"
+        return f"{mark} () => ({', '.join(f'{mark}r{name}' for name in results)}) {{ {nodes} }}"
+
+    both = f"then_branch = {branch('t', 'Identity')}, else_branch = {branch('e', 'Neg')}"
+    g.lines[first:] = [f"flag = Not({g.feed(g.chance(0.5))})", f"{', '.join(results)} = If<{both}>(flag)"]
 
 
 GLUE = [sizes, sizes, mask, integers, index, rearrange, rearrange, arithmetic, arithmetic, control]

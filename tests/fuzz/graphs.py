@@ -13,7 +13,7 @@ import onnxruntime
 import splice
 from fuzz import IN_PEER
 from fuzz.contrib import CONTRIB
-from fuzz.glue import GLUE
+from fuzz.glue import GLUE, into_branches
 from fuzz.graph import Graph
 from fuzz.patterns import PATTERNS
 from fuzz.shrink import shrink
@@ -70,6 +70,8 @@ def generate(seed):
     read = {word for line in g.lines for word in line.partition("=")[2].translate(_SPACED).split()}
     outputs = [name for name in g.made if name not in read or g.chance(0.1)]
     dynamic = g.chance(0.5)
+    if seed % 11 == 0:
+        into_branches(g, outputs)
     model = from_text("\n".join(g.lines), g.feeds, outputs, g.weights, dynamic)
 
     special = g.feeds["x0"].copy()

@@ -8,6 +8,7 @@ from splice.contract.partitions import Claim, Claimant, Decline, Partition, Subg
 from splice.contract.provider import (
     API_VERSION,
     Body,
+    Branch,
     Context,
     Kernel,
     Provider,
@@ -21,6 +22,7 @@ __all__ = [
     "API_VERSION",
     "HOST",
     "Body",
+    "Branch",
     "Claim",
     "Claimant",
     "Context",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from splice.contract.devices import HOST, Device
-from splice.contract.partitions import Claim, Decline, Partition
+from splice.contract.partitions import Claim, Decline, Partition, Subgraph
 
 if TYPE_CHECKING:
     from onnx_ir import Node, Value
@@ -83,6 +83,17 @@ class Body(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class Branch:
+    """A graph attribute that is checked, typed and folded but not placed, for a provider to compile by itself."""
+
+    graph: Subgraph
+    context: Context
+    """What to ask about its nodes and values."""
+    captures: Mapping[Value, Value]
+    """For each of its values that comes from outside, the value there. Constants from outside are its own."""
+
+
 class Context(Protocol):
     """What the core knows about the model and the session."""
 
@@ -122,6 +133,9 @@ class Context(Protocol):
 
     def body(self, node: Node, attribute: str) -> Body:
         """One of the node's graphs, ready to run on the session's providers. Call it only inside `compile`."""
+
+    def branch(self, node: Node, attribute: str) -> Branch:
+        """One of the node's graphs, to look into. Call it inside `claim` or `compile`."""
 
     def metered(self, node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, which computes the node from its inputs on the host, held to the session's memory limit."""

@@ -18,7 +18,6 @@ from splice.model.ports import declared_port
 from splice.model.source import Source
 from splice.plan.kernels import compile_partitions, names, successors, type_texts
 from splice.plan.place import Declines, Partitioner
-from splice.prepare.bodies import body_source
 from splice.prepare.context import GraphContext
 from splice.prepare.draft import Prepared
 from splice.prepare.functions import inline
@@ -87,8 +86,7 @@ class ModelCompiler:
         outer = self._graph(replace(request, body=request.body[:-1]))
         name, attribute = request.body[-1]
         node = next(node for node in outer.graph.nodes if node.name == name)
-        source, _ = body_source(outer.source, node, attribute, outer.context)
-        return self._prepared(request, source, self.preparer)
+        return self.preparer.body(outer, node, attribute).prepared
 
     def build(self, request: PlanRequest, prepared: Prepared, warn: Warn) -> Plan:
         """The second half of `compile`: place the nodes and compile the partitions."""
@@ -133,7 +131,7 @@ class ModelCompiler:
     ) -> Plan:
         """The plan of `graph`, which is all of the prepared one or a part."""
         bodies: _Bodies = {}
-        compile_body = partial(self._compile_body, request, prepared.source, bodies, warn)
+        compile_body = partial(self._compile_body, request, prepared, bodies, warn)
         ctx = replace(prepared.context, uploads=self._uploads, compile_body=compile_body)
         try:
             compiled = list(compile_partitions(graph, members, self._partitioner, ctx, declines))
@@ -159,24 +157,22 @@ class ModelCompiler:
     def _compile_body(
         self,
         outer: PlanRequest,
-        model: Source,
+        around: Prepared,
         made: _Bodies,
         warn: Warn,
         node: Node,
         attribute: str,
-        ctx: GraphContext,
     ) -> _Body:
         key = str(node.name), attribute
         if key not in made:
-            source, captures = body_source(model, node, attribute, ctx)
-            request = replace(outer, body=(*outer.body, key), handover=None)
-            prepared = self._prepared(request, source, self.preparer)
-            plan = self.build(request, prepared, warn)
+            body = self.preparer.body(around, node, attribute)
+            prepared = body.prepared
+            plan = self.build(replace(outer, body=(*outer.body, key), handover=None), prepared, warn)
             declared = node.attributes[attribute].as_graph().outputs
             outputs = [
                 new if old.shape is None else old for old, new in zip(declared, prepared.graph.outputs, strict=True)
             ]
-            made[key] = _Body(Runner(plan, self.services(), warn), list(_fed_ports(source)), captures, outputs)
+            made[key] = _Body(Runner(plan, self.services(), warn), body.inputs, body.captures, outputs)
         return made[key]
 
     @staticmethod
@@ -184,8 +180,7 @@ class ModelCompiler:
         """The source of the graph or the body that the request means, prepared."""
         if not request.body:
             return preparer.prepare(source, dict(request.inputs), request.outputs, resized=request.resized)
-        shapes = {name: port.shape for name, port in _fed_ports(source).items()}
-        return preparer.prepare(source, shapes, [info.name for info in source.skeleton.graph.output], is_body=True)
+        return preparer.prepare_body(source)
 
     def _output_ports(self, request: PlanRequest, prepared: Prepared) -> list[Port]:
         declared = self.source.skeleton.graph.output
@@ -193,10 +188,6 @@ class ModelCompiler:
             return []
         shapes = [shape or () for _, shape in request.inputs]
         return output_ports(list(map(declared_port, declared)), prepared.graph, shapes, request.resized)
-
-
-def _fed_ports(body: Source) -> dict[str, Port]:
-    return {info.name: declared_port(info) for info in body.skeleton.graph.input if info.name not in body.weights}
 
 
 def _with_those_in_bodies(error: UnsupportedOperator, graph: Subgraph, ctx: GraphContext) -> UnsupportedOperator:

@@ -20,6 +20,7 @@ def type_results(node: ir.Node, inference: Inference, opsets: Mapping[str, int])
     given = [value.type if value else None for value in node.inputs]
     if node.op_type == "Loop":
         given[:2] = ir.TensorType(ir.DataType.INT64), ir.TensorType(ir.DataType.BOOL)
+    ranks: list[list[int | None]] = []
     for body in bodies(node):
         values = [*body.inputs, *(value for inner in body for value in inner.outputs)]
         before = [(value.type, value.shape) for value in values]
@@ -33,5 +34,10 @@ def type_results(node: ir.Node, inference: Inference, opsets: Mapping[str, int])
         for value, result in zip(node.outputs, body.outputs[1 if node.op_type == "Loop" else 0 :], strict=False):
             if value.type is None and isinstance(result.type, ir.TensorType):
                 value.type = result.type
+        ranks.append([None if result.shape is None else len(result.shape) for result in body.outputs])
         for value, (kind, shape) in zip(values, before, strict=True):
             value.type, value.shape = kind, shape
+    if node.op_type == "If":
+        for value, *both in zip(node.outputs, *ranks, strict=False):
+            if value.shape is None and len(set(both)) == 1 and both[0] is not None:
+                value.shape = ir.Shape([None] * both[0])

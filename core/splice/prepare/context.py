@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from splice.contract import HOST, Body, Quantized
+from splice.contract import HOST, Body, Branch, Quantized
 from splice.errors import PluginError
 from splice.operators.growth import metered
 from splice.operators.schemas import Form, find_schema, form_of
@@ -36,7 +36,8 @@ class GraphContext(Settings):
     constants: dict[ir.Value, NDArray[Any]] = field(default_factory=dict)
     dequantized: dict[ir.Value, Quantized] = field(default_factory=dict)
     forms: dict[ir.Node, Form] = field(default_factory=dict)
-    compile_body: Callable[[ir.Node, str, GraphContext], Body] | None = None
+    compile_body: Callable[[ir.Node, str], Body] | None = None
+    prepare_body: Callable[[ir.Node, str], Branch] | None = None
     baked: set[ir.Value] = field(default_factory=set)
 
     def for_partition(self) -> GraphContext:
@@ -61,7 +62,12 @@ class GraphContext(Settings):
     def body(self, node: ir.Node, attribute: str) -> Body:
         if self.compile_body is None:
             raise PluginError("ctx.body can be called only inside compile.")
-        return self.compile_body(node, attribute, self)
+        return self.compile_body(node, attribute)
+
+    def branch(self, node: ir.Node, attribute: str) -> Branch:
+        if self.prepare_body is None:
+            raise PluginError("ctx.branch can be called only inside claim or compile.")
+        return self.prepare_body(node, attribute)
 
     def metered(self, node: ir.Node, function: Callable[..., Any]) -> Callable[..., Any]:
         schema = find_schema(node.domain, node.op_type, self.opsets[node.domain])

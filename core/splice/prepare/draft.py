@@ -58,3 +58,16 @@ class Prepared:
     warnings: Sequence[str]
     conflicts: frozenset[str]
     """The names of the nodes at which shape inference found something wrong."""
+    bodies: dict[tuple[ir.Node, str], PreparedBody] = field(default_factory=dict)
+    """Those that have been asked for, by node and attribute."""
+
+
+@dataclass(frozen=True)
+class PreparedBody:
+    """A node's graph attribute, prepared as a model of its own."""
+
+    prepared: Prepared
+    inputs: Sequence[str]
+    """The names of its own inputs, and then of the captures."""
+    captures: Sequence[ir.Value]
+    """The values of the graph around it that it reads, constants apart."""

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from splice.contract import Branch
+from splice.model.ports import declared_port
 from splice.model.source import Source, functions_of
+from splice.prepare.bodies import body_source
 from splice.prepare.captures import check_captures
 from splice.prepare.context import Settings
 from splice.prepare.deserialize import draft_of
-from splice.prepare.draft import Draft, Prepared
+from splice.prepare.draft import Draft, Prepared, PreparedBody
 from splice.prepare.functions import inline, namesakes, without_calls
 from splice.prepare.order import subgraph
 from splice.prepare.prune import prune
@@ -73,8 +76,37 @@ class Preparer:
             for run_pass in PASSES:
                 run_pass(draft)
             graph = subgraph(draft.nodes, draft.outputs)
-            prepared = Prepared(source, graph, draft.ctx, draft.warnings, frozenset(draft.conflicts))
+            prepared = self._with_branches(
+                Prepared(source, graph, draft.ctx, draft.warnings, frozenset(draft.conflicts))
+            )
             functions = unclaimed_functions(prepared, self.members)
             if not functions:
                 return prepared
             source = inline(source, functions)
+
+    def prepare_body(self, source: Source) -> Prepared:
+        """Prepare a model that `body_source` has made."""
+        outputs = [info.name for info in source.skeleton.graph.output]
+        return self.prepare(source, _fed_shapes(source), outputs, is_body=True)
+
+    def body(self, outer: Prepared, node: ir.Node, attribute: str) -> PreparedBody:
+        """A graph attribute of one of `outer`'s nodes. It is prepared once, for all who ask."""
+        if (node, attribute) not in outer.bodies:
+            source, captures = body_source(outer.source, node, attribute, outer.context)
+            outer.bodies[node, attribute] = PreparedBody(self.prepare_body(source), list(_fed_shapes(source)), captures)
+        return outer.bodies[node, attribute]
+
+    def _with_branches(self, prepared: Prepared) -> Prepared:
+        """The same, with a context that answers `branch`."""
+
+        def branch(node: ir.Node, attribute: str) -> Branch:
+            body = self.body(prepared, node, attribute)
+            graph, outside = body.prepared.graph, {value.name: value for value in body.captures}
+            captures = {value: outside[value.name] for value in graph.inputs if value.name in outside}
+            return Branch(graph, body.prepared.context, captures)
+
+        return replace(prepared, context=replace(prepared.context, prepare_body=branch))
+
+
+def _fed_shapes(body: Source) -> dict[str, Dims | None]:
+    return {info.name: declared_port(info).shape for info in body.skeleton.graph.input if info.name not in body.weights}

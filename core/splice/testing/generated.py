@@ -87,10 +87,16 @@ def declared(feeds: Feeds, open_sizes: bool) -> list[onnx.ValueInfoProto]:
     ]
 
 
+def every_node(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The graph's nodes, and those of their bodies."""
+    bodies = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
+    return [*graph.node, *(node for body in bodies for node in every_node(body))]
+
+
 def as_model(graph: onnx.GraphProto, opset: int) -> bytes:
     imports = [helper.make_opsetid("", opset)]
     version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 4) if opset < 24 else onnx.IR_VERSION
-    if any(node.domain == "ai.onnx.ml" for node in graph.node):
+    if any(node.domain == "ai.onnx.ml" for node in every_node(graph)):
         imports.append(helper.make_opsetid("ai.onnx.ml", 3))
     return helper.make_model(graph, opset_imports=imports, ir_version=version).SerializeToString()
 

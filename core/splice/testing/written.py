@@ -12,7 +12,7 @@ import onnx.parser
 from numpy.typing import NDArray
 
 from splice.testing.case import GRAPHS, Case, Feeds
-from splice.testing.generated import as_model, declared
+from splice.testing.generated import as_model, declared, every_node
 
 OPSET = 18
 
@@ -47,7 +47,7 @@ def from_text(
 ) -> bytes:
     """A model of the nodes in `text`, which is in ONNX's syntax. Weights that it does not use are left out."""
     graph = onnx.parser.parse_graph(f"graph () => () {{ {text} }}")
-    used = {name for node in graph.node for name in node.input}
+    used = {name for node in every_node(graph) for name in node.input}
     graph.input.extend(declared(feeds, open_sizes))
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items() if name in used)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from splice_fused import primitives as p
-from splice_fused.layout import attention, convs, movement, products, rows, selection, sequential, windows
+from splice_fused.layout import attention, branches, convs, movement, products, rows, selection, sequential, windows
 from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.schedule import Machine, Schedule
 from splice_fused.layout.stage import Stage
@@ -39,6 +39,7 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
     p.Pool: windows.emit_pool,
     p.Gather: movement.emit_gather,
     p.Concat: movement.emit_concat,
+    p.Choice: branches.emit_choice,
     p.Sizes: movement.emit_sizes,
     p.Count: movement.emit_count,
     p.Reshape: movement.emit_reshape,
@@ -50,9 +51,10 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
 
 def lay_out(flow: p.Flow, machine: Machine) -> Schedule:
     """The steps that compute a flow. A result that could not be written in its place is copied there at the end."""
-    stage = Stage(flow, machine)
+    stage, paths = Stage(flow, machine), branches.paths(flow)
     for primitive in flow.primitives:
         stage.node, stage.primitive = primitive.node, primitive
+        stage.conditions = [(stage.view(flag), wanted) for flag, wanted in paths.get(primitive, ())]
         count, earlier = product(primitive.output.shape), len(stage.schedule.steps)
         if count == 0:  # So no kernel ever meets an empty output.
             stage.bind(primitive.output, stage.fresh(primitive.output.shape, primitive.output.dtype))
@@ -61,7 +63,7 @@ def lay_out(flow: p.Flow, machine: Machine) -> Schedule:
         if len(stage.schedule.steps) > earlier:
             stage.schedule.work += work(primitive, count)
         stage.finish(primitive)
-    stage.node, stage.primitive = "the copy of a result", None
+    stage.node, stage.primitive, stage.conditions = "the copy of a result", None, []
     for tensor, buffer in zip(flow.outputs, stage.schedule.outputs, strict=True):
         if (count := product(tensor.shape)) != 0:
             stage.schedule.work += PER_ELEMENT * count

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from splice import Unsupported
+from splice_fused.generate.branches import When
 from splice_fused.generate.code import Routine
 from splice_fused.generate.walk import MAX_ARGUMENTS
 from splice_fused.layout.schedule import Argument, Machine, Schedule, Step
+from splice_fused.layout.views import View
 from splice_fused.primitives import Primitive
 from splice_fused.sizes import Size, smaller
 
@@ -24,6 +26,8 @@ class Scheduler:
         self.node = ""
         self.primitive: Primitive | None = None
         """This and `node` say what the next steps are for, as errors and profiles name it."""
+        self.conditions: Sequence[tuple[View, bool]] = []
+        """The next steps run only if each of these bools has its value."""
 
     def parts(self, work: Size, grain: int = ELEMENTS_PER_TASK) -> Size:
         """How many tasks to split `work` into, where `grain` is worth one."""
@@ -32,6 +36,9 @@ class Scheduler:
 
     def step(self, routine: Routine, tasks: Size, arguments: Sequence[Argument], scratch: Size = 0) -> None:
         """Append a step."""
+        if self.conditions:
+            flags, wanted = zip(*self.conditions, strict=True)
+            routine, arguments = When(wanted), [routine, *flags, *arguments]
         if len(arguments) > MAX_ARGUMENTS:
             raise Unsupported(f"node {self.node!r} needs more than {MAX_ARGUMENTS} arguments")
         self.schedule.steps.append(Step(routine, tasks, arguments, scratch, self.node, self.primitive))

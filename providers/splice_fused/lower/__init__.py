@@ -8,7 +8,7 @@ from splice_fused.lower.graph import lower
 from splice_fused.lower.recipe import Recipe, recipe
 
 _FAMILIES = """
-    activated attention deformable einsum elementwise features hybrid index linear movement precursors products
+    activated attention control deformable einsum elementwise features hybrid index linear movement precursors products
     qlinear quantize random recurrent resize rows sample selection sequences trees windows
 """
 for _family in _FAMILIES.split():

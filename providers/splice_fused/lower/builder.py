@@ -39,18 +39,20 @@ class Quantity(NamedTuple):
 
 
 class Builder:
-    def __init__(self, values: Values, kept: dict[Hashable, Any], byte_products: str, words: Mapping[str, int]) -> None:
+    def __init__(self, values: Values, byte_products: str, words: Mapping[str, int], fusing: bool) -> None:
         self.primitives: list[p.Primitive] = []
         self.node = ""
         self.version = 0
         """The `since_version` of the node being lowered."""
-        self.byte_products = byte_products
+        self.kept: dict[Hashable, Any] = {}
+        """`Recipe.kept`, of the node's own graph."""
+        self.byte_products, self.fusing = byte_products, fusing
         self.zero_padded: dict[Tensor, tuple[Tensor, int, Size, Size]] = {}
         """For each tensor that `padded` filled with zeros: its source, the axis, and the amounts before and after."""
         self.dequantized: dict[Tensor, Quantity] = {}
         self.scaled: dict[Tensor, tuple[Tensor, Expr]] = {}
         """For each tensor that is an integer product's result times a scale: those two."""
-        self._values, self._kept, self._words = values, kept, words
+        self._values, self._words = values, words
 
     def add(self, primitive: p.Primitive) -> Tensor:
         if not primitive.is_well_typed():  # Operators without a schema get here with any types.
@@ -65,9 +67,9 @@ class Builder:
 
     def once(self, name: str, make: Callable[[], Made]) -> Made:
         """What `make` derives from the node's constants and attributes, made once for all the partition's programs."""
-        if (self.node, name) not in self._kept:
-            self._kept[self.node, name] = make()
-        return self._kept[self.node, name]
+        if (self.node, name) not in self.kept:
+            self.kept[self.node, name] = make()
+        return self.kept[self.node, name]
 
     def codes(self, items: Sequence[Any]) -> NDArray[np.int64]:
         """An attribute's integers, or the numbers that stand for its strings."""

@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 import splice
 from splice_fused.lower.builder import type_name
-from splice_fused.lower.rules import Traits, table
+from splice_fused.lower.rules import ANY, Traits, branches, table
 from splice_fused.lower.values import MAX_SIZES
 
 _SIZE_TYPES = ("int64", "int32", "bool")
 
 
 def claim(free: Sequence[ir.Node], ctx: splice.Context) -> Iterator[splice.Claim | splice.Decline]:
-    reasons = {node: table.objection(node, ctx) for node in free}
-    taken: dict[ir.Node, Traits] = {node: table.find(node, ctx).traits for node in free if not reasons[node]}
+    reasons, _ = _objections(free, ctx)
+    for node, reason in reasons.items():
+        if reason:
+            yield splice.Decline(node, reason)
+        else:
+            moves_text = not node.domain and node.outputs[0].dtype == ir.DataType.STRING
+            light = table.find(node, ctx).traits.light or moves_text or all(map(_holds_few_integers, node.outputs))
+            yield splice.Claim([node], worthwhile=not light)
+
+
+def _objections(
+    nodes: Sequence[ir.Node], ctx: splice.Context
+) -> tuple[dict[ir.Node, str | None], set[ir.Value | None]]:
+    """The reason to decline each node, or None; and the values that set a shape in the others."""
+    reasons = {node: table.objection(node, ctx) for node in nodes}
+    set_in_branches: dict[ir.Node, Sequence[ir.Value]] = {}
+    for node in nodes:
+        if not reasons[node] and (both := list(branches(node, ctx).values())):
+            reasons[node], set_in_branches[node] = _objection_to_branches(node, both)
+    taken: dict[ir.Node, Traits] = {node: table.find(node, ctx).traits for node in nodes if not reasons[node]}
     # Every shape is settled before the native call. So whatever feeds a shape is either evaluated symbolically,
     # or left to another provider, whose result then arrives as an input.
     shapes: set[ir.Value | None] = set()
@@ -34,13 +52,46 @@ def claim(free: Sequence[ir.Node], ctx: splice.Context) -> Iterator[splice.Claim
                 continue
             shapes.update(inputs)
         shapes.update(value for i, value in enumerate(inputs) if i in traits.sizes)
-    for node, reason in reasons.items():
-        if reason:
-            yield splice.Decline(node, reason)
-        else:
-            moves_text = not node.domain and node.outputs[0].dtype == ir.DataType.STRING
-            light = taken[node].light or moves_text or all(map(_holds_few_integers, node.outputs))
-            yield splice.Claim([node], worthwhile=not light)
+        shapes.update(set_in_branches.get(node, ()))
+    return reasons, shapes
+
+
+def _objection_to_branches(node: ir.Node, both: Sequence[splice.Branch]) -> tuple[str | None, list[ir.Value]]:
+    """The reason to decline an If, or None; and the values from outside that set a shape in a branch."""
+    outside = [value for branch in both for value in branch.captures.values()]
+    known = {None, *(dim.value for value in outside for dim in value.shape or () if not isinstance(dim, int))}
+    if any(len(branch.graph.outputs) != len(node.outputs) for branch in both):
+        return "a branch has another number of results", []
+    for result, yes, no in zip(node.outputs, *(branch.graph.outputs for branch in both), strict=True):
+        if not _likely_alike(yes.shape, no.shape, known):
+            return "its branches may give different shapes", []
+        if not result.type == yes.type == no.type:
+            return "its branches are not known to give the same types", []
+    setting = []
+    for branch in both:
+        graph, ctx = branch.graph, branch.context
+        values = (*graph.inputs, *(value for inner in graph.nodes for value in inner.outputs if value.uses()))
+        if not all(isinstance(v.type, ir.TensorType) and _dtype(v) in ANY for v in (*values, *graph.outputs)):
+            return "a branch has a value that is not known to be a tensor of numbers", []
+        reasons, shapes = _objections(graph.nodes, ctx)
+        for inner, reason in reasons.items():
+            if reason or table.find(inner, ctx).traits.finish:
+                return f"{inner.op_type} in a branch: {reason or 'it needs Python'}", []
+        setting += [value for own, value in branch.captures.items() if own in shapes]
+    return None, setting
+
+
+def _likely_alike(a: ir.Shape | None, b: ir.Shape | None, known: Collection[str | None]) -> bool:
+    """Whether nothing speaks against two shapes being equal: no two numbers differ, and no branch makes a new size."""
+    if a is None or b is None or len(a) != len(b):
+        return False
+    if any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in zip(a, b, strict=True)):
+        return False
+    return all(isinstance(dim, int) or dim.value in known for dim in (*a, *b))
+
+
+def _reads(node: ir.Node, ctx: splice.Context) -> list[ir.Value | None]:
+    return [*node.inputs, *(value for branch in branches(node, ctx).values() for value in branch.captures.values())]
 
 
 def _looks_up(node: ir.Node, taken: Mapping[ir.Node, Traits], ctx: splice.Context) -> bool:
@@ -53,20 +104,21 @@ def _looks_up(node: ir.Node, taken: Mapping[ir.Node, Traits], ctx: splice.Contex
 
 def stages(partition: splice.Partition, ctx: splice.Context) -> list[splice.Partition]:
     """The partition, cut wherever a node reads a result that Python must finish. Each piece is one native call."""
+    reads = {node: _reads(node, ctx) for node in partition.nodes}
     ready: dict[ir.Value | None, int] = {}
     pieces: dict[int, list[ir.Node]] = {}
     last_read: dict[ir.Value | None, float] = dict.fromkeys(partition.outputs, math.inf)
     for node in partition.nodes:
-        stage = max(ready.get(value, 0) for value in node.inputs)
+        stage = max(ready.get(value, 0) for value in reads[node])
         pieces.setdefault(stage, []).append(node)
         ready.update(dict.fromkeys(node.outputs, stage + 1 if table.find(node, ctx).traits.finish else stage))
-        last_read.update((value, max(stage, last_read.get(value, 0))) for value in node.inputs)
+        last_read.update((value, max(stage, last_read.get(value, 0))) for value in reads[node])
     if len(pieces) == 1:
         return [partition]
     cut = []
     for stage, nodes in sorted(pieces.items()):
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
-        inputs = dict.fromkeys(value for node in nodes for value in node.inputs if value and value not in made)
+        inputs = dict.fromkeys(value for node in nodes for value in reads[node] if value and value not in made)
         outputs = [value for value in made if last_read.get(value, 0) > stage]
         cut.append(splice.Partition(partition.provider, nodes, list(inputs), outputs))
     return cut

@@ -41,15 +41,27 @@ def lower(
         inputs.append(Tensor(tuple(sizes), "uint16" if port.dtype in HALVES else computing_type(port.dtype)))
 
     values = Values(trace, {tensor: (i, feeds[i]) for i, tensor in enumerate(inputs)})
-    b = Builder(values, recipe.kept, byte_products, recipe.words)
-    tensors = dict(recipe.constants)
-    for port, tensor in zip(recipe.inputs, inputs, strict=True):
-        tensors[port.value] = _converted(b, tensor, "from", port.dtype, "float32")
+    b = Builder(values, byte_products, recipe.words, fusing)
+    widened = [_converted(b, x, "from", port.dtype, "float32") for port, x in zip(recipe.inputs, inputs, strict=True)]
+    outputs: list[Tensor] = []
+    for port, result in zip(recipe.outputs, lower_calls(b, recipe, widened), strict=True):
+        tensor = _converted(b, result, "to", port.dtype, "uint16")
+        if tensor in outputs:  # Each output has memory of its own.
+            tensor = b.add(Reshape([tensor], Tensor(tensor.shape, tensor.dtype)))
+        outputs.append(tensor)
+    flow = Flow(inputs, outputs, b.primitives)
+    flow.drop_dead()
+    return flow
+
+
+def lower_calls(b: Builder, recipe: Recipe, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Add the primitives of a partition or a branch, and give its results."""
+    tensors = recipe.constants | {port.value: tensor for port, tensor in zip(recipe.inputs, inputs, strict=True)}
     b.dequantized.update(recipe.dequantized)
     for call in recipe.calls:
-        b.node, b.version = call.node, call.version
+        b.node, b.version, b.kept = call.node, call.version, recipe.kept
         try:
-            made = _lowered(b, call, [tensors[value] if value else None for value in call.inputs], fusing)
+            made = _lowered(b, call, [tensors[value] if value else None for value in call.inputs])
         except InvalidArgument as error:
             raise InvalidArgument(
                 f"Cannot run node {call.node!r} ({call.op_type}): {str(error).rstrip('.')}. Check the input shapes."
@@ -58,17 +70,11 @@ def lower(
             if tensor and len(tensor.shape) > _MAX_AXES:
                 raise Unsupported(f"node {call.node!r} gives over {_MAX_AXES} axes")
             tensors[value] = tensor
-    outputs: list[Tensor] = []
-    for result in recipe.outputs:  # Each output has memory of its own.
-        tensor = _converted(b, tensors[result.value], "to", result.dtype, "uint16")
-        outputs.append(b.add(Reshape([tensor], Tensor(tensor.shape, tensor.dtype))) if tensor in outputs else tensor)
-    flow = Flow(inputs, outputs, b.primitives)
-    flow.drop_dead()
-    return flow
+    return [tensors[port.value] for port in recipe.outputs]
 
 
-def _lowered(b: Builder, call: Call, inputs: Sequence[Tensor | None], fusing: bool) -> Any:
-    in_integers = IN_INTEGERS.get(call.op_type) if fusing and b.dequantized else None
+def _lowered(b: Builder, call: Call, inputs: Sequence[Tensor | None]) -> Any:
+    in_integers = IN_INTEGERS.get(call.op_type) if b.fusing and b.dequantized else None
     return (in_integers and in_integers(b, *inputs, **call.attributes)) or call.function(b, *inputs, **call.attributes)
 
 

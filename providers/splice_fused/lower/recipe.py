@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import splice
 from splice_fused.lower.builder import Quantity, constant
-from splice_fused.lower.rules import table
+from splice_fused.lower.rules import branches, table
 from splice_fused.primitives import Tensor
 
 _SMALL = 16
@@ -82,6 +82,11 @@ def recipe(partition: splice.Partition, ctx: splice.Context) -> Recipe:
         for name, setting in attributes.items():
             if entry.traits.text and name.endswith(("_string", "_strings")):
                 made.numbered([setting] if isinstance(setting, str) else setting)
+        for name, branch in branches(node, ctx).items():
+            graph = branch.graph
+            whole = splice.Partition(partition.provider, graph.nodes, graph.inputs, graph.outputs)
+            attributes[name] = inner = recipe(whole, branch.context)
+            operands += [alias.get(value, value) for value in (branch.captures[port.value] for port in inner.inputs)]
         if entry.traits.finish:
             finishes[node.outputs[0]] = entry.traits.finish(attributes)
         version = ctx.since_version(node)
@@ -92,13 +97,20 @@ def recipe(partition: splice.Partition, ctx: splice.Context) -> Recipe:
         alias.update(zip(call.outputs, twin.outputs, strict=True))
         if twin is call:
             made.calls.append(call)
+    # An If's inputs include what only dead nodes of a branch read.
+    read = {*partition.outputs, *(value for call in made.calls for value in call.inputs)}
     for position, value in enumerate(partition.inputs):
-        if value not in made.constants:
+        if ctx.constant(value) is not None:
+            ctx.bake(value, copy=False)
+            if value in read and value not in made.constants:  # A branch gives it as it is.
+                _add_constant(made, value, ctx)
+        elif value in read:
             assert value.dtype
             dims = None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
             made.inputs.append(Input(position, value, value.dtype.numpy(), dims))
     for value in partition.outputs:
-        made.outputs.append(Output(alias[value], value.dtype.numpy() if value.dtype else None, finishes.get(value)))
+        dtype = value.dtype.numpy() if value.dtype else None
+        made.outputs.append(Output(alias.get(value, value), dtype, finishes.get(value)))
     return made
 
 

@@ -50,6 +50,12 @@ class Traits:
     """From the attributes to the function that makes the result of what native code gives, if that takes Python."""
 
 
+def branches(node: Node, ctx: splice.Context) -> dict[str, splice.Branch]:
+    """An If's branches, by attribute. Other nodes have none."""
+    names = ("then_branch", "else_branch") if (node.domain, node.op_type) == ("", "If") else ()
+    return {name: ctx.branch(node, name) for name in names}
+
+
 def _only_known_types(node: Node, ctx: splice.Context) -> str | None:
     inputs, traits = ctx.inputs(node), table.find(node, ctx).traits
     for value in filter(None, inputs if traits.finish else (*inputs, node.outputs[0])):

@@ -63,10 +63,10 @@ class FusedKernel:
         """Make up to `limit` trips of a loop whose body this is. What goes wrong is left for an ordinary call."""
         own = {position: i for i, (position, _) in enumerate(self._inputs)}
         how = Repetition(
-            carried=tuple((own[i], output) for i, output in how.carried),
-            counter=None if how.counter is None else own[how.counter],
+            carried=tuple((own[i], output) for i, output in how.carried if i in own),
+            counter=None if how.counter is None else own.get(how.counter),
             condition=how.condition,
-            scanned=tuple(own[i] for i in how.scanned),
+            scanned=tuple(own[i] for i in how.scanned if i in own),
             stacked=how.stacked,
         )
         try:

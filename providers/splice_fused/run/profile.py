@@ -12,6 +12,7 @@ import numpy as np
 
 from splice import Timing
 from splice_fused import primitives as p
+from splice_fused.generate.branches import When
 from splice_fused.layout.schedule import Step
 from splice_fused.layout.views import View
 from splice_fused.layout.work import multiplications
@@ -42,7 +43,8 @@ def time_steps(steps: Sequence[Step], setup: Setup, call: Callable[[Setup], int]
 def _timing(step: Step, main: bool, seconds: float) -> Timing:
     """A step's name, time and work. Only the `main` step of a primitive is credited with its work."""
     op = step.primitive
-    name = f"{type(step.routine).__name__} {getattr(step.routine, 'kind', '')}".strip()
+    routine = step.arguments[0] if isinstance(step.routine, When) else step.routine
+    name = f"{type(routine).__name__} {getattr(routine, 'kind', '')}".strip()
     if op is None:
         return Timing("Copy", [], seconds)
     nodes = list(dict.fromkeys([op.node, *op.merged]))

@@ -1,0 +1,115 @@
+"""If as native steps, against onnxruntime."""
+
+import numpy as np
+import pytest
+
+from splice.cli.profile import measure
+from splice.errors import InvalidArgument
+from splice_fused.run.kernel import FusedKernel
+from support.models import alone, assert_close, fused, graph, ints, normal, oracle, placement, session
+
+CONSTANTS = {"w": normal(70, 70) / 8, "v": normal(70, 70, seed=1) / 8, "zero": np.float32(0), "first": ints(0)}
+POSITIVE = "s = ReduceSum<keepdims = 0>(x) c = Greater(s, zero)"
+
+
+def choice(results, condition, yes, no):
+    """An If. A branch is its results, a colon, and its nodes."""
+    then, otherwise = (f"b () => ({names}) {{ {nodes} }}" for names, nodes in (yes.split(":"), no.split(":")))
+    return f"{results} = If<then_branch = {then}, else_branch = {otherwise}>({condition})"
+
+
+INNER = "m = ReduceMax<keepdims = 0>(x) k = Constant<value_float = 4.0>() d = Greater(m, k) " + choice(
+    "a", "d", "e: e = MatMul(x, w)", "f: f = Sin(x)"
+)
+MODELS = {
+    "products of one input": (choice("y", "c", "a: a = MatMul(x, w)", "b: b = MatMul(x, v)"), "y"),
+    "work shared with the outside": (
+        "h = MatMul(x, w) g = Relu(h) " + choice("r", "c", "a: a = Tanh(g)", "b: b = Identity(x)") + " y = Add(r, h)",
+        "y",
+    ),
+    "work that only a branch reads": ("h = MatMul(x, w) " + choice("y", "c", "a: a = Exp(h)", "b: b = Neg(x)"), "y"),
+    "several results": (
+        choice("y, z", "c", "a, e: a = Softmax(x) e = Transpose(a)", "b, f: b = Abs(x) f = Transpose(x)"),
+        "y z",
+    ),
+    "a constant result": (choice("y", "c", "a: a = Identity(w)", "b: t = Transpose(x) b = MatMul(t, x)"), "y"),
+    "nested": (choice("y", "c", f"a: {INNER}", "b: b = Cos(x)"), "y"),
+    "two on one condition": (
+        choice("r", "c", "a: a = Relu(x)", "b: b = Neg(x)") + choice(" y", "c", "e: e = Abs(x)", "f: f = Sin(r)"),
+        "y",
+    ),
+    "into a Concat": (choice("r", "c", "a: a = Relu(x)", "b: b = Neg(x)") + " y = Concat<axis = 1>(x, r)", "y"),
+}
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_either_branch_runs_within_the_partition(name, guarded):
+    nodes, outputs = MODELS[name]
+    data = graph(f"{POSITIVE} {nodes}", {"x": normal(1, 70)}, outputs, dynamic=True, **CONSTANTS)
+    opened = alone(data, ("fused", {"guard_pages": guarded}), intra_op_num_threads=2)
+    for rows, shift in [(300, 1), (300, -1), (3, 0.5), (3, -1), (300, 1)]:
+        feeds = {"x": normal(rows, 70) + np.float32(shift)}
+        assert_close(opened.run(None, feeds), oracle(data, feeds), 1e-4)
+
+
+def test_a_fault_counts_only_in_the_branch_that_is_taken():
+    feeds = {"x": normal(5, 3), "i": ints(7), "c": np.array(False)}
+    data = graph(choice("y", "c", "a: a = Gather(x, i)", "b: b = ReduceSum(x, first)"), feeds, **CONSTANTS)
+    opened = fused(data)
+    assert_close(opened.run(None, feeds), oracle(data, feeds))
+    with pytest.raises(InvalidArgument, match="an index is out of range"):
+        opened.run(None, feeds | {"c": np.array(True)})
+
+
+@pytest.mark.parametrize("condition", ["n = Size(x) c = Cast<to = 9>(n)", POSITIVE])
+def test_a_branch_may_not_suit_the_shapes_for_which_it_is_not_taken(condition):
+    nodes = choice("y", "c", "a: t = Constant<value_ints = [1, 3]>() a = Reshape(x, t)", "b: b = Identity(row)")
+    data = graph(f"{condition} {nodes}", {"x": normal(3)}, dynamic=True, row=normal(1, 3), **CONSTANTS)
+    opened = session(data, "fused")
+    assert [name for name, _ in placement(opened)] == ["fused"]
+    for x in (np.ones(3, np.float32), np.ones(0, np.float32)):
+        assert_close(opened.run(None, {"x": x}), oracle(data, {"x": x}))
+    with pytest.raises(InvalidArgument, match="Reshape"):
+        opened.run(None, {"x": np.ones(4, np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [("b = Concat<axis = 0>(x, x)", "different shapes"), ("b = Hardmax(x)", "Hardmax in a branch: no kernel")],
+)
+def test_the_report_says_why_an_if_is_left_to_numpy(other, reason):
+    feeds = {"x": normal(2, 3), "c": np.array(False)}
+    data = graph(choice("y", "c", "a: a = Relu(x)", f"b: {other}"), feeds)
+    opened = session(data, "fused")
+    assert placement(opened) == [("numpy", ["If"])]
+    assert reason in str(opened.explain())
+    assert_close(opened.run(None, feeds), oracle(data, feeds))
+
+
+def test_a_shape_that_a_branch_reads_is_known_before_the_native_call():
+    feeds = {"x": normal(6), "c": np.array(True), "f": np.float32([2.5, 3.5])}
+    nodes = choice("y", "c", "a: r = Reshape(x, t) q = Softmax(r) a = ReduceMax<keepdims = 0>(q)", "b: b = Neg(zero)")
+    data = graph(f"t = Cast<to = 7>(f) {nodes}", feeds, **CONSTANTS)
+    assert_close(session(data, "fused").run(None, feeds), oracle(data, feeds))
+
+
+def test_a_profile_credits_the_steps_to_the_if():
+    feeds = {"x": normal(4, 70), "c": np.array(True)}
+    opened = fused(graph(choice("y", "c", "a: a = MatMul(x, w)", "b: b = Neg(x)"), feeds, **CONSTANTS))
+    (node,) = opened.explain().to_dict()["partitions"][0]["nodes"]
+    assert {name for _, timing in measure(opened, feeds, 1) for name in timing.nodes} == {node["name"]}
+
+
+def test_a_loop_that_holds_an_if_needs_no_python_between_trips(monkeypatch):
+    calls, call = [], FusedKernel.__call__
+    monkeypatch.setattr(FusedKernel, "__call__", lambda *args: calls.append(1) or call(*args))
+    nodes = choice("t", "c", "a: p = MatMul(s, w) a = Sin(p)", "b: b = Cos(s)")
+    test = "m = ReduceSum<keepdims = 0>(s) c = Greater(m, zero)"
+    body = (
+        f"step (int64 i, bool go, float[?, 70] s) => (bool on, float[?, 70] t) {{ on = Identity(go) {test} {nodes} }}"
+    )
+    feeds = {"x": normal(2, 70), "trips": np.array(200)}
+    data = graph(f'y = Loop<body = {body}>(trips, "", x)', feeds, **CONSTANTS)
+    assert_close(session(data, "fused").run(None, feeds), oracle(data, feeds), 1e-3)
+    assert len(calls) < 4
