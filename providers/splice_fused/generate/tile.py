@@ -55,8 +55,9 @@ class Tile:
         with k.when(resume):
             for total, where in slots:
                 total.set(where.load(k.lanes))
-        streams = 1 if self.format.kind == "blocks" else _STREAMS
-        distance = _IN_FLIGHT // streams if self.streaming else 0
+        plain = k.target.prefers_one_stream
+        streams = 1 if plain or self.format.kind == "blocks" else _STREAMS
+        distance = _IN_FLIGHT // streams if self.streaming and not plain else 0
 
         def advance(weights: Pointer, inputs: list[Pointer]) -> None:
             self.format.multiply(k, weights, inputs, totals, distance)
