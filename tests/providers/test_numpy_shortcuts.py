@@ -48,6 +48,19 @@ def test_unique_finds_first_places(in_order):
     assert_as_onnxruntime(f"y, i, j, n = Unique<sorted = {in_order}>(x)", {"x": x}, "y i j n")
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.int64])
+def test_unique_tells_apart_numbers_whose_hashes_collide(dtype):
+    x = np.tile((normal(3000) * 40).astype(dtype), 2)
+    x[[5, 9]] = -0.0, 0.0
+    assert_as_onnxruntime("y, i, j, n = Unique<sorted = 0>(x)", {"x": x}, "y i j n")
+
+
+@pytest.mark.parametrize("letter", ["a", "é"])
+def test_hashes_of_strings_of_many_lengths(letter):
+    x = np.array([(letter + "bcdefg" * 5)[:length] for length in (9, 0, 1, 30, 4, 3, 8, 2, 0)], object)
+    assert_as_onnxruntime("y = com.microsoft.MurmurHash3<seed = 7>(x)", {"x": x})
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (1, 6), (9, 4), (12, 30)])
 def test_time_warping_breaks_ties_as_onnxruntime_does(shape):
     assert_as_onnxruntime("y = com.microsoft.DynamicTimeWarping(x)", {"x": normal(*shape).round()})

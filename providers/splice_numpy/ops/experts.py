@@ -31,10 +31,14 @@ class _Layer:
     weights: Callable[[int], Array]
     """An expert's weights in float32, each output's in a row. Only the experts that a run picks are converted."""
     bias: Array | None
+    scales: Array | None = None
+    """For each expert and output, a factor that its weights still lack."""
 
     def __call__(self, expert: int, x: Array) -> Array:
         weights = self.weights(expert).reshape(-1, x.shape[1])  # Early models state the two sizes swapped.
         y = matmul(weights, x.T).T  # BLAS is quicker with the few tokens on the right.
+        if self.scales is not None:
+            y *= self.scales[expert].astype(np.float32)
         return y if self.bias is None else y + self.bias[expert].astype(np.float32)
 
 
@@ -112,7 +116,7 @@ def moe(
 
 
 def _dequantized(packed: Array, scales: Array, zeros: Array | None, bits: int, expert: int) -> Array:
-    """One expert's weights. The scales are [expert, row] or [expert, row, block]."""
+    """One expert's weights. Scales of [expert, row, block] are applied; those of [expert, row] cost less later."""
     rows, blocks = scales.shape[1], math.prod(scales.shape[2:])
     values = unpack(packed[expert].reshape(rows, -1), bits).reshape(rows, blocks, -1)
     if zeros is None:  # The difference wraps around to the signed byte that it is.
@@ -121,7 +125,8 @@ def _dequantized(packed: Array, scales: Array, zeros: Array | None, bits: int, e
         values = values.astype(np.float32) - unpack(zeros[expert], bits)[:rows, None, None]
     else:
         values = values.astype(np.float32) - unpack(zeros[expert], bits)[:, :blocks, None]
-    values *= scales[expert].astype(np.float32).reshape(rows, blocks, 1)
+    if scales.ndim == 3:
+        values *= scales[expert].astype(np.float32)[..., None]
     return values
 
 
@@ -163,7 +168,8 @@ def qmoe(
         _check_experts(logits, packed)
         if packed.dtype != np.uint8 or scales is None or scales.ndim not in (2, 3):
             raise ValueError("its weights must be uint8, and have scales of two or three axes")
-        layers.append(_Layer(partial(_dequantized, packed, scales, inputs[9 + i], bits or expert_weight_bits), bias))
+        weights = partial(_dequantized, packed, scales, inputs[9 + i], bits or expert_weight_bits)
+        layers.append(_Layer(weights, bias, scales if scales.ndim == 2 else None))
     logits = logits.astype(np.float32, copy=False)
     chosen = _chosen(x, logits, k)
     if inputs[12] is None:  # onnxruntime's CPU kernel normalises these whatever the attribute says.

@@ -79,13 +79,13 @@ def dynamic_time_warping(costs: Array) -> Array:
     totals[0, 0] = 0
     for i, row_costs in enumerate(costs.reshape(rows, columns), 1):
         totals[i + 1 : i + 1 + columns, i] = row_costs
-    for diagonal in range(2, rows + columns + 1):
-        first, end = max(1, diagonal - columns), min(rows, diagonal - 1) + 1
-        corner, above = totals[diagonal - 2, first - 1 : end - 1], totals[diagonal - 1, first - 1 : end - 1]
-        left, cells = totals[diagonal - 1, first:end], totals[diagonal, first:end]
+    # Whole rows are computed, which saves slicing them. What lies outside the matrix stays infinite.
+    earlier, same = list(totals[:, :-1]), list(totals[:, 1:])
+    for corner, above, left, cells in zip(earlier, earlier[1:], same[1:], same[2:], strict=False):
         # As in Whisper, any tie for the cheapest goes to the left.
         cheaper = np.minimum(corner, above)
-        cells += np.where((cheaper < left) & (corner != above), cheaper, left)
+        cheaper[corner == above] = np.inf
+        cells += np.where(cheaper < left, cheaper, left)
     path, row, column = [], rows, columns
     while row and column:
         path.append((row - 1, column - 1))

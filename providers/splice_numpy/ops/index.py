@@ -110,15 +110,40 @@ def _distinct(items: Array) -> tuple[Array, Array, Array]:
     return first, inverse, counts
 
 
+def _first_places(items: Array) -> Array:
+    """For each number of a vector, where it first occurs. Hashing finds most, and the collisions are sorted."""
+    bits = max(len(items), 1).bit_length() + 1
+    keys = (items + items.dtype.type(0)).view(f"u{items.itemsize}")  # The sum makes -0.0 and 0.0 one key.
+    slots = (keys * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits)).view(np.int64)
+    table = np.empty(2**bits, np.intp)
+    table[slots[::-1]] = np.arange(len(items) - 1, -1, -1)  # The last assignment to a slot stays.
+    places = table.take(slots)
+    collided = np.flatnonzero(items.take(places) != items)
+    first, inverse, _ = _distinct(items[collided])
+    places[collided] = collided[first][inverse]
+    return places
+
+
+def _distinct_in_order(items: Array) -> tuple[Array, Array, Array]:
+    """As `_distinct`, in the order in which the values first occur."""
+    places = _first_places(items)
+    first = np.flatnonzero(places == np.arange(len(items)))
+    ranks = np.empty(len(items), np.intp)
+    ranks[first] = np.arange(len(first))
+    inverse = ranks.take(places)
+    return first, inverse, np.bincount(inverse)
+
+
 @op("Unique", widen=True)
 def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ...]:
     items = x.reshape(-1) if axis is None else np.moveaxis(x, axis, 0)
+    hashed = not sorted and items.ndim == 1 and items.dtype.kind in "iuf"
     if items.ndim == 1:
-        first, inverse, counts = _distinct(items)
+        first, inverse, counts = _distinct_in_order(items) if hashed else _distinct(items)
     else:
         codes = np.unique(items, return_inverse=True)[1].reshape(len(items), math.prod(items.shape[1:]))
         _, first, inverse, counts = np.unique(codes, True, True, True, axis=0)
-    if not sorted:
+    if not sorted and not hashed:
         order = np.argsort(first)
         ranks = np.empty_like(order)
         ranks[order] = np.arange(len(order))

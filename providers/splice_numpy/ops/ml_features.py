@@ -148,7 +148,7 @@ def dict_vectorizer(
 
 @op("CastMap", domain=ML)
 def cast_map(x: Mapping[int, Any], *, cast_to: str, map_form: str, max_map: int) -> Array:
-    keys = option_of({"DENSE": sorted(x), "SPARSE": list(range(max_map))}, map_form, "map_form")
+    keys = range(max_map) if option_of({"DENSE": False, "SPARSE": True}, map_form, "map_form") else sorted(x)
     dtype = option_of({"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}, cast_to, "cast_to")
     values = np.array([list(map(x.get, keys, repeat(0)))])
     return values.astype(str).astype(object) if dtype is object else values.astype(np.float64).astype(dtype)

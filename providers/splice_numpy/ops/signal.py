@@ -14,12 +14,15 @@ def _complex(x: Array) -> Array:
 
 
 def _spectrum(signal: Array, length: int, axis: int, onesided: int) -> Array:
+    if onesided and signal.dtype.kind != "c":
+        return np.fft.rfft(signal, length, axis)
     y = np.fft.fft(signal, length, axis)
     return y.take(np.arange(length // 2 + 1), axis) if onesided else y
 
 
 def _parts(y: Array, like: Array) -> Array:
-    return np.stack([y.real, y.imag], -1).astype(like.dtype)
+    """Real and imaginary parts along a new last axis, which is how complex numbers already lie in memory."""
+    return np.ascontiguousarray(y).view(y.real.dtype).reshape(*y.shape, 2).astype(like.dtype, copy=False)
 
 
 @op("DFT", widen=True)
@@ -51,5 +54,9 @@ def mel_weight_matrix(
     edges = (length.item() + 1) * 700 * (10 ** (mels / 2595) - 1) // rate.item()
     left, centre, right = edges[:-2], edges[1:-1], edges[2:]
     i = np.arange(length.item() // 2 + 1)[:, None]
-    slopes = np.where(i < centre, (i - left) / (centre - left), (right - i) / (right - centre))
-    return np.where(i == centre, 1, np.maximum(slopes, 0)).astype(numpy_type(output_datatype))
+    y = np.zeros((len(i), len(centre)), numpy_type(output_datatype))
+    rows, bands = np.nonzero((left <= i) & (i <= right))  # Each band is a narrow triangle.
+    peak = centre[bands]
+    foot = np.where(rows < peak, left[bands], right[bands])
+    y[rows, bands] = np.where(rows == peak, 1, np.abs(rows - foot) / np.abs(peak - foot))
+    return y

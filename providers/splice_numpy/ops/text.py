@@ -47,7 +47,7 @@ def regex_full_match(*, pattern: str = "") -> Callable[[Array], Array]:
     compiled = _compiled(pattern)
     if _is_like(_ONE_RUN, pattern):
         compiled = re.compile(pattern, re.ASCII)
-    return lambda x: np.fromiter(map(bool, map(compiled.fullmatch, x.flat)), bool, x.size).reshape(x.shape)
+    return lambda x: np.fromiter(map(bool, map(compiled.fullmatch, x.ravel().tolist())), bool).reshape(x.shape)
 
 
 def _matches(pattern: Any, text: str, min_length: int) -> list[str]:

@@ -80,3 +80,21 @@ def test_reverse_sequence_leaves_what_follows_a_sequence(time, lengths, dynamic)
     assert_both_match(body, IMAGE | feeds, dynamic=dynamic)
     with pytest.raises(InvalidArgument):
         fused(graph(body, IMAGE | feeds, dynamic=dynamic)).run(None, IMAGE | {"n": ints(4, *lengths[1:])})
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("attributes", "image", "block", "windows"),
+    [
+        ("pads = [1, 1, 1, 1]", (5, 19), (3, 3), 5 * 19),
+        ("strides = [4, 4]", (8, 21), (4, 4), 2 * 5),
+        ("strides = [3, 2], dilations = [2, 2], pads = [0, 3, 2, 1]", (9, 20), (2, 3), 3 * 10),
+        ("strides = [3]", (20,), (2,), 7),
+        ("strides = [1, 2, 1]", (3, 5, 4), (2, 3, 1), 2 * 2 * 4),
+    ],
+)
+def test_columns_add_up_to_an_image(attributes, image, block, windows, dynamic):
+    x = normal(2, 3 * int(np.prod(block)), windows)
+    x[0, 0, 0] = np.inf
+    body = f"y = Col2Im<{attributes}>(x, image, block)"
+    assert_both_match(body, {"x": x}, opset=18, dynamic=dynamic, image=ints(*image), block=ints(*block))
