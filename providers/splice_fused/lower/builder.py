@@ -39,20 +39,21 @@ class Quantity(NamedTuple):
 
 
 class Builder:
-    def __init__(self, values: Values, byte_products: str, words: Mapping[str, int], fusing: bool) -> None:
+    def __init__(self, values: Values, byte_products: str, fusing: bool) -> None:
         self.primitives: list[p.Primitive] = []
         self.node = ""
         self.version = 0
         """The `since_version` of the node being lowered."""
         self.kept: dict[Hashable, Any] = {}
-        """`Recipe.kept`, of the node's own graph."""
+        self.words: Mapping[str, int] = {}
+        """This and `kept` are those of the recipe of the node's own graph."""
         self.byte_products, self.fusing = byte_products, fusing
         self.zero_padded: dict[Tensor, tuple[Tensor, int, Size, Size]] = {}
         """For each tensor that `padded` filled with zeros: its source, the axis, and the amounts before and after."""
         self.dequantized: dict[Tensor, Quantity] = {}
         self.scaled: dict[Tensor, tuple[Tensor, Expr]] = {}
         """For each tensor that is an integer product's result times a scale: those two."""
-        self._values, self._words = values, words
+        self._values = values
 
     def add(self, primitive: p.Primitive) -> Tensor:
         if not primitive.is_well_typed():  # Operators without a schema get here with any types.
@@ -73,11 +74,15 @@ class Builder:
 
     def codes(self, items: Sequence[Any]) -> NDArray[np.int64]:
         """An attribute's integers, or the numbers that stand for its strings."""
-        return np.array([self._words[item] if isinstance(item, str) else item for item in items], np.int64)
+        return np.array([self.words[item] if isinstance(item, str) else item for item in items], np.int64)
 
     def sizes(self, tensor: Tensor) -> list[Size]:
         """The elements of a small integer tensor."""
         return list(self._values.of(tensor).flat)
+
+    def holds(self, flag: Tensor) -> bool:
+        """The value of a single bool, with a guard that it stays so."""
+        return self._values.of(flag, whole=False).item() != 0
 
     def ints(self, tensor: Tensor) -> list[int]:
         return [fixed(size) for size in self.sizes(tensor)]

@@ -62,6 +62,12 @@ def _objection_to_branches(node: ir.Node, both: Sequence[splice.Branch]) -> tupl
     known = {None, *(dim.value for value in outside for dim in value.shape or () if not isinstance(dim, int))}
     if any(len(branch.graph.outputs) != len(node.outputs) for branch in both):
         return "a branch has another number of results", []
+    if any(
+        value not in branch.captures and branch.context.constant(value) is None
+        for branch in both
+        for value in branch.graph.inputs
+    ):
+        return "a branch has inputs of its own", []
     for result, yes, no in zip(node.outputs, *(branch.graph.outputs for branch in both), strict=True):
         if not _likely_alike(yes.shape, no.shape, known):
             return "its branches may give different shapes", []

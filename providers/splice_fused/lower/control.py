@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 from splice import Unsupported
 from splice.errors import InvalidArgument
@@ -14,17 +15,22 @@ from splice_fused.lower.rules import rule
 from splice_fused.primitives import Tensor
 
 
-@rule("If", ("bool",), outputs=None, pure=False)
+@rule("If", ("bool",), outputs=None, pure=False, double=True)
 def if_(b: Builder, condition: Tensor, *captured: Tensor, then_branch: Recipe, else_branch: Recipe) -> list[Tensor]:
     """`captured` are the inputs of the first branch, and then of the second."""
     flag, count = b.scalar(condition).payload, len(then_branch.inputs)
     branches = {True: (then_branch, captured[:count]), False: (else_branch, captured[count:])}
+
+    @cache  # Or nested Ifs would take exponential time.
+    def lowered(taken: bool) -> list[Tensor] | None:
+        return _results(b, *branches[taken])
+
     if flag.constant is None:
-        yes, no = (_results(b, *branch) for branch in branches.values())
+        yes, no = lowered(True), lowered(False)
         if yes and no and [(x.dtype, x.shape) for x in yes] == [(x.dtype, x.shape) for x in no]:
             return [b.add(p.Choice([flag, x, y], Tensor(x.shape, x.dtype))) for x, y in zip(yes, no, strict=True)]
     # These shapes do not suit both branches. If the condition follows from sizes, it becomes a guard of the program.
-    if results := _results(b, *branches[b.sizes(flag)[0] != 0]):
+    if results := lowered(b.holds(flag)):
         return results
     raise Unsupported(f"a branch of node {b.node!r} cannot run on these shapes")
 

@@ -41,7 +41,7 @@ def lower(
         inputs.append(Tensor(tuple(sizes), "uint16" if port.dtype in HALVES else computing_type(port.dtype)))
 
     values = Values(trace, {tensor: (i, feeds[i]) for i, tensor in enumerate(inputs)})
-    b = Builder(values, byte_products, recipe.words, fusing)
+    b = Builder(values, byte_products, fusing)
     widened = [_converted(b, x, "from", port.dtype, "float32") for port, x in zip(recipe.inputs, inputs, strict=True)]
     outputs: list[Tensor] = []
     for port, result in zip(recipe.outputs, lower_calls(b, recipe, widened), strict=True):
@@ -59,7 +59,7 @@ def lower_calls(b: Builder, recipe: Recipe, inputs: Sequence[Tensor]) -> list[Te
     tensors = recipe.constants | {port.value: tensor for port, tensor in zip(recipe.inputs, inputs, strict=True)}
     b.dequantized.update(recipe.dequantized)
     for call in recipe.calls:
-        b.node, b.version, b.kept = call.node, call.version, recipe.kept
+        b.node, b.version, b.kept, b.words = call.node, call.version, recipe.kept, recipe.words
         try:
             made = _lowered(b, call, [tensors[value] if value else None for value in call.inputs])
         except InvalidArgument as error:

@@ -51,8 +51,11 @@ class Values:
         self._known: dict[p.Tensor, NDArray[Any]] = {}
         self._lists: dict[p.Tensor, int] = {}
 
-    def of(self, tensor: p.Tensor) -> NDArray[Any]:
-        """The tensor's contents, as an array of Size objects."""
+    def of(self, tensor: p.Tensor, *, whole: bool = True) -> NDArray[Any]:
+        """The tensor's contents, as an array of Size objects.
+
+        whole: whether any fed floats behind it are whole numbers. `claims` sees to that for shapes, not for conditions.
+        """
         if tensor in self._known:
             return self._known[tensor]
         stack = [tensor]
@@ -63,6 +66,8 @@ class Values:
             if missing := [each for each in reads if each not in self._known]:
                 stack += missing
             elif stack.pop() not in self._known:
+                if not whole and top in self._feeds and "float" in top.dtype:
+                    raise Unsupported("a shape depends on an input of floats")
                 shape = tuple(map(fixed, top.shape))
                 if math.prod(shape) > MAX_SIZES:
                     raise Unsupported("a shape is computed from the data of a tensor")
@@ -95,7 +100,7 @@ class Values:
     def _evaluate(self, tensor: p.Tensor, shape: tuple[int, ...]) -> Any:
         """The contents of a tensor whose producer's operands are all known."""
         if tensor.constant is not None:
-            if "float" in tensor.dtype and (tensor.constant % 1 != 0).any():
+            if "float" in tensor.dtype and not all(float(x).is_integer() for x in tensor.constant.flat):
                 raise Unsupported("a shape is computed from fractions")
             return list(map(int, tensor.constant.flat))
         if tensor in self._feeds:
@@ -130,9 +135,10 @@ class Values:
     def _interpret(self, expr: Expr) -> NDArray[Any]:
         if expr.op == "load":
             return self._known[expr.payload]
-        if expr.op == "number":
+        if expr.op == "number" and float(expr.payload).is_integer():
             return np.array(int(expr.payload), object)
-        if expr.op not in _OPERATIONS or ("float" in expr.dtype and expr.op != "cast"):
+        exact = expr.dtype in ("bool", *_LIMITS) and ("float" not in expr.dtype or expr.op == "cast")
+        if expr.op not in _OPERATIONS or not exact:
             raise Unsupported(f"a shape is computed by {expr.op} in {expr.dtype}")
 
         def element(*args: Size) -> Size:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splice import Repetition, Timing, Unsupported
-from splice.errors import InvalidArgument
+from splice.errors import InvalidArgument, OutOfMemory
 from splice_fused.fuse import fuse
 from splice_fused.layout import lay_out
 from splice_fused.layout.schedule import Machine, Step
@@ -53,9 +53,14 @@ class FusedKernel:
             feeds.append(x)
             shapes.append(x.shape)
         setup = self._setups.get(tuple(shapes)) or self._new_setup(feeds)
-        outputs = self._runtime.run(setup, feeds)
-        if outputs is None:  # Winograd met an outlier, or a value that is not finite.
-            outputs = self._runtime.run(self._setup(feeds, winograd=False), feeds)
+        try:
+            outputs = self._runtime.run(setup, feeds)
+            if outputs is None:  # Winograd met an outlier, or a value that is not finite.
+                outputs = self._runtime.run(self._setup(feeds, winograd=False), feeds)
+        except OutOfMemory:
+            if any(call.op_type == "If" for call in self._recipe.calls):  # The branch that is taken may need less.
+                raise Unsupported("there is not memory enough for both branches of an If") from None
+            raise
         assert outputs is not None
         return outputs
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from splice.cli.profile import measure
-from splice.errors import InvalidArgument
+from splice.errors import InvalidArgument, InvalidModel
+from splice_fused.lower import control
 from splice_fused.run.kernel import FusedKernel
 from support.models import alone, assert_close, fused, graph, ints, normal, oracle, placement, session
 
@@ -113,3 +114,73 @@ def test_a_loop_that_holds_an_if_needs_no_python_between_trips(monkeypatch):
     data = graph(f'y = Loop<body = {body}>(trips, "", x)', feeds, **CONSTANTS)
     assert_close(session(data, "fused").run(None, feeds), oracle(data, feeds), 1e-3)
     assert len(calls) < 4
+
+
+@pytest.mark.parametrize(
+    "condition", ["c = Greater(p, zero)", "c = Equal(p, zero)", "c = Cast<to = 9>(p)", "c = IsNaN(p)"]
+)
+def test_a_condition_on_floats_is_not_taken_for_one_on_sizes(condition):
+    feeds = {"x": normal(3), "u": normal(4), "p": np.array(0, np.float32)}
+    nodes = choice("y", "c", "a: a = Relu(x)", "b: b = Neg(u)")
+    data = graph(f"{condition} {nodes}", feeds, dynamic=True, **CONSTANTS)
+    opened = session(data, "fused")
+    for value in (0.5, -0.5, 0, np.nan, np.inf):
+        feeds["p"] = np.array(value, np.float32)
+        assert_close(opened.run(None, feeds), oracle(data, feeds))
+
+
+def test_a_condition_may_come_from_an_integer_product():
+    feeds = {"x": normal(3), "u": normal(4), "p": np.int8([[1, 3]]), "q": np.int8([[100], [3]])}
+    nodes = "m = MatMulInteger(p, q) c = Cast<to = 9>(m) " + choice("y", "c", "a: a = Relu(x)", "b: b = Neg(u)")
+    data = graph(nodes, feeds, dynamic=True)
+    assert_close(session(data, "fused").run(None, feeds), oracle(data, feeds))
+
+
+def test_only_the_branch_that_is_taken_has_to_fit_in_memory():
+    square = "a: u = Unsqueeze(x, first) t = Transpose(u) m = Mul(t, x) s = Softmax(m) a = MatMul(s, x)"
+    feeds = {"x": normal(1 << 20), "c": np.array(False)}
+    data = graph(choice("y", "c", square, "b: b = Neg(x)"), feeds, dynamic=True, **CONSTANTS)
+    opened = session(data, "fused")
+    assert placement(opened) == [("fused", ["If"])]
+    assert_close(opened.run(None, feeds), [-feeds["x"]])
+
+
+def test_a_chain_of_ifs_lowers_each_branch_once(monkeypatch):
+    nodes, depth = "r0 = ReduceSum<keepdims = 0>(x)", 8
+    for i in range(1, depth + 1):
+        fitting = f"float a{i}: t{i} = Reshape(x, k{i}) a{i} = ReduceMax<keepdims = 0>(t{i})"
+        test = f"k{i} = Constant<value_ints = [{i}]>() c{i} = Equal(n, k{i}) "
+        nodes = test + choice(f"r{i}", f"c{i}", fitting, f"float r{i - 1}: {nodes}")
+    feeds = {"x": normal(40)}
+    data = graph(f"n = Shape(x) {nodes}", feeds, f"r{depth}", dynamic=True)
+    calls, lower = [], control.lower_calls
+    monkeypatch.setattr(control, "lower_calls", lambda *args: calls.append(1) or lower(*args))
+    opened = fused(data)
+    assert len(calls) == 2 * depth
+    for x in (normal(40), normal(3)):
+        assert_close(opened.run(None, {"x": x}), oracle(data, {"x": x}))
+
+
+def test_the_results_may_be_float64():
+    feeds = {"x": normal(2, 3).astype(np.float64)}
+    data = graph(
+        choice("y", "c", "a: a = Transpose(x)", "b: t = Neg(x) b = Transpose(t)"), feeds | {"c": np.array(True)}
+    )
+    for flag in (True, False):
+        feeds["c"] = np.array(flag)
+        assert_close(fused(data).run(None, feeds), oracle(data, feeds), 0)
+
+
+def test_a_branch_may_drop_the_string_labels_of_a_classifier():
+    settings = 'coefficients = [1.0, 2.0, 3.0, 4.0], intercepts = [0.0, 1.0], classlabels_strings = ["p", "q"]'
+    scores = f"a: label, s = ai.onnx.ml.LinearClassifier<{settings}>(x) a = Reshape(s, shape)"
+    feeds = {"x": normal(3, 2), "c": np.array(True)}
+    data = graph(choice("y", "c", scores, "b: b = Neg(x)"), feeds, shape=ints(3, 2))
+    assert_close(fused(data).run(None, feeds), oracle(data, feeds))
+
+
+def test_a_branch_with_inputs_of_its_own_is_an_invalid_model():
+    both = "then_branch = t (float[3] p) => (a) { a = Relu(p) }, else_branch = e () => (b) { b = Neg(x) }"
+    feeds = {"x": normal(3), "c": np.array(True)}
+    with pytest.raises(InvalidModel, match="A body has 1 inputs"):
+        session(graph(f"y = If<{both}>(c)", feeds), "fused").run(None, feeds)
