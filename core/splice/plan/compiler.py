@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from splice.contract import Repetition, Subgraph
 from splice.errors import InvalidModel, UnsupportedOperator
 from splice.model.ports import declared_port
 from splice.model.source import Source
-from splice.plan.kernels import compile_partitions, names, successors, type_texts
+from splice.plan.kernels import compile_partitions, described_whole, names, successors, type_texts
 from splice.plan.place import Declines, Partitioner
 from splice.prepare.context import GraphContext
 from splice.prepare.draft import Prepared
@@ -142,6 +142,8 @@ class ModelCompiler:
         passed.update(names(graph.outputs))
         granted = {(node.name, each.provider) for each in partitions for node in each.nodes}
         reasons = {(str(node.name), provider): reason for (node, provider), reason in declines.items()}
+        by_name = {member.name: member for member in members}
+        homes = {node.name: by_name[each.provider] for each in partitions for node in each.nodes}
         return Plan(
             request=request,
             inputs=names(value for value in graph.inputs if value not in ctx.constants),
@@ -149,7 +151,7 @@ class ModelCompiler:
             partitions=partitions,
             kernels=[kernel for _, kernel in compiled],
             outputs=names(graph.outputs),
-            bodies={key: body.runner.plan for key, body in bodies.items()},
+            bodies=_branches(request, prepared, homes) | {key: body.runner.plan for key, body in bodies.items()},
             types=type_texts(graph),
             declines={key: reason for key, reason in reasons.items() if key not in granted},
         )
@@ -188,6 +190,27 @@ class ModelCompiler:
             return []
         shapes = [shape or () for _, shape in request.inputs]
         return output_ports(list(map(declared_port, declared)), prepared.graph, shapes, request.resized)
+
+
+def _branches(request: PlanRequest, outer: Prepared, homes: Mapping[str, Member]) -> dict[tuple[str, str], Plan]:
+    """For reports: the graphs that a provider has looked into, as if the provider of their node ran them whole."""
+    plans = {}
+    for (node, attribute), body in outer.bodies.items():
+        if member := homes.get(str(node.name)):
+            key, graph, constants = (str(node.name), attribute), body.prepared.graph, body.prepared.context.constants
+            own = replace(request, body=(*request.body, key), handover=None)
+            plans[key] = Plan(
+                request=own,
+                inputs=names(value for value in graph.inputs if value not in constants),
+                constants={},
+                partitions=[described_whole(graph, member, constants)] if graph.nodes else [],
+                kernels=(),
+                outputs=names(value for value in graph.outputs if value not in constants),
+                bodies=_branches(own, body.prepared, {str(inner.name): member for inner in graph.nodes}),
+                types=type_texts(graph),
+                declines={},
+            )
+    return plans
 
 
 def _with_those_in_bodies(error: UnsupportedOperator, graph: Subgraph, ctx: GraphContext) -> UnsupportedOperator:

@@ -52,6 +52,11 @@ def type_texts(graph: Subgraph) -> dict[str, str]:
     return {value.name: _type_text(value) for value in values if value.name}
 
 
+def described_whole(graph: Subgraph, member: Member, constants: Iterable[Value]) -> PlannedPartition:
+    """All of a graph as one provider's partition."""
+    return _described(Partition(member.name, graph.nodes, graph.inputs, graph.outputs), graph, member, constants)
+
+
 def _described(partition: Partition, graph: Subgraph, member: Member, baked: Iterable[Value]) -> PlannedPartition:
     notes = {node: claim.note for claim in partition.claims for node in claim.nodes}
     nodes = [
@@ -60,7 +65,7 @@ def _described(partition: Partition, graph: Subgraph, member: Member, baked: Ite
             op_type=node.op_type,
             reads=names(graph.reads[node]),
             writes=tuple(value.name for value in node.outputs if value.name),
-            note=notes[node],
+            note=notes.get(node, ""),
             domain=node.domain,
         )
         for node in partition.nodes

@@ -92,7 +92,7 @@ class Plan:
     """Each partition's kernel."""
     outputs: Sequence[str]
     bodies: Mapping[tuple[str, str], Plan]
-    """The plans that its kernels run as bodies, by node and attribute."""
+    """The plans of its nodes' graphs, by node and attribute. One that is part of its node's kernel has no kernels."""
     types: Mapping[str, str]
     """Each tensor's type and shape, in words."""
     declines: Mapping[tuple[str, str], str]

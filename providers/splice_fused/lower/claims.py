@@ -57,7 +57,7 @@ def _objections(
 
 
 def _objection_to_branches(node: ir.Node, both: Sequence[splice.Branch]) -> tuple[str | None, list[ir.Value]]:
-    """The reason to decline an If, or None; and the values from outside that set a shape in a branch."""
+    """The reason to decline an If, or None; and the values from outside that set a shape in a branch or a result's."""
     outside = [value for branch in both for value in branch.captures.values()]
     known = {None, *(dim.value for value in outside for dim in value.shape or () if not isinstance(dim, int))}
     if any(len(branch.graph.outputs) != len(node.outputs) for branch in both):
@@ -68,12 +68,14 @@ def _objection_to_branches(node: ir.Node, both: Sequence[splice.Branch]) -> tupl
         for value in branch.graph.inputs
     ):
         return "a branch has inputs of its own", []
+    setting = []
     for result, yes, no in zip(node.outputs, *(branch.graph.outputs for branch in both), strict=True):
         if not _likely_alike(yes.shape, no.shape, known):
             return "its branches may give different shapes", []
         if not result.type == yes.type == no.type:
             return "its branches are not known to give the same types", []
-    setting = []
+        if node.inputs[0] and _sized_apart(yes.shape, no.shape):
+            setting.append(node.inputs[0])
     for branch in both:
         graph, ctx = branch.graph, branch.context
         values = (*graph.inputs, *(value for inner in graph.nodes for value in inner.outputs if value.uses()))
@@ -94,6 +96,12 @@ def _likely_alike(a: ir.Shape | None, b: ir.Shape | None, known: Collection[str 
     if any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in zip(a, b, strict=True)):
         return False
     return all(isinstance(dim, int) or dim.value in known for dim in (*a, *b))
+
+
+def _sized_apart(a: ir.Shape | None, b: ir.Shape | None) -> bool:
+    """Whether on some axis the shapes name two different free sizes."""
+    names = ([None if isinstance(dim, int) else dim.value for dim in shape or ()] for shape in (a, b))
+    return any(x and y and x != y for x, y in zip(*names, strict=True))
 
 
 def _reads(node: ir.Node, ctx: splice.Context) -> list[ir.Value | None]:

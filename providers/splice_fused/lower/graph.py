@@ -44,8 +44,8 @@ def lower(
     b = Builder(values, byte_products, fusing)
     widened = [_converted(b, x, "from", port.dtype, "float32") for port, x in zip(recipe.inputs, inputs, strict=True)]
     outputs: list[Tensor] = []
-    for port, result in zip(recipe.outputs, lower_calls(b, recipe, widened), strict=True):
-        tensor = _converted(b, result, "to", port.dtype, "uint16")
+    for output, result in zip(recipe.outputs, lower_calls(b, recipe, widened), strict=True):
+        tensor = _converted(b, result, "to", output.dtype, "uint16")
         if tensor in outputs:  # Each output has memory of its own.
             tensor = b.add(Reshape([tensor], Tensor(tensor.shape, tensor.dtype)))
         outputs.append(tensor)

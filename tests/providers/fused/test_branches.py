@@ -36,7 +36,7 @@ MODELS = {
     "a constant result": (choice("y", "c", "a: a = Identity(w)", "b: t = Transpose(x) b = MatMul(t, x)"), "y"),
     "nested": (choice("y", "c", f"a: {INNER}", "b: b = Cos(x)"), "y"),
     "two on one condition": (
-        choice("r", "c", "a: a = Relu(x)", "b: b = Neg(x)") + choice(" y", "c", "e: e = Abs(x)", "f: f = Sin(r)"),
+        choice("r", "c", "a: a = Relu(x)", "b: b = Neg(x)") + choice(" y", "c", "e: e = Abs(r)", "f: f = Sin(r)"),
         "y",
     ),
     "into a Concat": (choice("r", "c", "a: a = Relu(x)", "b: b = Neg(x)") + " y = Concat<axis = 1>(x, r)", "y"),
@@ -184,3 +184,24 @@ def test_a_branch_with_inputs_of_its_own_is_an_invalid_model():
     feeds = {"x": normal(3), "c": np.array(True)}
     with pytest.raises(InvalidModel, match="A body has 1 inputs"):
         session(graph(f"y = If<{both}>(c)", feeds), "fused").run(None, feeds)
+
+
+def test_a_condition_that_may_decide_a_shape_is_computed_first():
+    feeds = {"x": normal(3, 70), "u": normal(4, 70)}
+    nodes = choice("y", "c", "a: a = MatMul(x, w)", "b: b = MatMul(u, v)")
+    data = graph(f"{POSITIVE} {nodes}", feeds, dynamic=True, **CONSTANTS)
+    opened = session(data, "fused")
+    assert placement(opened) == [("fused", ["ReduceSum"]), ("numpy", ["Greater"]), ("fused", ["If"])]
+    for sign in (1, -1):
+        feeds["x"] = sign * np.abs(feeds["x"])
+        assert_close(opened.run(None, feeds), oracle(data, feeds), 1e-4)
+    assert opened.explain().to_dict()["warnings"] == []
+
+
+def test_the_report_shows_the_nodes_of_the_branches():
+    explanation = fused(graph(f"{POSITIVE} {MODELS['nested'][0]}", {"x": normal(2, 70)}, **CONSTANTS)).explain()
+    (outer,) = explanation.to_dict()["partitions"]
+    (middle,) = outer["nodes"][-1]["bodies"]["then_branch"]["partitions"]
+    (inner,) = middle["nodes"][-1]["bodies"]["else_branch"]["partitions"]
+    assert (inner["provider"], [node["op_type"] for node in inner["nodes"]]) == ("fused", ["Sin"])
+    assert "Sin" in explanation.to_html()
