@@ -16,7 +16,7 @@ from splice import Unsupported, WindowAxis, transposed_window_axes, window_axes
 from splice_fused import primitives as p
 from splice_fused.expr import INTEGER_RESULT, RESULT, Expr
 from splice_fused.lower.builder import Builder, constant, contents, require
-from splice_fused.lower.rules import BYTES, FLOAT, Check, rule
+from splice_fused.lower.rules import BYTES, FLOAT, MICROSOFT, Check, rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Shape, Size, ceil_div, product
 
@@ -189,6 +189,21 @@ def conv_transpose(
     for axis, (a, output) in enumerate(zip(axes, outputs, strict=True), 2):
         y = b.slice(y, axis, a.before, output)
     return y
+
+
+@rule("ConvTransposeWithDynamicPads", domain=MICROSOFT, constants=[1], sizes=[2], check=up_to_three_axes(1))
+def conv_transpose_with_dynamic_pads(
+    b: Builder,
+    x: Tensor,
+    w: Tensor,
+    pads: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    group: int,
+    **window: Any,
+) -> Tensor:
+    window["pads"] = b.ints(pads) if pads else None
+    return conv_transpose(b, x, w, bias, group=group, **{name: setting for name, setting in window.items() if setting})
 
 
 def _pool(b: Builder, x: Tensor, kind: Any, window: dict[str, Any]) -> Tensor:

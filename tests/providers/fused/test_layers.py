@@ -78,6 +78,15 @@ def test_transposed_convolution_with_what_follows(shape, window):
     assert_both_match(f"c = ConvTranspose<{window}>(x, w) y = Relu(c)", feeds, dynamic=True, w=normal(*shape))
 
 
+def test_a_transposed_convolution_follows_the_pads_that_it_is_fed():
+    feeds = {"x": normal(2, 6, 7, 5), "pads": ints(0, 0, 0, 0)}
+    node = "y = com.microsoft.ConvTransposeWithDynamicPads<strides = [2, 3], group = 2>(x, w, pads, bias)"
+    data = graph(node, feeds, w=normal(6, 4, 3, 3), bias=normal(8))
+    opened = fused(data)
+    for pads in (ints(0, 0, 0, 0), ints(1, 0, 2, 1), ints(0, 0, 0, 0)):
+        assert_close(opened.run(None, feeds | {"pads": pads}), oracle(data, feeds | {"pads": pads}))
+
+
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize(
     ("kernel", "window"),
