@@ -55,8 +55,9 @@ class Tile:
         with k.when(resume):
             for total, where in slots:
                 total.set(where.load(k.lanes))
-        plain = k.target.prefers_one_stream
-        streams = 1 if plain or self.format.kind == "blocks" else _STREAMS
+        blocks = self.format.kind == "blocks"  # Unpacking them takes so long that the CPU does not read ahead unasked.
+        plain = k.target.prefers_one_stream and not blocks
+        streams = 1 if plain or blocks else _STREAMS
         distance = _IN_FLIGHT // streams if self.streaming and not plain else 0
 
         def advance(weights: Pointer, inputs: list[Pointer]) -> None:
