@@ -40,7 +40,7 @@ the node is replaced by its schema's function, whose nodes may run on any provid
 
 ## The standard's cases
 
-Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,201 pass with numpy alone, 2,207 with fused first and 2,202 with torch
+Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,207 pass with numpy alone, 2,207 with fused first and 2,208 with torch
 first. The tests run them all on numpy, with onnx's simple-model and converted-model cases. On fused and torch they run
 a sample, and `splice conform NAME` runs them all. These fail:
 

@@ -18,7 +18,7 @@ from splice.testing.judge import Tolerance
 DISPUTED = {
     "test_bernoulli.*": "6 cases. They expect the very numbers that their own generator drew.",
     "test_logsoftmax_small_log_probability.*expanded.*": (
-        "18 cases. The graph takes the log of a sum that has already rounded to 1. LogSoftmax itself passes."
+        "12 cases. The graph takes the log of a sum that has already rounded to 1. LogSoftmax itself passes."
     ),
     "test_attention_4d_causal_fp16(_expanded)?": (
         "2 cases. Two of 192 float16 values are two steps from the expected ones, just outside the tolerance."
