@@ -32,7 +32,11 @@ TOO_SLOW = "test_sklearn_gaussian_process_regressor.py::TestSklearnGaussianProce
 """Before it opens a session, scikit-learn inverts a matrix of 7,500 rows at each step of a search."""
 
 _DICTS = "test_sklearn_dict_vectorizer_converter.py::TestSklearnDictVectorizerConverter::test_model_dict_vectorizer"
+_GAUSSIAN = "test_sklearn_gaussian_process_regressor.py::TestSklearnGaussianProcessRegressor"
 WRONG = {
+    f"{_GAUSSIAN}::test_gpr_rbf_fitted_return_std_true": (
+        "its fit is unseeded, and some fits fail a check of onnx.reference, whichever runtime is installed"
+    ),
     f"{_DICTS}_pipeline_boolean": "it ends early if the model is refused, and else feeds four dicts to one map",
     f"{_DICTS}_pipeline_int": "it ends early if the feed is refused, and else wants shape [3] for a row of [1, 3]",
     "test_sklearn_local_outlier_factor.py::TestSklearnLocalOutlierForest::test_local_outlier_factor_cdist_p3": (
