@@ -103,7 +103,7 @@ def power(x: Val, y: Val) -> Val:
     return (y.equals(0) | x.equals(1)).select(x.like(1), is_undefined.select(x.like(math.nan), result))
 
 
-def log1p(x: Val) -> Val:
+def log1p(x: Val, log: Callable[[Val], Val] = log) -> Val:
     """log(1 + x), for finite x >= 0. The quotient undoes the rounding of 1 + x."""
     u = x + 1
     return u.equals(1).select(x, log(u) * (x / (u - 1)))

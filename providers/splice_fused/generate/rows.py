@@ -146,9 +146,10 @@ def _softmax(row: _Row) -> None:
 def _log_softmax(row: _Row) -> None:
     """x - peak - log(sum), with the peak's own 1 kept out of the sum, so that a result near 0 keeps its digits."""
     peak = row.fold(_PEAK)
-    peaks = row.fold(SUM, lambda x, _: (x - peak).equals(0).cast("float32"))
-    rest = row.fold(SUM, lambda x, _: (x - peak >= 0).select(x.like(0), functions.exp_nonpositive(x - peak)))
-    shift = functions.log1p(rest + (peaks - 1))
+    exp, log = (doubles.exp, doubles.log) if row.real == "float64" else (functions.exp_nonpositive, functions.log)
+    peaks = row.fold(SUM, lambda x, _: (x - peak).equals(0).cast(row.real))
+    rest = row.fold(SUM, lambda x, _: (x - peak >= 0).select(x.like(0), exp(x - peak)))
+    shift = functions.log1p(rest + (peaks - 1), log)
     row.write(lambda x, _: x - peak - shift)
 
 

@@ -73,7 +73,7 @@ def _softmax(b: Builder, x: Tensor, axis: int, kind: str) -> Tensor:
 
 
 rule("Softmax", REALS)(lambda b, x, *, axis: _softmax(b, x, axis, "softmax"))
-rule("LogSoftmax")(lambda b, x, *, axis: _softmax(b, x, axis, "log_softmax"))
+rule("LogSoftmax", REALS)(lambda b, x, *, axis: _softmax(b, x, axis, "log_softmax"))
 
 
 def _stashes_float(node: ir.Node, ctx: splice.Context) -> str | None:

@@ -37,6 +37,17 @@ def test_a_network_keeps_all_the_digits(target, rows, depth, columns, fed):
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_log_softmax_keeps_the_digits_of_a_result_near_zero(target, axis):
+    x = doubles(5, 37)
+    x[0, 0], x[1, :2], x[2, 3] = 45, 9, -np.inf
+    data = graph(f"y = LogSoftmax<axis = {axis}>(x)", {"x": x})
+    (got,), (want,) = fused(data, target).run(None, {"x": x}), session(data, "numpy").run(None, {"x": x})
+    assert -1e-15 < got[0, 0] < 0
+    np.testing.assert_allclose(got, want, rtol=1e-13)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize(("dtype", "number"), [(np.float16, 10), (ml_dtypes.bfloat16, 16)])
 def test_every_16_bit_float_comes_in_and_goes_out(target, dtype, number):
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
