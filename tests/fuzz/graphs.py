@@ -163,6 +163,12 @@ def _third_opinion(case, subject, want):
         re.search(b"LSTM|GRU", case.model) and not all(y.size for y in want)
     ):
         return None
+    # With weights of no rows, its QAttention never writes the projections, and reads what the memory held.
+    if b"QAttention" in case.model and any(
+        tensor.dims[:1] == [0] and len(tensor.dims) == 2
+        for tensor in onnx.ModelProto.FromString(case.model).graph.initializer
+    ):
+        return None
     IN_PEER.value = True
     try:
         got = subject.open(case.model).run(None, case.feeds[0])
