@@ -28,11 +28,11 @@ WITHOUT_NETWORK = ("unshare", "--map-root-user", "--net")
 ON_SPLICE = (sys.executable, "-m", "splice.compat")
 ON_ONNXRUNTIME = (sys.executable,)
 
-TOO_SLOW = "test_sklearn_gaussian_process_regressor.py::TestSklearnGaussianProcessRegressor::test_x_issue_789_cdist"
+_GAUSSIAN = "test_sklearn_gaussian_process_regressor.py::TestSklearnGaussianProcessRegressor"
+TOO_SLOW = f"{_GAUSSIAN}::test_x_issue_789_cdist"
 """Before it opens a session, scikit-learn inverts a matrix of 7,500 rows at each step of a search."""
 
 _DICTS = "test_sklearn_dict_vectorizer_converter.py::TestSklearnDictVectorizerConverter::test_model_dict_vectorizer"
-_GAUSSIAN = "test_sklearn_gaussian_process_regressor.py::TestSklearnGaussianProcessRegressor"
 WRONG = {
     f"{_GAUSSIAN}::test_gpr_rbf_fitted_return_std_true": (
         "its fit is unseeded, and some fits fail a check of onnx.reference, whichever runtime is installed"

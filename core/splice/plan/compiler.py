@@ -144,6 +144,7 @@ class ModelCompiler:
         reasons = {(str(node.name), provider): reason for (node, provider), reason in declines.items()}
         by_name = {member.name: member for member in members}
         homes = {node.name: by_name[each.provider] for each in partitions for node in each.nodes}
+        planned = {key: body.runner.plan for key, body in bodies.items()}
         return Plan(
             request=request,
             inputs=names(value for value in graph.inputs if value not in ctx.constants),
@@ -151,7 +152,7 @@ class ModelCompiler:
             partitions=partitions,
             kernels=[kernel for _, kernel in compiled],
             outputs=names(graph.outputs),
-            bodies=_branches(request, prepared, homes) | {key: body.runner.plan for key, body in bodies.items()},
+            bodies=_branches(request, prepared, homes, planned) | planned,
             types=type_texts(graph),
             declines={key: reason for key, reason in reasons.items() if key not in granted},
         )
@@ -192,12 +193,17 @@ class ModelCompiler:
         return output_ports(list(map(declared_port, declared)), prepared.graph, shapes, request.resized)
 
 
-def _branches(request: PlanRequest, outer: Prepared, homes: Mapping[str, Member]) -> dict[tuple[str, str], Plan]:
-    """For reports: the graphs that a provider has looked into, as if the provider of their node ran them whole."""
+def _branches(
+    request: PlanRequest, outer: Prepared, homes: Mapping[str, Member], planned: Mapping[tuple[str, str], Plan]
+) -> dict[tuple[str, str], Plan]:
+    """For reports: each graph that a provider has looked into. Unless `planned`, its node's provider runs it."""
     plans = {}
     for (node, attribute), body in outer.bodies.items():
-        if member := homes.get(str(node.name)):
-            key, graph, constants = (str(node.name), attribute), body.prepared.graph, body.prepared.context.constants
+        key = (str(node.name), attribute)
+        if key in planned:
+            plans[key] = planned[key]
+        elif member := homes.get(str(node.name)):
+            graph, constants = body.prepared.graph, body.prepared.context.constants
             own = replace(request, body=(*request.body, key), handover=None)
             plans[key] = Plan(
                 request=own,
@@ -206,7 +212,7 @@ def _branches(request: PlanRequest, outer: Prepared, homes: Mapping[str, Member]
                 partitions=[described_whole(graph, member, constants)] if graph.nodes else [],
                 kernels=(),
                 outputs=names(value for value in graph.outputs if value not in constants),
-                bodies=_branches(own, body.prepared, {str(inner.name): member for inner in graph.nodes}),
+                bodies=_branches(own, body.prepared, {str(inner.name): member for inner in graph.nodes}, {}),
                 types=type_texts(graph),
                 declines={},
             )
