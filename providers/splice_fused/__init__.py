@@ -2,9 +2,12 @@
 
 import splice
 
+_importing = splice.ForkSafeLock(delays_forks=True)  # A child would wait for ever for an import under way.
+
 
 def _create(*, target: str | None = None, guard_pages: bool = False) -> splice.Provider:
-    from splice_fused.provider import FusedProvider
+    with _importing:
+        from splice_fused.provider import FusedProvider
 
     return FusedProvider(target, guard_pages)
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Expr:
     """An operation on whole tensors, element by element, with its arguments.
 
     Three operations have none: `load` reads the tensor in `payload`, `number` is the number in `payload`, and `result`
-    is the primitive's own value.
+    is the primitive's own value. Expressions share their arguments, so none is ever changed.
     """
 
     op: str
     dtype: str
     args: tuple[Expr, ...] = ()
     payload: Any = None
+    _below: Iterable[Expr] | None = field(default=None, init=False, repr=False)
+    _loads: Sequence[Any] | None = field(default=None, init=False, repr=False)
 
     def apply(self, op: str, *others: Expr | float, dtype: str | None = None) -> Expr:
         """`op` of this and the others. The result has this one's type, unless `dtype` says otherwise."""
@@ -53,21 +54,17 @@ class Expr:
 
     def walk(self) -> Sequence[Expr]:
         """Each subexpression once, after its arguments."""
+        if self._below is None:
+            self._below = dict.fromkeys([each for arg in self.args for each in arg.walk()])
         return (*self._below, self)
 
     def loads(self) -> Sequence[Any]:
         """The tensors that it reads, each once."""
-        return self._loads
-
-    @cached_property
-    def _below(self) -> Iterable[Expr]:
-        return dict.fromkeys([each for arg in self.args for each in arg.walk()])
-
-    @cached_property
-    def _loads(self) -> Sequence[Any]:
         if self.op == "load":
             return [self.payload]
-        return list(dict.fromkeys([tensor for arg in self.args for tensor in arg._loads]))
+        if self._loads is None:
+            self._loads = list(dict.fromkeys([tensor for arg in self.args for tensor in arg.loads()]))
+        return self._loads
 
     def substitute(self, replacements: Mapping[Any, Expr]) -> Expr:
         """A copy in which the loads of some tensors are replaced by expressions."""

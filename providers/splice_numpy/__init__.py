@@ -2,9 +2,12 @@
 
 import splice
 
+_importing = splice.ForkSafeLock(delays_forks=True)  # A child would wait for ever for an import under way.
+
 
 def _create() -> splice.Provider:
-    from splice_numpy.provider import NumpyProvider
+    with _importing:
+        from splice_numpy.provider import NumpyProvider
 
     return NumpyProvider()
 

@@ -149,6 +149,37 @@ def test_a_fork_in_the_middle_of_other_threads_runs_and_compiles(tmp_path, provi
     assert printed(tmp_path, script, BLOCK, provider) == ["0"] * 10
 
 
+@linux
+@pytest.mark.parametrize(
+    "stack",
+    ["walk walk", "entry_points", "check_jit_execution __exit__", "get_host_cpu_name __exit__", "_create <module>"],
+)
+def test_a_child_opens_a_session_wherever_another_thread_was_in_opening_one(tmp_path, stack):
+    """The thread lingers where `functools.cached_property`, llvmlite or an import would hold a lock."""
+    script = """
+    import collections, contextlib, splice_fused, splice_numpy, splice_torch, traceback
+    os.environ["SPLICE_CACHE_DIR"], arrived = "cache", threading.Event()
+    def linger(frame, *_):
+        if not arrived.is_set() and frame.f_code.co_name == sys.argv[-1]:
+            names = collections.Counter(each.f_code.co_name for each, _ in traceback.walk_stack(frame))
+            if collections.Counter(sys.argv[1:]) <= names:
+                arrived.set()
+                time.sleep(0.3)
+    def search_and_work():
+        with contextlib.suppress(splice.errors.UnknownProvider):
+            opened("none")
+        work(None)
+    threading.Thread(target=lambda: (sys.settrace(linger), search_and_work())).start()
+    assert arrived.wait(60)
+    if os.fork() == 0:
+        signal.alarm(20)
+        search_and_work()
+        os._exit(0)
+    print(os.wait()[1])
+    """
+    assert printed(tmp_path, script, BLOCK, *stack.split()) == ["0"]
+
+
 @each_provider
 def test_terminate_stops_an_endless_loop(provider):
     opened, options = leaving([] if provider == "numpy" else ["Loop"], ENDLESS, provider), splice.RunOptions()

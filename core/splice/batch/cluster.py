@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from splice.plugins.config import VARIABLE, load_config
 from splice.plugins.registry import Registry
 from splice.plugins.start import resolve
 from splice.session import InferenceSession, pickling
+from splice.system.once import once
 
 try:
     import ray
@@ -191,7 +192,7 @@ class Worker:
         for part in _contents(block):
             yield _block(part if isinstance(part, SpliceError) else self._result(part))
 
-    @cached_property
+    @once
     def _scorer(self) -> Scorer | SpliceError:
         """It is made for the first part, so that a death while the model loads counts as an attempt at that part."""
         with tempfile.TemporaryDirectory() as folder:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib import metadata
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from splice.contract import API_VERSION, Claimant, Partition, ProviderSpec, Subg
 from splice.contract import hooks as hookspecs
 from splice.errors import PluginError, SpliceError, UnknownProvider
 from splice.plugins.config import BUILT_IN, Config, built_in, load_config
+from splice.system.once import once
 from splice.system.wording import listed, suggestion
 from splice.version import VERSION
 
@@ -112,7 +113,7 @@ class Registry:
             raise PluginError(f"The partitioner {self._partitioner!r} must return a list of Partition, or None.")
         return partitions
 
-    @cached_property
+    @once
     def _partitioners(self) -> pluggy.PluginManager:
         """A manager of the chosen partitioner, and behind it the default."""
         default, wanted = importlib.import_module(built_in().partitioner), self._partitioner
@@ -133,7 +134,7 @@ class Registry:
         hint = suggestion(wanted, {each.name for each in self._installed} - {wanted}) if isinstance(wanted, str) else ""
         raise PluginError(f"The partitioner {wanted!r} is unavailable: {problem}.{hint}")
 
-    @cached_property
+    @once
     def _installed(self) -> list[_Plugin]:
         plugins = [
             _Plugin(p.name, *((p.dist.name, p.dist.version) if p.dist else (p.value, "")), p.load)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -38,6 +38,7 @@ from splice.session.pickling import Saved, packed, unpacked
 from splice.session.values import OrtValue
 from splice.session.vector import OrtValueVector
 from splice.system.locks import ForkSafeLock
+from splice.system.once import once
 
 Result = TypeVar("Result")
 Feeds = Mapping[str, Any]
@@ -250,7 +251,7 @@ class InferenceSession(SessionExtras):
         vars(self).update(saved.added)
         self._begin(saved.options, saved.requests, lambda: saved.source, saved.shapes)
 
-    @cached_property
+    @once
     def _model_bytes(self) -> bytes | None:
         """The model, unless it came from a path. It is made on demand, to keep no second copy."""
         return None if self._model_path else whole_model(self._open().source).SerializeToString()

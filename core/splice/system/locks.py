@@ -73,10 +73,15 @@ def _delaying_locks() -> list[ForkSafeLock]:
 
 
 def _before_fork() -> None:
-    for lock in _delaying_locks():
-        lock.__enter__()
-        while callable(lock._delays_forks) and lock._delays_forks():
-            time.sleep(_POLL_SECONDS)
+    taken: list[ForkSafeLock] = []
+    while (locks := _delaying_locks()) != taken:  # An import that was waited for may have made another.
+        for lock in taken:
+            lock.__exit__(None, None, None)
+        for lock in locks:
+            lock.__enter__()
+            while callable(lock._delays_forks) and lock._delays_forks():
+                time.sleep(_POLL_SECONDS)
+        taken = locks
 
 
 def _in_parent() -> None:

@@ -13,22 +13,20 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from splice import ForkSafeLock
 from splice_fused.generate import cache
 from splice_fused.generate.code import Code, Routine
-from splice_fused.generate.interrupts import uninterrupted
+from splice_fused.generate.exclusive import in_llvm, lock
 from splice_fused.generate.target import Target
 
 _LLVM_BYTES = 32 << 20  # A few times what the largest routine takes to compile.
 
-_lock = ForkSafeLock(delays_forks=True)  # A child must not find LLVM halfway through a change.
 _addresses: dict[tuple[Routine, Target], int] = {}
 
 
 def can_execute() -> bool:
     """Whether this process may run code that it has made. systemd and SELinux can forbid it."""
     try:
-        with uninterrupted():
+        with in_llvm():
             llvm.check_jit_execution()
     except OSError as error:
         if error.errno == errno.ENOMEM:
@@ -49,13 +47,13 @@ def prepare(routines: Iterable[Routine], target: Target) -> None:
 
     Code is shared by all sessions and never unloaded: there is little of it, since sizes are not part of it.
     """
-    with _lock:
+    with lock:
         names = {each: _name(each, target) for each in set(routines) if (each, target) not in _addresses}
         if not names:
             return
         codes = [_cached_code(routine, target, name) for routine, name in names.items()]
         check_room()
-        with uninterrupted():
+        with in_llvm():
             for code in codes:
                 _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
@@ -66,7 +64,7 @@ def _cached_code(routine: Routine, target: Target, name: str) -> bytes:
     code = cache.read(name)
     if code is None:
         check_room()
-        with uninterrupted():
+        with in_llvm():
             code = object_code(routine, target, name)
         cache.write(name, code)
     return code

@@ -9,6 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from splice.errors import InvalidArgument
+from splice_fused.generate.exclusive import in_llvm
 
 
 @dataclass(frozen=True)
@@ -68,18 +69,19 @@ TARGETS = {
 @cache
 def host_target(name: str | None = None) -> Target:
     """This CPU with all its features, or limited to those of a named target."""
-    triple = llvm.get_process_triple()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system.
-        features = ""
+    with in_llvm():
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot list them on every system.
+            features = ""
     present = set(features.split(","))
     if triple.startswith(("aarch64", "arm64")):
         present.add("+neon")
     usable = {key: target for key, target in TARGETS.items() if present >= set(target.features.split(","))}
     if name is None:
         widest = next(iter(usable.values()), TARGETS["sse2"])  # LLVM splits vectors that a CPU does not have.
-        return replace(widest, triple=triple, cpu=llvm.get_host_cpu_name(), features=features)
+        return replace(widest, triple=triple, cpu=cpu, features=features)
     if name not in usable:
         raise InvalidArgument(f"This CPU cannot run the target {name!r}. Use one of {list(usable)}.")
     return replace(usable[name], triple=triple)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -62,6 +62,8 @@ class Program:
     """For each Table primitive: its function, how many sizes that takes, and whether it is volatile."""
     table: NDArray[np.int64]
     """The steps, in the form that `generate.walk` describes."""
+    bounds: tuple[int, int]
+    """The addresses of the table's start and end."""
     nodes: dict[int, str]
     """The node of each step, by the step's offset in the table."""
     trace: Trace
@@ -69,12 +71,6 @@ class Program:
     """What `measure` gives: the work, the most tasks, the scratch, the blocks, the shapes, and the rest."""
     constants: Sequence[Buffer]
     """Keeps alive what the table points to."""
-
-    @cached_property
-    def bounds(self) -> tuple[int, int]:
-        """The addresses of the table's start and end."""
-        start = pages.address(self.table)
-        return start, start + self.table.nbytes
 
     def setup(self, feeds: Sequence[NDArray[Any]]) -> Setup | None:
         """The setup for these feeds, or None if the program does not serve them."""
@@ -148,14 +144,16 @@ def link(flow: Flow, schedule: Schedule, trace: Trace, machine: Machine, guarded
     tasks = largest(step.tasks for step in schedule.steps) if machine.threads > 1 else 1
     sizes = [schedule.work, tasks, scratch, *blocks, *(size for tensor in flow.outputs for size in tensor.shape)]
     sizes += [*(size for table in tables for size in table.sizes), *(size for _, size in slots.values())]
+    table = np.array(words, np.int64)
     return Program(
         ranks=[len(tensor.shape) for tensor in flow.inputs],
         measure=trace.function("feeds", sizes, guarded=True),
         reads_values=trace.reads_values,
         blocks=len(blocks),
         outputs=[(len(tensor.shape), np.dtype(tensor.dtype)) for tensor in flow.outputs],
-        tables=[(table.make, len(table.sizes), table.volatile) for table in tables],
-        table=np.array(words, np.int64),
+        tables=[(each.make, len(each.sizes), each.volatile) for each in tables],
+        table=table,
+        bounds=(pages.address(table), pages.address(table) + table.nbytes),
         nodes=nodes,
         trace=trace,
         sizes=sizes,

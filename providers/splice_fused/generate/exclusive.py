@@ -1,4 +1,4 @@
-"""Keep Ctrl-C out of llvmlite, where it could leave a lock held, or have an object freed twice."""
+"""Keep Ctrl-C and forks out of llvmlite, where they could leave its lock held, or have an object freed twice."""
 
 from __future__ import annotations
 
@@ -7,9 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from splice import ForkSafeLock
+
+lock = ForkSafeLock(delays_forks=True)
+
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
+def in_llvm() -> Iterator[None]:
+    """Every call of `llvmlite.binding` belongs in this block."""
+    with _uninterrupted(), lock:
+        yield
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
     """Hold Ctrl-C back until the block has ended."""
     handler = signal.getsignal(signal.SIGINT)
     arrivals: list[FrameType | None] = []
