@@ -283,6 +283,8 @@ class Gather(Primitive):
     """The slices of the first input along `axis` that the second input numbers."""
 
     axis: int
+    batched: bool = False
+    """Whether the indices begin with the axes before `axis`, so that each place there has its own."""
 
 
 @dataclass(eq=False)

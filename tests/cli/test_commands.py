@@ -19,7 +19,7 @@ def splice(tmp_path, monkeypatch, capsys):
     """A function that runs a command in a folder of small models, and returns its output or its error."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "one.onnx").write_bytes(model("(float[n, 3] x) => (y) { y = Identity(x) }"))
-    (tmp_path / "two.onnx").write_bytes(model("(float[n, 3] a, float[n, 3] b) => (y) { d = Sub(a, b) y = Atan(d) }"))
+    (tmp_path / "two.onnx").write_bytes(model("(float[n, 3] a, float[n, 3] b) => (y) { d = Sub(a, b) y = Asinh(d) }"))
     (tmp_path / "ids.onnx").write_bytes(model("(int64[n, m] x) => (y) { y = Identity(x) }"))
     (tmp_path / "column.onnx").write_bytes(model("(float[n] x) => (y) { y = Neg(x) }"))
     (tmp_path / "odd.onnx").write_bytes(model("(float[n, 3] x) => (y) { y = test.Odd(x) }"))
@@ -42,7 +42,7 @@ def test_the_demo_reads_all_ten_digits_and_shows_partitions_and_times(splice):
 
 def test_providers_and_explain(splice):
     assert [line.split()[0] for line in splice("providers").splitlines()[1:3]] == ["fused", "numpy"]
-    assert "no kernel for Atan" in splice("explain two.onnx")
+    assert "no kernel for Asinh" in splice("explain two.onnx")
     assert [each["provider"] for each in json.loads(splice("explain two.onnx --json"))["partitions"]] == [
         "fused",
         "numpy",
@@ -57,7 +57,7 @@ def test_files_reach_inputs_by_order_or_name(splice, inputs):
     np.savez("both.npz", b=np.ones_like(X), a=X)
     onnx.save_tensor(onnx.numpy_helper.from_array(np.ones_like(X), "b"), "b.pb")
     splice(f"run two.onnx --input {inputs} --provider numpy --output out.npz")
-    np.testing.assert_allclose(np.load("out.npz")["y"], np.arctan(X - 1), rtol=1e-6)
+    np.testing.assert_allclose(np.load("out.npz")["y"], np.arcsinh(X - 1), rtol=1e-6)
 
 
 def test_top_lists_each_rows_best_scores(splice):

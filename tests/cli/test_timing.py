@@ -9,7 +9,7 @@ from support.models import model, normal
 
 @pytest.fixture
 def path(tmp_path):
-    text = "(float[n, 64] x) => (y) { [dense] a = MatMul(x, w) [relu] b = Relu(a) [odd] y = Atan(b) }"
+    text = "(float[n, 64] x) => (y) { [dense] a = MatMul(x, w) [relu] b = Relu(a) [odd] y = Asinh(b) }"
     (tmp_path / "m.onnx").write_bytes(model(text.replace("(y)", "(float[n, 32] y)"), w=normal(64, 32)))
     return str(tmp_path / "m.onnx")
 
@@ -17,7 +17,7 @@ def path(tmp_path):
 def test_profile_shows_each_kernel_with_its_nodes_and_writes_a_trace(path, tmp_path, capsys):
     assert main(["profile", path, "--dim", "n=100", "--trace", str(tmp_path / "t.json")]) == 0
     printed = capsys.readouterr().out
-    assert re.search(r"fused Gemm 100x64, 64x32 +'dense', 'relu'", printed) and re.search("numpy Atan +'odd'", printed)
+    assert re.search(r"fused Gemm 100x64, 64x32 +'dense', 'relu'", printed) and re.search("numpy Asinh +'odd'", printed)
     product, other = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert product["args"]["flops"] == 2 * 100 * 64 * 32 and product["args"]["bytes"] == 4 * (6400 + 2048 + 3200)
     assert (other["ph"], other["ts"]) == ("X", product["dur"])

@@ -72,8 +72,8 @@ def test_an_entry_that_would_change_results_is_refused(key):
 
 @pytest.mark.parametrize("name", [aliases.CPU, aliases.DNNL])
 def test_the_cpu_names_mean_fused_and_then_numpy(name):
-    opened = session(graph("a = Relu(x) y = Atan(a)", {"x": normal(3)}), name)
-    assert placement(opened) == [("fused", ["Relu"]), ("numpy", ["Atan"])]
+    opened = session(graph("a = Relu(x) y = Asinh(a)", {"x": normal(3)}), name)
+    assert placement(opened) == [("fused", ["Relu"]), ("numpy", ["Asinh"])]
     assert opened.get_providers() == list(dict.fromkeys([name, aliases.CPU]))
 
 

@@ -296,10 +296,10 @@ def test_the_assignment_of_nodes(ort, providers):
 def test_under_splices_own_names_a_subgraph_is_a_partition():
     options = splice.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    data = model("(float[3] x) => (y) { a = Relu(x) b = Neg(a) y = Atan(b) }")
+    data = model("(float[3] x) => (y) { a = Relu(x) b = Neg(a) y = Asinh(b) }")
     subgraphs = splice.InferenceSession(data, options).get_provider_graph_assignment_info()
     found = [(each.ep_name, [node.op_type for node in each.get_nodes()]) for each in subgraphs]
-    assert found == [("fused", ["Relu", "Neg"]), ("numpy", ["Atan"])]
+    assert found == [("fused", ["Relu", "Neg"]), ("numpy", ["Asinh"])]
 
 
 def stored_outside(tmp_path):

@@ -36,26 +36,26 @@ def raising(error):
 
 def test_an_operator_that_only_numpy_has_splits_two_convolutions_and_explain_says_why():
     feeds = {"x": normal(1, 8, 9, 9)}
-    data = graph("[one] a = Conv(x, w) [wave] b = Atan(a) [two] y = Conv(b, w)", feeds, w=normal(8, 8, 3, 3) / 8)
+    data = graph("[one] a = Conv(x, w) [wave] b = Asinh(a) [two] y = Conv(b, w)", feeds, w=normal(8, 8, 3, 3) / 8)
     opened = splice.InferenceSession(data)
     assert_close(opened.run(None, feeds), oracle(data, feeds))
     assert json.loads(json.dumps(opened.explain().to_dict())) == {
         "partitions": [
             {"provider": "fused", "device": "cpu", "nodes": [{"name": "one", "op_type": "Conv"}]},
-            {"provider": "numpy", "device": "cpu", "nodes": [{"name": "wave", "op_type": "Atan"}]},
+            {"provider": "numpy", "device": "cpu", "nodes": [{"name": "wave", "op_type": "Asinh"}]},
             {"provider": "fused", "device": "cpu", "nodes": [{"name": "two", "op_type": "Conv"}]},
         ],
         "transfers": [],
-        "declined": [{"node": "wave", "provider": "fused", "reason": "no kernel for Atan"}],
+        "declined": [{"node": "wave", "provider": "fused", "reason": "no kernel for Asinh"}],
         "warnings": [],
     }
-    assert "fused declined wave: no kernel for Atan" in str(opened.explain())
+    assert "fused declined wave: no kernel for Asinh" in str(opened.explain())
 
 
 def test_tensors_move_as_explain_says_once_per_device_and_weights_only_at_load():
     left, right = FakeDevice("left"), FakeDevice("right")
     data = graph(
-        "a = Add(x, w) b = Mul(a, a) c = Atan(b) d = Add(c, x) e = Add(d, a) y = Add(e, w)", FEEDS, w=normal(3)
+        "a = Add(x, w) b = Mul(a, a) c = Asinh(b) d = Add(c, x) e = Add(d, a) y = Add(e, w)", FEEDS, w=normal(3)
     )
     opened = session(data, left.provider(Add=np.add), right.provider(Mul=np.multiply))
     assert (left.uploads, right.uploads) == (1, 0)

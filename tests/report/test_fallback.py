@@ -19,7 +19,7 @@ def test_explain_warns_when_most_heavy_nodes_are_left_to_the_fallback():
 
 
 def test_explain_does_not_warn_of_light_nodes_or_of_a_provider_that_was_asked_for():
-    light = graph("a = Atan(x) b = Cast<to = 1>(a) y = MatMul(b, b)", DOUBLES)
+    light = graph("a = Asinh(x) b = Cast<to = 1>(a) y = MatMul(b, b)", DOUBLES)
     assert splice.InferenceSession(light).explain().to_dict()["warnings"] == []
     assert session(graph("y = MatMul(x, x)", DOUBLES), "numpy").explain().to_dict()["warnings"] == []
 
@@ -38,7 +38,7 @@ def test_a_body_counts_for_the_provider_that_runs_it(kind, blamed):
 
 
 def test_profile_gives_the_share_and_the_slowest_kernel_only_above_a_half():
-    opened = splice.InferenceSession(graph("y = Atan(x)", DOUBLES))
+    opened = splice.InferenceSession(graph("y = Asinh(x)", DOUBLES))
     left = [("numpy", Timing("Det", ["a"], 1.0)), ("numpy", Timing("Unique", ["b"], 2.0))]
     _, remark = remarks(opened, [*left, ("fused", Timing("Gemm", ["c"], 1.0))])
     assert "takes 75% of the time, most of all in Unique." in remark

@@ -18,7 +18,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 def chain(nodes):
-    lines = [f"v{i + 1} = {'Atan' if i % 500 == 250 else 'Neg'}(v{i})" for i in range(nodes)]
+    lines = [f"v{i + 1} = {'Asinh' if i % 500 == 250 else 'Neg'}(v{i})" for i in range(nodes)]
     proto = onnx.load_from_string(graph("\n".join(lines), {"v0": normal(3)}, f"v{nodes}"))
     proto.graph.node[0].name = proto.graph.name = NAME
     return proto.SerializeToString()
@@ -39,8 +39,12 @@ def test_the_page_holds_the_graph_and_refers_to_nothing_outside(tmp_path):
     assert main(["explain", str(tmp_path / "m.onnx"), "--html", str(tmp_path / "m.html")]) == 0
     page = (tmp_path / "m.html").read_text()
     data = json.loads(re.search('"application/json">(.*?)</script>', page)[1])
-    (atan,) = data["steps"][1]["nodes"]
-    assert (atan["reads"], atan["writes"], atan["declined"]) == (["v250"], ["v251"], [["fused", "no kernel for Atan"]])
+    (node,) = data["steps"][1]["nodes"]
+    assert (node["reads"], node["writes"], node["declined"]) == (
+        ["v250"],
+        ["v251"],
+        [["fused", "no kernel for Asinh"]],
+    )
     assert (data["title"], data["types"]["v250"], data["steps"][0]["nodes"][0]["name"]) == ("m.onnx", "float[3]", NAME)
     assert not re.search("https?:|<img|<link", page)
 

@@ -20,12 +20,12 @@ from support.models import graph, normal, session
 X = normal(2, 3)
 FEEDS = {"x": X, "c": np.array(True)}
 BRANCHING = graph(
-    """a = Add(x, w) b = Atan(a)
+    """a = Add(x, w) b = Asinh(a)
     y = If<then_branch = t () => (p) { p = Relu(b) }, else_branch = e () => (q) { q = Neg(b) }>(c)""",
     FEEDS,
     w=normal(3),
 )
-WANT = np.maximum(np.arctan(X + normal(3)), 0)
+WANT = np.maximum(np.arcsinh(X + normal(3)), 0)
 
 
 def without_kernels(plan):

@@ -19,7 +19,7 @@ from support.models import PROVIDERS, graph, leaving, model, normal, session
 
 BLOCK = graph(
     """q = MatMul(x, w) k = Transpose<perm = [0, 2, 1]>(q) s = MatMul(q, k) p = Softmax(s) a = MatMul(p, x)
-    t = Atan(a) r = Add(t, x) y = LayerNormalization(r, g)""",
+    t = Asinh(a) r = Add(t, x) y = LayerNormalization(r, g)""",
     {"x": normal(1, 1, 32)},
     dynamic=True,
     w=normal(32, 32) / 8,
@@ -30,7 +30,7 @@ ENDLESS = model(
         y = Loop("", go, x)<body = b (int64 i, bool c, float[2] v) => (bool d, w) { d = Identity(c) w = Neg(v) }> }"""
 )
 FEEDS = {"x": normal(2, 9, 32)}
-DECLINED = {"numpy": [], "fused": ["Atan"], "torch": []}  # The operators of BLOCK that each leaves to numpy.
+DECLINED = {"numpy": [], "fused": ["Asinh"], "torch": []}  # The operators of BLOCK that each leaves to numpy.
 each_provider = pytest.mark.parametrize("provider", PROVIDERS)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork and /proc")
 
@@ -104,8 +104,8 @@ def test_a_pickled_session_keeps_its_settings_and_needs_no_file(tmp_path, provid
 
 
 def test_a_session_on_a_table_of_functions_pickles():
-    (table := splice.OpTable("mine")).op("Atan")(np.negative)
-    other = pickle.loads(pickle.dumps(session(graph("y = Atan(x)", FEEDS), table.spec())))
+    (table := splice.OpTable("mine")).op("Asinh")(np.negative)
+    other = pickle.loads(pickle.dumps(session(graph("y = Asinh(x)", FEEDS), table.spec())))
     np.testing.assert_equal(other.run(None, FEEDS), [-FEEDS["x"]])
 
 

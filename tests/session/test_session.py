@@ -223,8 +223,8 @@ def test_providers_follow_the_order_of_append_and_numpy_comes_last_unless_forbid
     assert placement(splice.InferenceSession(CNN, options)) == [("numpy", ["Conv", "Relu", "GlobalAveragePool"])]
     assert session(CNN, "fused").get_providers() == ["fused", "numpy"]
     assert session(CNN, allow_fallback=False).get_providers() == ["fused"]
-    with pytest.raises(errors.UnsupportedOperator, match="fused: no kernel for Atan"):
-        session(graph("y = Atan(image)", FEEDS), allow_fallback=False)
+    with pytest.raises(errors.UnsupportedOperator, match="fused: no kernel for Asinh"):
+        session(graph("y = Asinh(image)", FEEDS), allow_fallback=False)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from splice.testing.recipes import RECIPES
 
 SAMPLE = sorted({"Conv", "Gather", "MatMul", "Softmax", *sorted(RECIPES)[::6]})
 FUSED_LACKS = """
-    Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Cosh Log1p Mod
+    Acosh Asinh Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cosh Log1p Mod
     ReduceLogSum ReduceLogSumExp ReduceProd Sign Sinh Tan
 """
 

@@ -192,6 +192,25 @@ class Code:
         with self.when(whole < stop):
             body(whole, self.first_lanes(stop - whole))
 
+    def short_vectors(self, start: Operand, stop: Val, body: Callable[[Val, Val | None], None]) -> None:
+        """Like `vectors`, but where masks are cheap every vector has one, which halves the code."""
+        if not self.target.has_cheap_masks:
+            self.vectors(start, stop, body)
+            return
+        with self.loop(start, stop, self.lanes) as index:
+            body(index, self.first_lanes(stop - index))
+
+    def store_part(self, where: Pointer, value: Val, count: Val) -> None:
+        """Store the first `count` lanes, which are usually all."""
+
+        def masked() -> None:
+            where.store(value, self.first_lanes(count))
+
+        if self.target.has_cheap_masks:
+            masked()
+        else:
+            self.either(count >= self.lanes, lambda: where.store(value), masked)
+
     def unrolled(self, start: Val, stop: Val, count: builtins.int, body: Callable[[Val, Val | None], None]) -> None:
         """Like `vectors`, for a range that usually has `count` whole ones."""
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from splice_fused.generate.code import Code, KernelRoutine, share
 from splice_fused.generate.combine import combiner
 from splice_fused.generate.epilogue import Epilogue
-from splice_fused.generate.typed import Pointer, Val
+from splice_fused.generate.typed import Pointer, Val, literal
 
 STRIP = 8  # Pixels: as many sums as hide the latency of a multiplication.
 MAX_TAPS = 15  # Across. The code is unrolled over them.
@@ -51,6 +53,8 @@ class Depthwise(KernelRoutine):
     """These three describe the window across."""
     ragged: bool
     """Whether the channels end in a partial vector."""
+    bytewise: bool
+    """Whether it takes maxima of bytes as they are, four vectors of channels at once."""
     epilogue: Epilogue
 
     def emit(self, k: Code) -> None:
@@ -61,7 +65,9 @@ class Depthwise(KernelRoutine):
         for pixel in range(STRIP):
             for tap in range(self.taps):
                 uses.setdefault(pixel * self.step + tap * self.dilation, []).append((pixel, tap))
-        reads, results = sorted(uses), k.stack(STRIP * k.lanes)
+        held, lanes = (self.dtype, 4 * k.lanes) if self.bytewise else ("float32", k.lanes)
+        neutral = np.iinfo(held).min if self.bytewise else how.neutral
+        reads, results = sorted(uses), k.stack(STRIP * lanes, held)
         table = k.scratch.view("int64")  # For each tap down, the address of each pixel that the strip reads.
         extents = [a.out_height, a.out_width.ceil_div(STRIP)]
         with k.positions(*share(a.strips, a.blocks, k.task), extents) as (_, (n, y, strip)):
@@ -77,9 +83,9 @@ class Depthwise(KernelRoutine):
                     (table + down * table_row(self.taps) + first).store(places)
             count = (a.out_width - strip * STRIP).at_most(STRIP)
             first_pixel = (n * a.out_height + y) * a.out_width + strip * STRIP
-            with k.loop(0, a.channels, k.lanes) as channel:
+            with k.loop(0, a.channels, lanes) as channel:
                 mask = k.first_lanes(a.channels - channel) if self.ragged else None
-                totals = [k.var(k.floats(how.neutral)) for _ in range(STRIP)]
+                totals = [k.var(literal(k.builder, neutral, held, lanes)) for _ in range(STRIP)]
                 with k.loop(0, a.taps_down) as down:
                     row = a.weights + (channel * a.taps_down + down * k.lanes) * self.taps
                     weights = []
@@ -87,15 +93,17 @@ class Depthwise(KernelRoutine):
                         weights = [(row + tap * k.lanes).load(k.lanes) for tap in range(self.taps)]
                     for i, read in enumerate(reads):
                         place = table[down * table_row(self.taps) + i].pointer(self.dtype) + channel
-                        value = place.load(k.lanes, mask).cast("float32")
+                        value = place.load(lanes, mask).cast(held)
                         for pixel, tap in uses[read]:
                             old = totals[pixel].get
                             totals[pixel].set(value.fma(weights[tap], old) if weights else combine(old, value))
                 for pixel, total in enumerate(totals):
                     result = total.get.whole().bits("float32") if weights and not floats else total.get
-                    (results + pixel * k.lanes).store(result)
+                    (results + pixel * lanes).store(result)
                 with k.loop(0, count) as at:
-                    sink.at(first_pixel + at).store(channel, mask, (results + at * k.lanes).load(k.lanes))
+                    for offset in range(0, lanes, k.lanes):
+                        result = (results + at * lanes + offset).load(k.lanes).cast("float32")
+                        sink.at(first_pixel + at).store(channel + offset, mask, result)
 
 
 def table_row(taps: int) -> int:

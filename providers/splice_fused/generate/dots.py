@@ -36,6 +36,17 @@ def widened_pairs(pairs: Val) -> Val:
     return _call(_MADD_HALVES[pairs.lanes // 2], "int32", pairs, pairs.like(1))
 
 
+def as_halves(words: Val) -> Val:
+    """The 16-bit numbers in a vector of words."""
+    return _as(words, "int16")
+
+
+def as_words(halves: Val) -> Val:
+    """A vector of 16-bit numbers, two to a word."""
+    lanes = halves.lanes // 2
+    return Val(halves.builder, halves.builder.bitcast(halves.raw, llvm_type("float32", lanes)), "float32", lanes)
+
+
 def _field(words: Val, start: int, bits: int, signed: bool) -> Val:
     """The number that takes so many bits of each word, from bit `start` on."""
     whole = words.bits("int32")

@@ -21,6 +21,7 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
     "max": functions.maximum, "min": functions.minimum,
     "exp": functions.exp, "log": functions.log, "erf": functions.erf, "tanh": functions.tanh,
     "sigmoid": functions.sigmoid, "softplus": functions.softplus, "pow": functions.power,
+    "asin": functions.asin, "acos": functions.acos, "atan": functions.atan,
     "abs": lambda x: x.call("fabs") if x.is_float else (x < 0).select(-x, x),
     "round": functions.nearest, "floor": functions.floor, "ceil": lambda x: -functions.floor(-x),
     "sqrt": lambda x: x.call("sqrt"), "gelu": functions.gelu, "expm1": functions.expm1, "shift": operator.rshift,
@@ -31,7 +32,22 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
 
 _HALF_CONVERSIONS = {"from_float16": functions.from_float16, "to_float16": functions.to_float16}
 # These are not worth unrolling.
-_LONG = {"exp", "log", "pow", "erf", "tanh", "sigmoid", "softplus", "gelu", "expm1", "sin", "cos"}
+_LONG = {
+    "exp",
+    "log",
+    "pow",
+    "erf",
+    "tanh",
+    "sigmoid",
+    "softplus",
+    "gelu",
+    "expm1",
+    "sin",
+    "cos",
+    "asin",
+    "acos",
+    "atan",
+}
 
 
 @dataclass(frozen=True)

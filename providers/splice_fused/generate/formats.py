@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal
 
 from splice_fused.generate.code import Code, Var
-from splice_fused.generate.dots import add_dot, byte_pairs, widened_pairs
+from splice_fused.generate.dots import add_dot, as_words, byte_pairs, widened_pairs
 from splice_fused.generate.target import Target
 from splice_fused.generate.typed import Pointer, Val
 
@@ -25,7 +25,7 @@ class Format:
     blocks: a vector of scales, one of offsets, and words of `bits`-bit numbers, low bits first.
     quads: a word is four signed bytes along the depth, and one of the left factor four unsigned ones. Sums are int32.
     signed_quads: likewise, with signed bytes on the left.
-    halves: likewise, with two 16-bit numbers to a word on both sides.
+    halves: likewise, with two 16-bit numbers to a word on both sides. If it is narrow, the weights lie as bytes.
     pairs: like quads, where no two neighbouring products may overflow 16 bits. A unit is two words and a flag, which
     is set if the two words' pairs can also be added in 16 bits.
     """
@@ -37,6 +37,13 @@ class Format:
     @property
     def is_narrow(self) -> bool:
         return self.bits < 32
+
+    @property
+    def widened(self) -> Format:
+        """What `widen` makes of a narrow format. Any other is itself."""
+        if not self.is_narrow:
+            return self
+        return Format("halves") if self.is_integer else PLAIN
 
     @property
     def is_integer(self) -> bool:
@@ -71,6 +78,9 @@ class Format:
             visit(0, [(x.cast("int32") << 16).bits("float32") for x in row(unit.view("uint16"))])
         elif self.kind == "float16":
             visit(0, [x.cast("float32") for x in row(unit.view("float16"))])
+        elif self.kind == "halves" and self.is_narrow:
+            numbers = [(unit.view("int8") + 2 * i * k.lanes).load(2 * k.lanes) for i in range(vectors)]
+            visit(0, [as_words(x.cast("int16")) for x in numbers])
         elif self.kind == "blocks":
             width, per_word = vectors * k.lanes, 32 // self.bits
             scales, offsets = row(unit.view("float32")), row(unit.view("float32") + width)
@@ -83,7 +93,7 @@ class Format:
             visit(0, row(unit.view(self.word)))
 
     def widen(self, k: Code, source: Pointer, depth: Val, vectors: int, target: Pointer) -> None:
-        """Decode `depth` steps of a panel to plain float32 at `target`."""
+        """Decode `depth` steps of a panel to the `widened` format at `target`."""
         width = vectors * k.lanes
         with k.loop(0, depth // self.unit) as unit:
 

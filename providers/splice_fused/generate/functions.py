@@ -37,12 +37,17 @@ def _exp_rest(r: float) -> float:
     return sum(r**n / math.factorial(n + 2) for n in range(12))
 
 
-def _exp_parts(x: Val) -> tuple[Val, Val]:
-    """m and the bits of n + _ROUNDER, where exp(x) = m * 2**n."""
+def _reduced(x: Val) -> tuple[Val, Val]:
+    """A small r and the bits of n + _ROUNDER, where x = r + n * log(2)."""
     rounded = x.fma(1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
-    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    return polynomial(r, [1, 1, *_fit(_exp_rest, -0.35, 0.35, 4)]), rounded.bits("int32")
+    return n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x)), rounded.bits("int32")
+
+
+def _exp_parts(x: Val) -> tuple[Val, Val]:
+    """m and the bits of n + _ROUNDER, where exp(x) = m * 2**n."""
+    r, rounded = _reduced(x)
+    return polynomial(r, [1, 1, *_fit(_exp_rest, -0.35, 0.35, 4)]), rounded
 
 
 def _power_of_two(n: Val) -> Val:
@@ -118,15 +123,46 @@ def softplus(x: Val) -> Val:
     return x.at_least(0) + log1p(exp_nonpositive(-x.call("fabs")))
 
 
-def _tanh_near_zero(square: float) -> float:
-    return math.tanh(math.sqrt(square)) / math.sqrt(square)
-
-
 def tanh(x: Val) -> Val:
+    """e / (e + 2), where e = exp(2x) - 1 is put together so that it keeps its digits near 0."""
+    r, rounded = _reduced(x.call("fabs").at_most(10) * 2)
+    scale = _power_of_two(rounded)
+    e = (r * r).fma(polynomial(r, _fit(_exp_rest, -0.35, 0.35, 4)), r).fma(scale, scale - 1)
+    return (e / (e + 2)).call("copysign", x)
+
+
+def _atan_over_argument(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def atan(x: Val) -> Val:
     size = x.call("fabs")
-    near = x * polynomial(x * x, _fit(_tanh_near_zero, 0, 0.6**2, 5))
-    far = 1 - 2 / (_bounded_exp(size.at_most(10) * 2) + 1)
-    return (size < 0.6).select(near, far.call("copysign", x))
+    ratio = size.at_most(1) / size.at_least(1)
+    angle = ratio * polynomial(ratio * ratio, [1.0, *_fit(_atan_over_argument, 0, 1, 8)[1:]])
+    return (size > 1).select(math.pi / 2 - angle, angle).call("copysign", x)
+
+
+def _asin_over_argument(square: float) -> float:
+    return math.asin(math.sqrt(square)) / math.sqrt(square)
+
+
+def _arc(x: Val) -> tuple[Val, Val]:
+    """Whether |x| is over 1/2, and with the sign of x: if so the arccosine of |x|, and if not its arcsine."""
+    size = x.call("fabs")
+    far = size > 0.5
+    square = far.select((1 - size) * 0.5, x * x)
+    factor = polynomial(square, [1.0, *_fit(_asin_over_argument, 0, 0.25, 5)[1:]])
+    return far, (far.select(square.call("sqrt") * 2, size) * factor).call("copysign", x)
+
+
+def asin(x: Val) -> Val:
+    far, angle = _arc(x)
+    return far.select(x.like(math.pi / 2).call("copysign", x) - angle, angle)
+
+
+def acos(x: Val) -> Val:
+    far, angle = _arc(x)
+    return far.select((x < 0).select(angle + math.pi, angle), math.pi / 2 - angle)
 
 
 def _erf_near_zero(square: float) -> float:

@@ -20,6 +20,7 @@ class GatherArguments(NamedTuple):
     size: Val
     inner: Val
     indices: Pointer
+    indices_stride: Val  # From one slice's to the next's. It is 0 if they share them.
     positions: Val
     target: Pointer
     rows: Val
@@ -38,12 +39,13 @@ class Gather(KernelRoutine):
         first, end = share(a.rows, a.blocks, k.task)
         with k.loop(first // a.positions, end.ceil_div(a.positions)) as outer:
             data, done = a.data.view(self.dtype) + outer * a.outer_stride, outer * a.positions
+            indices = a.indices.view(self.index_dtype) + outer * a.indices_stride
 
             def each(copy: Callable[[Pointer, Val], None]) -> None:
                 with k.loop((first - done).at_least(0), (end - done).at_most(a.positions)) as position:
-                    index = a.indices.view(self.index_dtype)[position].cast("int64")
-                    index = (index < 0).select(index + a.size, index)
-                    k.return_if((index < 0) | (index >= a.size), Status.BAD_INDEX)
+                    index = indices[position].cast("int64")
+                    index += (index >> 63) & a.size
+                    k.return_if(index.is_outside(a.size), Status.BAD_INDEX)
                     copy(data + index * a.stride, done + position)
 
             def element(source: Pointer, row: Val) -> None:
@@ -128,12 +130,14 @@ class Running(KernelRoutine):
                 target[at] = total.get
 
         def row_by_row(first: Val) -> None:
-            with k.loop(0, length) as row, k.loop(0, inner, k.lanes) as column:
-                at, mask = first + row * inner + column, k.first_lanes(inner - column)
+            def add(at: Val, mask: Val | None) -> None:
                 total = k.var((source + at).load(k.lanes, mask))
-                with k.when(row > 0):
+                with k.when(row > first):
                     total.set(combine((target + (at - inner)).load(k.lanes, mask), total.get))
                 (target + at).store(total.get, mask)
+
+            with k.loop(first, first + length * inner, inner) as row:
+                k.short_vectors(row, row + inner, add)
 
         with k.loop(0, outer * length * inner, length * inner) as first:
             k.either(inner.equals(1), lambda: one_by_one(first), lambda: row_by_row(first))

@@ -63,8 +63,8 @@ class Recurrence(KernelRoutine):
 
         def copy(target: Pointer, target_row: Val, source: Pointer, source_row: Val) -> None:
             with k.loop(0, count) as i, k.loop(0, a.hidden, k.lanes) as at:
-                mask = k.first_lanes(a.hidden - at)
-                (target + i * target_row + at).store((source + i * source_row + at).load(k.lanes, mask), mask)
+                value = (source + i * source_row + at).load(k.lanes, k.first_lanes(a.hidden - at))
+                k.store_part(target + i * target_row + at, value, a.hidden - at)
 
         def result(step: Val) -> Pointer:
             return a.output + step * a.directions * a.batch * a.hidden + own
@@ -113,7 +113,7 @@ class Recurrence(KernelRoutine):
                         live = time < a.lengths.view("int32")[first + i].cast("int64")
                         if (new := update(place, live, *shares)) is not None:
                             (next_h + place).store(live.select(new, (h + place).load(k.lanes)))
-                            (result(time) + i * a.hidden + at).store(live.select(new, 0), mask)
+                            k.store_part(result(time) + i * a.hidden + at, live.select(new, 0), a.hidden - at)
 
             def lstm(place: Val, live: Val, *shares: tuple[Val, Val]) -> Val:
                 old = (c + place).load(k.lanes)

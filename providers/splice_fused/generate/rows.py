@@ -14,12 +14,13 @@ from functools import reduce
 from typing import NamedTuple
 
 from splice_fused.generate import doubles, functions
-from splice_fused.generate.code import Code, KernelRoutine, share, unravel
+from splice_fused.generate.code import Code, KernelRoutine, Var, share, unravel
 from splice_fused.generate.combine import SUM, TERMS_PER_BLOCK, Combiner, combiner
 from splice_fused.generate.epilogue import Epilogue, Sink
 from splice_fused.generate.typed import Pointer, Val, woven
 
 _CHUNK = 64  # Columns are shared out in multiples of this, so that no two threads write one cache line.
+_CHAINS = 4  # Sums of a dot product that grow side by side, since each addition waits for the last.
 
 
 class RowArguments(NamedTuple):
@@ -50,11 +51,8 @@ class Map(KernelRoutine):
         first, end = share(a.columns.ceil_div(_CHUNK), a.column_blocks, column_block)
         with _each_row(k, a, extents, row_block) as indices:
             row, stop = sink.at(*indices), (end * _CHUNK).at_most(a.columns)
-            if self.epilogue.tensors[0].dtype in ("int64", "bool"):  # Indices and masks are few: halve the code.
-                with k.loop(first * _CHUNK, stop, k.lanes) as column:
-                    row.store(column, k.first_lanes(stop - column))
-            else:
-                k.vectors(first * _CHUNK, stop, row.store)
+            usually_few = self.epilogue.tensors[0].dtype in ("int64", "bool")  # Indices and masks.
+            (k.short_vectors if usually_few else k.vectors)(first * _CHUNK, stop, row.store)
 
 
 @dataclass(frozen=True)
@@ -160,13 +158,17 @@ def _normalize(row: _Row, epsilon: Val, centre: bool) -> None:
 
 
 def _dot(row: _Row, other: Pointer) -> Val:
-    k, total = row.k, row.k.var(row.k.floats(0, row.real))
+    k, stretch = row.k, _CHAINS * row.k.lanes
+    totals, whole = [k.var(k.floats(0, row.real)) for _ in range(_CHAINS)], row.length & -stretch
 
-    def add(column: Val, mask: Val | None) -> None:
+    def add(column: Val, mask: Val | None, total: Var = totals[0]) -> None:
         total.set(row.load(column, mask).fma((other + column).load(k.lanes, mask), total.get))
 
-    k.vectors(0, row.length, add)
-    return total.get.across(Val.__add__)
+    with k.loop(0, whole, stretch) as start:
+        for i, total in enumerate(totals):
+            add(start + i * k.lanes, None, total)
+    k.vectors(whole, row.length, add)
+    return reduce(Val.__add__, (total.get for total in totals)).across(Val.__add__)
 
 
 def _at(start: Pointer, strides: list[Val], indices: list[Val]) -> Pointer:
@@ -228,11 +230,16 @@ class Turn(KernelRoutine):
                 for base, strides, stride in sides
             )
             first, square = strip * k.lanes, k.stack(k.lanes * k.lanes)
-            with k.loop(0, columns, k.lanes) as start:
-                places = [source + first + (start + i).at_most(columns - 1) * column_stride for i in range(k.lanes)]
-                vectors = [each.load(k.lanes, k.first_lanes(rows - first)) for each in places]
+            source, target, count = source + first, target + first * row_stride, (rows - first).at_most(k.lanes)
+            whole = count.equals(k.lanes).select(columns & -k.lanes, 0)
+            with k.loop(0, whole, k.lanes) as start:
+                vectors = [(source + (start + i) * column_stride).load(k.lanes) for i in range(k.lanes)]
                 for i, row in enumerate(woven(vectors)):
+                    (target + row_stride * i + start).store(row)
+            with k.loop(whole, columns, k.lanes) as start:
+                places = [source + (start + i).at_most(columns - 1) * column_stride for i in range(k.lanes)]
+                for i, row in enumerate(woven([each.load(k.lanes, k.first_lanes(count)) for each in places])):
                     (square + i * k.lanes).store(row)
-                with k.loop(0, (rows - first).at_most(k.lanes)) as at:
-                    where = target + (first + at) * row_stride + start
-                    where.store((square + at * k.lanes).load(k.lanes), k.first_lanes(columns - start))
+                with k.loop(0, count) as at:
+                    row = (square + at * k.lanes).load(k.lanes)
+                    k.store_part(target + at * row_stride + start, row, columns - start)

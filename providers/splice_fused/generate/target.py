@@ -45,6 +45,11 @@ class Target:
         return "pairs" if self.has("avx2") or self.has("avx512bw") else ""
 
     @property
+    def has_cheap_masks(self) -> bool:
+        """Whether a masked store costs what a whole one does. Otherwise it costs ten times that, or more for bytes."""
+        return self.lanes == 16
+
+    @property
     def prefers_one_stream(self) -> bool:
         """Whether memory is read fastest in order and without hints. On Zen 4 that is over half as fast again."""
         return self.cpu.startswith("znver") and self.lanes == 16

@@ -154,6 +154,10 @@ class Val:
     def equals(self, other: Operand) -> Val:
         return self._compare("==", other)
 
+    def is_outside(self, size: Val) -> Val:
+        """Whether this integer is no position in `range(size)`, in one comparison."""
+        return self._with(self.builder.icmp_unsigned(">=", self.raw, self.like(size).raw), "bool")
+
     def __bool__(self) -> bool:
         raise TypeError("A Val has no value while code is generated. Use `when` or `select`.")
 
@@ -188,7 +192,7 @@ class Val:
 
     def fma(self, factor: Operand, addend: Operand) -> Val:
         """self * factor + addend, fused where the CPU can."""
-        return self.call("fmuladd", factor, addend)
+        return self.call("fmuladd", factor, addend) if self.is_float else self * factor + addend
 
     def bits(self, dtype: str) -> Val:
         """The same bits as another type of equal width."""

@@ -3,77 +3,28 @@
 A task transforms a block of input tiles, multiplies at each of the tile's points, and transforms back, all within
 its own scratch. The transforms mix a tile's pixels, so an infinity, a NaN or the rounding error of an outlier would
 reach outputs that it does not belong to. The kernel reports those, and the run is repeated without Winograd.
+
+Integers are convolved exactly. A "channel" of their image is a word of two 16-bit numbers.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from splice_fused.generate.code import Code, KernelRoutine, Status, share, unravel
+from splice_fused.generate.dots import as_halves, as_words
 from splice_fused.generate.epilogue import Epilogue, Sink
 from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
+from splice_fused.generate.transforms import Transform
 from splice_fused.generate.typed import Pointer, Val, iota, literal
-
-# F(4,3) evaluates at 0, ±A, ±B and infinity. These lose about a third as much precision as the usual ±1 and ±2,
-# and their powers are exact in float32.
-_A, _B = 0.625, 1.5
 
 # An output's error is about 1e-6 of the largest in its tile. These ratios keep it near 1e-4 of the output's own size.
 _OUTPUT_RATIO = 64
 _INPUT_RATIO = 128
 _BLANK = 4  # The size of a window of zeros, for that ratio. Its error then stays under 1e-3.
-
-
-def weight_transform(size: int) -> NDArray[Any]:
-    """The matrix G that takes three weights to the `size` + 2 points."""
-    points = np.array([0, 1, -1] if size == 2 else [0, _A, -_A, _B, -_B])
-    scales = [np.prod(np.delete(point - points, i)) for i, point in enumerate(points)]
-    return np.array([*([1, x, x * x] / scale for x, scale in zip(points, scales, strict=True)), [0, 0, 1]])
-
-
-def _transform_input(d: Sequence[Val]) -> list[Val]:
-    """One row or column of an input tile at the points: B transposed times d."""
-    if len(d) == 4:
-        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
-    a2, b2 = _A * _A, _B * _B
-    result = [d[0].fma(a2 * b2, d[2].fma(-a2 - b2, d[4]))]
-    for point, other in ((_A, b2), (_B, a2)):
-        even, odd = d[2].fma(-other, d[4]), d[1].fma(-other, d[3])
-        result += [odd.fma(point, even), odd.fma(-point, even)]
-    return [*result, d[1].fma(a2 * b2, d[3].fma(-a2 - b2, d[5]))]
-
-
-def _transform_output(m: Sequence[Val]) -> list[Val]:
-    """One row or column of outputs from the products at the points: A transposed times m."""
-    even, odd = m[1] + m[2], m[1] - m[2]
-    if len(m) == 4:
-        return [m[0] + even, odd + m[3]]
-    far_even, far_odd = m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + even + far_even,
-        odd.fma(_A, far_odd * _B),
-        even.fma(_A**2, far_even * _B**2),
-        odd.fma(_A**3, far_odd.fma(_B**3, m[5])),
-    ]
-
-
-def _both_ways(
-    transform: Callable[[Sequence[Val]], list[Val]],
-    span: int,
-    load: Callable[[int, int], Val],
-    store: Callable[[int, int, Val], None],
-) -> None:
-    """Transform a square of `span` by `span` vectors along its columns, and then along its rows."""
-    columns = [transform([load(y, x) for y in range(span)]) for x in range(span)]
-    for y, row in enumerate(zip(*columns, strict=True)):
-        for x, value in enumerate(transform(row)):
-            store(y, x, value)
 
 
 class WinogradArguments(NamedTuple):
@@ -105,9 +56,9 @@ class WinogradArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Winograd(KernelRoutine):
-    """The kernel for F(`size`, 3). A task is a block of tiles by a block of panels."""
+    """The kernel for one transform. A task is a block of tiles by a block of panels."""
 
-    size: int
+    transform: Transform
     vectors: int
     ragged: bool
     """Whether the channels end in a partial vector."""
@@ -115,7 +66,7 @@ class Winograd(KernelRoutine):
 
     def emit(self, k: Code) -> None:
         a, sink = k.arguments(WinogradArguments), self.epilogue.bind(k)
-        width, points = self.vectors * k.lanes, (self.size + 2) ** 2
+        width, points = self.vectors * k.lanes, self.transform.span**2
         column_block, tile_block = unravel(k.task, [a.tile_blocks])
         first, end = share(a.tiles, a.tile_blocks, tile_block)
         first_panel, end_panel = share(a.columns.ceil_div(width), a.column_blocks, column_block)
@@ -136,13 +87,14 @@ class Winograd(KernelRoutine):
 
     def _each_tile(self, k: Code, a: WinogradArguments, first: Val, end: Val, body: Callable[..., None]) -> None:
         """Call `body` with each tile's index in the block, its image and its first output pixel."""
-        down, across = a.out_height.ceil_div(self.size), a.out_width.ceil_div(self.size)
+        size = self.transform.size
+        down, across = a.out_height.ceil_div(size), a.out_width.ceil_div(size)
         with k.positions(first, end, [down, across]) as (tile, (n, y, x)):
-            body(tile - first, n, y * self.size, x * self.size)
+            body(tile - first, n, y * size, x * size)
 
     def _pixels(self, k: Code, a: WinogradArguments, n: Val, y: Val, x: Val) -> Pointer:
         """The addresses of the tile's input pixels, in rows of TABLE_WIDTH. Those outside the image are zeros."""
-        span = self.size + 2
+        span = self.transform.span
         pixels, xs = k.stack(span * TABLE_WIDTH, "int64"), iota(k.builder, TABLE_WIDTH) + (x - a.left)
         addresses = xs * (a.x_stride * 4) + (a.image + n * a.image_stride).address()
         for i in range(span):
@@ -153,49 +105,62 @@ class Winograd(KernelRoutine):
 
     def _spread(self, k: Code, a: WinogradArguments, target: Pointer, n: Val, y: Val, x: Val) -> None:
         """Transform the input of the tile at (n, y, x), and store it by point."""
-        span, pixels = self.size + 2, self._pixels(k, a, n, y, x)
+        span, pixels = self.transform.span, self._pixels(k, a, n, y, x)
         with k.loop(0, a.channels, k.lanes) as channel:
             mask = k.first_lanes(a.channels - channel) if self.ragged else None
-            _both_ways(
-                _transform_input,
-                span,
-                lambda i, j: (pixels[i * TABLE_WIDTH + j].pointer() + channel).load(k.lanes, mask),
-                lambda i, j, value: (target + channel + a.input_point * (i * span + j)).store(value),
-            )
+
+            def load(i: int, j: int) -> Val:
+                words = (pixels[i * TABLE_WIDTH + j].pointer() + channel).load(k.lanes, mask)
+                return as_halves(words) if self.transform.exact else words
+
+            def store(i: int, j: int, value: Val) -> None:
+                words = as_words(value) if self.transform.exact else value
+                (target + channel + a.input_point * (i * span + j)).store(words)
+
+            self.transform.inputs(load, store)
 
     def _collect(
         self, k: Code, a: WinogradArguments, sums: Pointer, sink: Sink, panel: Val, n: Val, y: Val, x: Val
     ) -> None:
         """Transform one panel's sums for the tile at (n, y, x) back, and store them unless they are spoilt."""
-        size, width = self.size, self.vectors * k.lanes
-        results, squares = k.stack(size * size * width), k.var(k.floats(0))
-        with k.loop(0, width, k.lanes) as offset:
+        size, width = self.transform.size, self.vectors * k.lanes
+        results = k.stack(size * size * width)
+        rows, columns = (a.out_height - y).at_most(size), (a.out_width - x).at_most(size)
+        stop = (panel * width + width).at_most(a.columns)
+
+        def transform_back(offset: Val, dtype: str) -> list[Val]:
             values: list[Val] = []
 
+            def load(i: int, j: int) -> Val:
+                return (sums.view(dtype) + offset + a.sums_point * (i * self.transform.span + j)).load(k.lanes)
+
             def keep(i: int, j: int, value: Val) -> None:
-                (results + offset + (i * size + j) * width).store(value)
+                (results.view(dtype) + offset + (i * size + j) * width).store(value)
                 values.append(value)
 
-            _both_ways(
-                _transform_output,
-                size + 2,
-                lambda i, j: (sums + offset + a.sums_point * (i * (size + 2) + j)).load(k.lanes),
-                keep,
-            )
-            halves = [values[0] * values[0], values[1] * values[1]]  # Two chains of additions, which overlap.
-            for place, value in enumerate(values[2:]):
-                halves[place % 2] = value.fma(value, halves[place % 2])
-            squares.add(halves[0] + halves[1])
+            self.transform.outputs(load, keep)
+            return values
+
+        def store(i: Val, j: Val) -> Pointer:
+            pixel, result = (n * a.out_height + y + i) * a.out_width + x + j, results + (i * size + j) * width
+            sink.at(pixel).store_range(panel * width, stop, result, self.vectors)
+            return result
+
+        if self.transform.exact:
+            with k.loop(0, width, k.lanes) as offset:
+                transform_back(offset, "int32")
+            with k.loop(0, rows) as i, k.loop(0, columns) as j:
+                store(i, j)
+            return
+        squares = k.var(k.floats(0))
+        with k.loop(0, width, k.lanes) as offset:
+            squares.add(_sum_of_squares(transform_back(offset, "float32")))
         mean_square = squares.get.across(Val.__add__) * (1 / (size * size * width))
         k.return_if(~(mean_square.lane(0) < math.inf), Status.INEXACT)
         faint, floor = k.var(literal(k.builder, 0, "bool")), mean_square * (1 / _OUTPUT_RATIO**2)
-        rows, columns = (a.out_height - y).at_most(size), (a.out_width - x).at_most(size)
-        stop = (panel * width + width).at_most(a.columns)
         with k.loop(0, rows) as i, k.loop(0, columns) as j:
-            pixel, result = (n * a.out_height + y + i) * a.out_width + x + j, results + (i * size + j) * width
-            sample = result.load(k.lanes)
+            sample = store(i, j).load(k.lanes)
             faint.set(faint.get | ~(sample * sample >= floor).any())
-            sink.at(pixel).store_range(panel * width, stop, result, self.vectors)
         with k.when(faint.get):
             self._report_outlier(k, a, self._pixels(k, a, n, y, x), rows, columns)
 
@@ -204,7 +169,7 @@ class Winograd(KernelRoutine):
 
         A faint output has harmless causes too, such as a blank margin, so the inputs decide.
         """
-        span, zero = self.size + 2, literal(k.builder, 0, "float32")
+        span, zero = self.transform.span, literal(k.builder, 0, "float32")
         sizes, largest = k.stack(span * span), k.var(zero)
         with k.loop(0, span) as i, k.loop(0, span) as j:
             pixel, size = pixels[i * TABLE_WIDTH + j].pointer(), k.var(k.floats(0))
@@ -219,3 +184,10 @@ class Winograd(KernelRoutine):
                 window.set(window.get.at_least(sizes[row * span + column]))
             usual = window.get.equals(0).select(zero.like(_BLANK), window.get)
             k.return_if(largest.get > usual * _INPUT_RATIO, Status.INEXACT)
+
+
+def _sum_of_squares(values: list[Val]) -> Val:
+    halves = [values[0] * values[0], values[1] * values[1]]  # Two chains of additions, which overlap.
+    for place, value in enumerate(values[2:]):
+        halves[place % 2] = value.fma(value, halves[place % 2])
+    return halves[0] + halves[1]

@@ -18,7 +18,7 @@ from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_strips, emit_window, padding
-from splice_fused.layout.winograd import emit_winograd, winograd_size
+from splice_fused.layout.winograd import best_transform, emit_winograd
 from splice_fused.layout.words import as_words, numbers_per_unit, word_panels
 from splice_fused.sizes import ceil_div, fixed, product, round_up, same
 
@@ -34,8 +34,8 @@ def emit_conv(stage: Stage, op: p.Conv) -> None:
             _emit_depthwise(stage, op, weights)
         else:
             _emit_long_depthwise(stage, op, weights)
-    elif size := winograd_size(stage, op, weights):
-        emit_winograd(stage, op, weights, size)
+    elif transform := best_transform(stage, op, weights):
+        emit_winograd(stage, op, weights, transform)
     else:
         _emit_direct(stage, op, weights)
 

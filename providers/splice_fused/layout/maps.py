@@ -10,7 +10,7 @@ from splice_fused.generate import rows
 from splice_fused.layout.arguments import describe, named
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.steps import ELEMENTS_PER_TASK, TASKS_PER_THREAD, Scheduler
-from splice_fused.layout.views import View, merged
+from splice_fused.layout.views import Buffer, View, dense, merged
 from splice_fused.sizes import Size, ceil_div, inlined, larger, product, same, same_shape, smaller
 
 
@@ -53,7 +53,11 @@ def _map_blocks(threads: Size, rows: Size, columns: Size, interleaved: Size) -> 
 def emit_copy(scheduler: Scheduler, source: View, target: View) -> None:
     """Copy `source` to `target`, unless they are the same memory."""
     if not source.is_same(target) and not _emit_turn(scheduler, source, target):
-        emit_formula(scheduler, (Line("load", source.dtype, (), 0),), [target, source])
+        _emit_plain_copy(scheduler, source, target)
+
+
+def _emit_plain_copy(scheduler: Scheduler, source: View, target: View) -> None:
+    emit_formula(scheduler, (Line("load", source.dtype, (), 0),), [target, source])
 
 
 def _emit_turn(scheduler: Scheduler, source: View, target: View) -> bool:
@@ -68,7 +72,9 @@ def _emit_turn(scheduler: Scheduler, source: View, target: View) -> bool:
     if across is None or source.dtype != "float32" or not target.has_dense_rows() or same(source.strides[last], 0):
         return False
     count, columns = source.shape[across], source.shape[last]
-    if any(isinstance(size, int) and 2 * size < lanes for size in (count, columns)):
+    if _is_short(columns, lanes) and across < last - 1 and not _is_short(count, lanes):
+        return _emit_turn_and_weave(scheduler, source, target)
+    if _is_short(count, lanes) or _is_short(columns, lanes):
         return False
     outer.remove(across)
     extents = [source.shape[axis] for axis in outer] or [1]
@@ -80,3 +86,18 @@ def _emit_turn(scheduler: Scheduler, source: View, target: View) -> bool:
         arguments += [view, *leading, view.strides[axis]]
     scheduler.step(rows.Turn(len(extents)), blocks, arguments)
     return True
+
+
+def _emit_turn_and_weave(scheduler: Scheduler, source: View, target: View) -> bool:
+    """Copy to a target whose last axis is short, as after upsampling, by way of a buffer that has it outermost."""
+    *outer, last = range(len(source.shape))
+    if _is_short(source.shape[last - 1], scheduler.target.lanes):
+        return False
+    between = dense(Buffer(product(source.shape) * source.itemsize), source.shape, source.dtype, [last, *outer])
+    emit_copy(scheduler, source, between)
+    _emit_plain_copy(scheduler, between, target)
+    return True
+
+
+def _is_short(size: Size, lanes: int) -> bool:
+    return isinstance(size, int) and 2 * size < lanes

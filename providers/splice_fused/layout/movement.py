@@ -59,7 +59,7 @@ def emit_concat(stage: Stage, op: p.Concat) -> None:
 def emit_gather(stage: Stage, op: p.Gather) -> None:
     data, indices = map(stage.view, op.inputs)
     outer, size, inner = product(data.shape[: op.axis]), data.shape[op.axis], product(data.shape[op.axis + 1 :])
-    count = product(indices.shape)
+    count = product(indices.shape[op.axis :] if op.batched else indices.shape)
     if size != 0:
         data = stage.arranged(data, lambda view: with_dense_rows(view.reshape((outer, size, inner))))
     blocks = smaller(outer * count, stage.parts(outer * count * inner))
@@ -71,6 +71,7 @@ def emit_gather(stage: Stage, op: p.Gather) -> None:
         size=size,
         inner=inner,
         indices=stage.arranged(indices, _flat),
+        indices_stride=count if op.batched else 0,
         positions=count,
         target=dense_output(stage, op),
         rows=outer * count,

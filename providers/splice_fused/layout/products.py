@@ -51,7 +51,7 @@ def emit_product(stage: Stage, op: p.Product) -> None:
         right = right if same(outer * inner, 1) else right.expand((*batch, depth, columns))
         panels = _packed(stage, stage.arranged(right, lambda view: view.reshape((outer, inner, depth, columns))))
     elif op.exact:
-        panels = word_panels(stage, arrays[0], left.dtype)
+        panels = word_panels(stage, arrays[0], left.dtype, narrow=True)
     else:
         panels = constant_panels(stage, "matrix", arrays, narrow=True)
     left = as_words(stage, left) if op.exact else left
@@ -62,7 +62,7 @@ def emit_product(stage: Stage, op: p.Product) -> None:
 def _is_slim(op: p.Product, lanes: int) -> bool:
     """Whether its columns are so few, and its depth so long, that dot products beat the register tile."""
     depth, columns = op.inputs[1].shape[-2:]
-    if op.exact or len(op.inputs) > 2 or not isinstance(columns, int) or columns > max(lanes // 8, 1):
+    if op.exact or len(op.inputs) > 2 or not isinstance(columns, int) or columns > max(lanes // 8, 2):
         return False
     return not isinstance(depth, int) or depth >= _DOT_OVERHEAD * columns
 
@@ -181,7 +181,7 @@ def emit_gemm(
     """
     outer, inner, rows, run = left.shape
     form = panels.format
-    tile = Tile(panels.vectors, PLAIN if form.is_narrow else form)
+    tile = Tile(panels.vectors, form.widened)
     width, tile_rows = panels.vectors * stage.target.lanes, form.tile_rows(stage.target, panels.vectors)
     blocking = _Blocking(
         stage.machine.threads, width, tile_rows, form.unit, form.is_narrow, bool(window), taps, left.itemsize

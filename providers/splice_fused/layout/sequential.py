@@ -19,7 +19,10 @@ def emit_recurrence(stage: Stage, op: p.Recurrence) -> None:
     directions, _, hidden = r.constant.shape
     steps, batch = inputs.shape[:2]
     factor, integers = r.constant.reshape(directions, -1, hidden, hidden).swapaxes(2, 3), op.integers
-    panels = word_panels(stage, factor, integers.left) if integers else constant_panels(stage, "recurrent", [factor])
+    if integers:
+        panels = word_panels(stage, factor, integers.left, narrow=True)
+    else:
+        panels = constant_panels(stage, "recurrent", [factor])
     rows = batch if integers else panels.format.tile_rows(stage.target, panels.vectors)
     arguments = named(
         recurrence.RecurrenceArguments,

@@ -75,7 +75,9 @@ def emit_strips(stage: Stage, op: p.Conv | p.Pool, kind: str, weights: Argument 
     )
     epilogue, operands = stage.epilogue(op, CHANNELS_LAST, as_pixels)
     ragged = channels % stage.target.lanes != 0
-    routine = depthwise.Depthwise(kind, image.dtype, across.kernel, across.stride, across.dilation, ragged, epilogue)
+    bytewise = kind == "max" and image.itemsize == 1 and channels % (4 * stage.target.lanes) == 0
+    window = across.kernel, across.stride, across.dilation
+    routine = depthwise.Depthwise(kind, image.dtype, *window, ragged, bytewise, epilogue)
     stage.step(routine, blocks, arguments + operands, 8 * down.kernel * depthwise.table_row(across.kernel))
 
 

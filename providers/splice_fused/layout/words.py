@@ -44,11 +44,17 @@ def as_words(stage: Stage, view: View) -> View:
     return View(view.buffer, "float32", (*lead, padded // per_word), strides, view.offset // per_word)
 
 
-def word_panels(stage: Stage, factor: NDArray[Any], left: str) -> Panels:
-    """Pack constant integers, given as [outer][inner][taps, in any number of axes][run][column]."""
+def word_panels(stage: Stage, factor: NDArray[Any], left: str, narrow: bool = False) -> Panels:
+    """Pack constant integers, given as [outer][inner][taps, in any number of axes][run][column].
+
+    With `narrow`, bytes stay bytes even if they are multiplied in 16 bits.
+    """
     *lead, run, columns = factor.shape
     form, vectors = word_format(stage.target, left), panel_vectors(stage.target, columns)
-    dtype = np.dtype(np.int16 if form.kind == "halves" else np.int8)
+    if narrow and form.kind == "halves" and factor.dtype == np.int8:
+        form = Format("halves", bits=16)
+    dtype = np.dtype(np.int16 if form == Format("halves") else np.int8)
+    per_word = 4 // np.dtype(left).itemsize
     width, per_unit = vectors * stage.target.lanes, numbers_per_unit(stage.target, left)
     count, units = ceil_div(columns, width), math.prod(lead[2:]) * ceil_div(run, per_unit)
     shape = (*lead[:2], count, units, form.unit_bytes(width) // 4)
@@ -57,12 +63,11 @@ def word_panels(stage: Stage, factor: NDArray[Any], left: str) -> Panels:
         padded = np.zeros((*lead, round_up(run, per_unit), count * width), dtype)
         with reading(factor):
             padded[..., :run, :columns] = factor
-        words = padded.reshape(-1, units, form.unit, 4 // dtype.itemsize, count, width)
+        words = padded.reshape(-1, units, form.unit, per_word, count, width)
         panels = panels.reshape(-1, *shape[2:])
-        target = (
-            panels[..., : form.unit * width].view(dtype).reshape(-1, count, units, form.unit, width, words.shape[3])
-        )
-        for i in range(words.shape[3]):
+        numbers = panels.view(dtype)[..., : form.unit * width * per_word]
+        target = numbers.reshape(-1, count, units, form.unit, width, per_word)
+        for i in range(per_word):
             target[..., i] = words[:, :, :, i].transpose(0, 3, 1, 2, 4)
         if form.kind == "pairs":
             panels[..., 2 * width] = _addable(words).swapaxes(1, 2)

@@ -45,23 +45,10 @@ def _variadic(op_type: str, op: str, dtypes: Collection[str]) -> None:
         return reduce(lambda x, y: b.map(x.load().apply(op, y.load())), inputs)
 
 
-_ALSO_DOUBLE = ("Exp", "Log", "Sigmoid", "Sqrt", "Tanh")
-for _name in (
-    "Ceil",
-    "Cos",
-    "Erf",
-    "Exp",
-    "Expm1",
-    "Floor",
-    "Log",
-    "Round",
-    "Sigmoid",
-    "Sin",
-    "Softplus",
-    "Sqrt",
-    "Tanh",
-):
-    formula(_name, REALS if _name in _ALSO_DOUBLE else FLOAT)(_direct(_name.lower()))
+for _name in ("Exp", "Log", "Sigmoid", "Sqrt", "Tanh"):
+    formula(_name, REALS)(_direct(_name.lower()))
+for _name in ("Acos", "Asin", "Atan", "Ceil", "Cos", "Erf", "Expm1", "Floor", "Round", "Sin", "Softplus"):
+    formula(_name)(_direct(_name.lower()))
 for _name in ("Add", "Sub", "Mul", "Div", "Neg"):
     formula(_name, NUMBERS + DOUBLE, symbolic=True)(_direct(_name.lower()))
 for _name in ("And", "Or", "Xor"):
@@ -153,6 +140,11 @@ def swish(x: Expr, *, alpha: float) -> Expr:
 @formula("Elu")
 def elu(x: Expr, *, alpha: float) -> Expr:
     return (x < 0).where(x.apply("expm1") * number(alpha), x)
+
+
+@formula("Celu")
+def celu(x: Expr, *, alpha: float) -> Expr:
+    return x.apply("max", 0) + ((x / number(alpha)).apply("expm1") * number(alpha)).apply("min", 0)
 
 
 formula("Selu")(lambda x, *, alpha, gamma: elu(x, alpha=alpha) * number(gamma))

@@ -13,7 +13,7 @@ from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, axis_of, require
 from splice_fused.lower.rules import ANY, DOUBLE, NUMBERS, TEXT, rule
 from splice_fused.primitives import Tensor
-from splice_fused.sizes import Shape, Size, fixed, product, same
+from splice_fused.sizes import Shape, Size, fixed, product, same, same_shape
 
 
 @rule("Gather", ANY + TEXT, symbolic=True)
@@ -100,6 +100,10 @@ def _elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor
 
 @rule("GatherElements", ANY)
 def gather_elements(b: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    along = axis_of(axis, len(x.shape))
+    plain = indices.dtype in ("int64", "int32") and len(indices.shape) == len(x.shape) == along + 1
+    if plain and same_shape(indices.shape[:along], x.shape[:along]):
+        return b.add(p.Gather([x, indices], Tensor(indices.shape, x.dtype), along, batched=True))
     return b.reshape(b.gather(*_elements(b, x, indices, axis)), indices.shape)
 
 

@@ -124,7 +124,7 @@ class Values:
             case p.Slice():
                 ranges = zip(primitive.starts, primitive.steps, shape, strict=True)
                 return inputs[0][np.ix_(*(fixed(start) + step * np.arange(count) for start, step, count in ranges))]
-            case p.Gather():
+            case p.Gather(batched=False):
                 size = inputs[0].shape[primitive.axis]
                 places = [fixed(_position(primitive, index, size)) for index in inputs[1].flat]
                 return np.take(inputs[0], np.array(places, np.intp), primitive.axis)

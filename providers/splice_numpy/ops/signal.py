@@ -1,9 +1,12 @@
-"""Fourier transforms and filter banks. The window functions come from their schemas' functions."""
+"""Fourier transforms, windows and filter banks."""
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
+from splice import reserve
 from splice_numpy.table import Array, axis_of, numpy_type, op
 
 
@@ -43,6 +46,23 @@ def stft(x: Array, step: Array, window: Array | None = None, length: Array | Non
     size = default_size if length is None else length.item()
     frames = np.lib.stride_tricks.sliding_window_view(signal, size, 1)[:, :: step.item()]
     return _parts(_spectrum(frames if window is None else frames * window, size, 2, onesided), x)
+
+
+def _window(op_type: str, *terms: float) -> None:
+    """Register the window that is this polynomial of a cosine, highest power first."""
+
+    @op(op_type)
+    def window(size: Array, *, periodic: int, output_datatype: int) -> Array:
+        count = size.item()
+        reserve(8 * max(count, 0))
+        cosine = np.cos(np.arange(count) * np.divide(2 * np.pi, count if periodic else count - 1))
+        total = reduce(lambda total, term: total * cosine + term, terms[2:], terms[0] * cosine + terms[1])
+        return total.astype(numpy_type(output_datatype))
+
+
+_window("HannWindow", -0.5, 0.5)
+_window("HammingWindow", -21 / 46, 25 / 46)
+_window("BlackmanWindow", 0.16, -0.5, 0.34)
 
 
 @op("MelWeightMatrix")

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+from splice_fused.generate.transforms import Transform
 from splice_fused.layout import convs
 from support.models import Level, assert_both_match, assert_close, fused, graph, normal, oracle, programs
 from support.targets import RUNNABLE
@@ -35,7 +36,7 @@ def test_direct_convolution(image, weights, attributes, target):
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("size", [2, 4])
 def test_winograd_at_ragged_sizes_with_a_residual(size, target, monkeypatch):
-    monkeypatch.setattr(convs, "winograd_size", lambda *_: size)
+    monkeypatch.setattr(convs, "best_transform", lambda *_: Transform(size, exact=False))
     for channels, filters, pads in [(19, 70, [1, 1, 1, 1]), (32, 70, [0, 2, 3, 0])]:
         body = f"c = Conv<pads = {pads}>(x, w) r = Conv<pads = {pads}>(x, v) s = Add(c, r) y = Relu(s)"
         weights = {"w": normal(filters, channels, 3, 3), "v": normal(filters, channels, 3, 3, seed=1)}
@@ -52,7 +53,7 @@ def winograd_runs(monkeypatch):
     sizes, emit = [], convs.emit_winograd
 
     def noted(*args):
-        sizes.append(args[-1])
+        sizes.append(args[-1].size)
         emit(*args)
 
     monkeypatch.setattr(convs, "emit_winograd", noted)
@@ -72,7 +73,8 @@ def test_a_special_value_reaches_only_the_outputs_whose_window_holds_it(special,
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("size", [2, 4])
 def test_an_outlier_does_not_spoil_the_outputs_beside_its_window(size, target, monkeypatch):
-    monkeypatch.setattr(convs, "winograd_size", lambda stage, *_: size if stage.machine.winograd else 0)
+    transform = Transform(size, exact=False)
+    monkeypatch.setattr(convs, "best_transform", lambda stage, *_: transform if stage.machine.winograd else None)
     clean = normal(1, 20, 13, 13)
     data = graph("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": clean}, w=normal(40, 20, 3, 3) / 13)
     opened = fused(data, target)
@@ -86,6 +88,35 @@ def test_an_outlier_does_not_spoil_the_outputs_beside_its_window(size, target, m
         beside = ~np.lib.stride_tricks.sliding_window_view(reached.any(0), (3, 3)).any((2, 3))
         (got,), (want,) = opened.run(None, {"x": x}), oracle(data, {"x": x})
         np.testing.assert_allclose(got[..., beside], want[..., beside], rtol=0, atol=1e-3 * scale)
+
+
+@pytest.mark.parametrize("target", [each for each in RUNNABLE if each != "avx512"])  # Its costs choose otherwise.
+@pytest.mark.parametrize(
+    ("channels", "side", "zero", "worst", "sizes"),
+    [
+        (33, 23, 28, False, [4]),
+        (64, 15, 128, False, [4]),
+        (56, 24, 28, True, [4]),  # The outputs take all the bits that F(4,3) leaves.
+        (96, 24, 28, True, [2]),  # They would take more.
+        (32, 24, 0, True, [2]),  # The transformed weights would not fit.
+        (1024, 24, 0, True, []),
+    ],
+)
+def test_integers_are_convolved_exactly_by_the_largest_transform_that_has_room(
+    target, channels, side, zero, worst, sizes, winograd_runs
+):
+    rng = np.random.default_rng(channels)
+    x, w = rng.integers(0, 256, (2, channels, side, side + 1)), rng.integers(0, 256, (40, channels, 3, 3))
+    if worst:  # Each of the image's signs meets the weights', in a transform or in the sum.
+        signs = np.resize([1, 1, 0, 0, 1, 0], side + 1)
+        x[0], x[1], w[0], w[1], w[2] = 255, 255 * (signs[:side, None] == signs), 255, 0, 255 * np.eye(3, dtype=int)
+    feeds = {"x": x.astype(np.uint8)}
+    text = 'y = ConvInteger<pads = [1, 0, 2, 1]>(x, w, "", z)'
+    data = graph(text, feeds, w=w.astype(np.uint8), z=np.uint8(zero))
+    (got,) = fused(data, target).run(None, feeds)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 2), (0, 1)]), (3, 3), (2, 3))
+    np.testing.assert_array_equal(got, np.einsum("ncyxij,fcij->nfyx", windows * 1.0, w - zero * 1.0, optimize=True))
+    assert winograd_runs == sizes
 
 
 def test_a_blank_margin_is_no_outlier():

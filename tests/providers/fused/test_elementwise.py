@@ -11,6 +11,10 @@ FUNCTIONS = {
     "Exp": np.exp,
     "Log": np.log,
     "Tanh": np.tanh,
+    "Asin": np.arcsin,
+    "Acos": np.arccos,
+    "Atan": np.arctan,
+    "Celu": lambda x: np.where(x < 0, np.expm1(x), x),
     "Erf": np.vectorize(math.erf),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Softplus": lambda x: np.logaddexp(x, 0),
@@ -25,6 +29,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("op", FUNCTIONS)
 def test_functions_are_accurate_over_the_whole_range(op, target):
     sizes = np.concatenate([np.geomspace(1e-44, 3e38, 4000), np.linspace(0, 110, 8801), [np.inf, np.nan]])
+    sizes = np.concatenate([sizes, np.linspace(0, 1, 4001), 1 - np.geomspace(1e-7, 1e-3, 50)])
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
     data = graph(f"y = {op}(x)", {"x": x})
     (got,) = (session(data, "numpy") if target == "numpy" else fused(data, target)).run(None, {"x": x})

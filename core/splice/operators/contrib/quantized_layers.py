@@ -86,7 +86,7 @@ def _matmul_bnb4(
 
 def _max_pool(b: Builder, x: Term, **window: Any) -> Term:
     last = len(window["kernel_shape"]) + 1
-    pooled = b.op("MaxPool", b.op("Transpose", x.cast(_FLOAT32), perm=[0, last, *range(1, last)]), **window)
+    pooled = b.op("MaxPool", b.op("Transpose", x, perm=[0, last, *range(1, last)]), **window)
     return b.op("Transpose", pooled, perm=[0, *range(2, last + 1), 1])
 
 
