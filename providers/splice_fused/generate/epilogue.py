@@ -33,21 +33,8 @@ _OPERATIONS: dict[str, Callable[..., Val]] = {
 _HALF_CONVERSIONS = {"from_float16": functions.from_float16, "to_float16": functions.to_float16}
 # These are not worth unrolling.
 _LONG = {
-    "exp",
-    "log",
-    "pow",
-    "erf",
-    "tanh",
-    "sigmoid",
-    "softplus",
-    "gelu",
-    "expm1",
-    "sin",
-    "cos",
-    "asin",
-    "acos",
-    "atan",
-}
+    "exp", "log", "pow", "erf", "tanh", "sigmoid", "softplus", "gelu", "expm1", "sin", "cos", "asin", "acos", "atan",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)

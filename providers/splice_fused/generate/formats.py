@@ -33,6 +33,7 @@ class Format:
     kind: Literal["float32", "float64", "bfloat16", "float16", "blocks", "quads", "signed_quads", "halves", "pairs"]
     unit: int = 1
     bits: int = 32
+    """What one step of the depth takes in one column."""
 
     @property
     def is_narrow(self) -> bool:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from splice_fused.generate.typed import Val
 
+MAX_EXACT_INPUT = 255  # The size of a byte less its zero point.
+
 Load = Callable[[int, int], Val]
 Store = Callable[[int, int, Val], None]
 
@@ -19,8 +21,8 @@ Store = Callable[[int, int, Val], None]
 class Transform:
     """F(`size`, 3), which evaluates at 0, at ±1 or at two other pairs of points, and at infinity.
 
-    An `exact` one takes inputs within ±255, which then fit 16 bits. Its weights are scaled up to whole numbers, and the
-    sums, which may wrap around in 32 bits, are scaled back at the end.
+    An `exact` one takes inputs up to MAX_EXACT_INPUT, which then fit 16 bits. Its weights are scaled up to whole
+    numbers, and the sums, which may wrap around in 32 bits, are scaled back at the end.
     """
 
     size: int
@@ -37,7 +39,7 @@ class Transform:
         return (1, 2) if self.exact else (0.625, 1.5)
 
     @property
-    def spare_bits(self) -> int:
+    def scale_bits(self) -> int:
         """The high bits of an exact output that the scaling takes up."""
         return 2 if self.size == 2 else 6
 
@@ -61,7 +63,7 @@ class Transform:
         def scaled_back(y: int, x: int, value: Val) -> None:
             if self.size == 4:  # 24 * 24 is 9 * 64, and an odd factor has an inverse.
                 value *= pow(9, -1, 2**32)
-            store(y, x, value >> self.spare_bits)
+            store(y, x, value >> self.scale_bits)
 
         self._both_ways(self._output, load, scaled_back if self.exact else store)
 

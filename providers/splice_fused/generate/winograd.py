@@ -141,10 +141,12 @@ class Winograd(KernelRoutine):
             self.transform.outputs(load, keep)
             return values
 
-        def store(i: Val, j: Val) -> Pointer:
-            pixel, result = (n * a.out_height + y + i) * a.out_width + x + j, results + (i * size + j) * width
-            sink.at(pixel).store_range(panel * width, stop, result, self.vectors)
-            return result
+        def result(i: Val, j: Val) -> Pointer:
+            return results + (i * size + j) * width
+
+        def store(i: Val, j: Val) -> None:
+            pixel = (n * a.out_height + y + i) * a.out_width + x + j
+            sink.at(pixel).store_range(panel * width, stop, result(i, j), self.vectors)
 
         if self.transform.exact:
             with k.loop(0, width, k.lanes) as offset:
@@ -159,8 +161,9 @@ class Winograd(KernelRoutine):
         k.return_if(~(mean_square.lane(0) < math.inf), Status.INEXACT)
         faint, floor = k.var(literal(k.builder, 0, "bool")), mean_square * (1 / _OUTPUT_RATIO**2)
         with k.loop(0, rows) as i, k.loop(0, columns) as j:
-            sample = store(i, j).load(k.lanes)
+            sample = result(i, j).load(k.lanes)
             faint.set(faint.get | ~(sample * sample >= floor).any())
+            store(i, j)
         with k.when(faint.get):
             self._report_outlier(k, a, self._pixels(k, a, n, y, x), rows, columns)
 

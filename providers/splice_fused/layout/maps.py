@@ -89,7 +89,10 @@ def _emit_turn(scheduler: Scheduler, source: View, target: View) -> bool:
 
 
 def _emit_turn_and_weave(scheduler: Scheduler, source: View, target: View) -> bool:
-    """Copy to a target whose last axis is short, as after upsampling, by way of a buffer that has it outermost."""
+    """Copy to a target whose last axis is short, as after upsampling, by way of a buffer that has it outermost.
+
+    That takes a long axis before it, which makes the first copy a plain turn. Returns whether there is one.
+    """
     *outer, last = range(len(source.shape))
     if _is_short(source.shape[last - 1], scheduler.target.lanes):
         return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from splice_fused.generate import winograd
 from splice_fused.generate.formats import PLAIN, Format
 from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import Tile
-from splice_fused.generate.transforms import Transform
+from splice_fused.generate.transforms import MAX_EXACT_INPUT, Transform
 from splice_fused.layout.arguments import named
 from splice_fused.layout.panels import panel_vectors
 from splice_fused.layout.products import MULTIPLIES_PER_TASK
@@ -49,7 +48,7 @@ def best_transform(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> Transform
         transform = tiles * (channels + filters) / lanes * _CYCLES_PER_POINT if size else 0
         return points * (max(multiply, fetch) + 0.25 * min(multiply, fetch) + transform)  # They overlap, but not fully.
 
-    cheaper = (Transform(size, op.exact) for size in takewhile(bool, sorted((0, 2, 4), key=cycles)))
+    cheaper = (Transform(size, op.exact) for size in sorted((2, 4), key=cycles) if cycles(size) < cycles(0))
     return next((each for each in cheaper if not op.exact or _stays_exact(each, weights)), None)
 
 
@@ -62,8 +61,8 @@ def _stays_exact(transform: Transform, weights: NDArray[Any]) -> bool:
     """Whether the transformed weights fit 16 bits, and every possible output the bits that are left for it."""
     with reading(weights):
         sizes = np.abs(weights, dtype=np.int16)
-    growth, largest_sum = np.abs(transform.weights()).sum(1).max(), 255 * int(sizes.sum((1, 2, 3)).max())
-    return bool(growth * sizes.max() < 2**15 and largest_sum < 2 ** (31 - transform.spare_bits))
+    growth, largest_sum = np.abs(transform.weights()).sum(1).max(), MAX_EXACT_INPUT * int(sizes.sum((1, 2, 3)).max())
+    return bool(growth * sizes.max() < 2**15 and largest_sum < 2 ** (31 - transform.scale_bits))
 
 
 def _packed(stage: Stage, transform: Transform, weights: NDArray[Any], channels: int, width: int) -> View:

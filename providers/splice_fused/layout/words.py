@@ -53,7 +53,7 @@ def word_panels(stage: Stage, factor: NDArray[Any], left: str, narrow: bool = Fa
     form, vectors = word_format(stage.target, left), panel_vectors(stage.target, columns)
     if narrow and form.kind == "halves" and factor.dtype == np.int8:
         form = Format("halves", bits=16)
-    dtype = np.dtype(np.int16 if form == Format("halves") else np.int8)
+    dtype = np.dtype(np.int16 if form.kind == "halves" and not form.is_narrow else np.int8)
     per_word = 4 // np.dtype(left).itemsize
     width, per_unit = vectors * stage.target.lanes, numbers_per_unit(stage.target, left)
     count, units = ceil_div(columns, width), math.prod(lead[2:]) * ceil_div(run, per_unit)

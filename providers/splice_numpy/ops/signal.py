@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+import math
 
 import numpy as np
 
@@ -48,21 +48,32 @@ def stft(x: Array, step: Array, window: Array | None = None, length: Array | Non
     return _parts(_spectrum(frames if window is None else frames * window, size, 2, onesided), x)
 
 
-def _window(op_type: str, *terms: float) -> None:
-    """Register the window that is this polynomial of a cosine, highest power first."""
-
-    @op(op_type)
-    def window(size: Array, *, periodic: int, output_datatype: int) -> Array:
-        count = size.item()
-        reserve(8 * max(count, 0))
-        cosine = np.cos(np.arange(count) * np.divide(2 * np.pi, count if periodic else count - 1))
-        total = reduce(lambda total, term: total * cosine + term, terms[2:], terms[0] * cosine + terms[1])
-        return total.astype(numpy_type(output_datatype))
+def _cosines(size: Array, periodic: int) -> Array:
+    """One turn of the cosine over a window."""
+    count = size.item()
+    if count < 0:
+        raise ValueError("its size is negative")
+    reserve(8 * count)
+    steps = count if periodic else count - 1
+    return np.cos(np.arange(count) * (2 * math.pi / steps if steps else math.nan))
 
 
-_window("HannWindow", -0.5, 0.5)
-_window("HammingWindow", -21 / 46, 25 / 46)
-_window("BlackmanWindow", 0.16, -0.5, 0.34)
+@op("HannWindow")
+def hann_window(size: Array, *, periodic: int, output_datatype: int) -> Array:
+    return hamming_window(size, periodic=periodic, output_datatype=output_datatype, alpha=0.5, beta=0.5)
+
+
+@op("HammingWindow")
+def hamming_window(
+    size: Array, *, periodic: int, output_datatype: int, alpha: float = 25 / 46, beta: float = 21 / 46
+) -> Array:
+    return (alpha - beta * _cosines(size, periodic)).astype(numpy_type(output_datatype))
+
+
+@op("BlackmanWindow")
+def blackman_window(size: Array, *, periodic: int, output_datatype: int) -> Array:
+    cosines = _cosines(size, periodic)
+    return (0.42 - 0.5 * cosines + 0.08 * (2 * cosines**2 - 1)).astype(numpy_type(output_datatype))
 
 
 @op("MelWeightMatrix")
