@@ -71,6 +71,8 @@ class Primitive:
                 fitting = types == [self.output.dtype, "int64", self.output.dtype]
             case Choice():
                 fitting = types == ["bool", self.output.dtype, self.output.dtype]
+            case Lookup():
+                fitting = {*types, self.output.dtype} <= {"uint8", "int8"}
             case Concat():
                 fitting = set(types) == {self.output.dtype}
             case _:
@@ -285,6 +287,11 @@ class Gather(Primitive):
     axis: int
     batched: bool = False
     """Whether the indices begin with the axes before `axis`, so that each place there has its own."""
+
+
+@dataclass(eq=False)
+class Lookup(Primitive):
+    """For each byte of the second input, the byte that it numbers among the 256 of the first, read as unsigned."""
 
 
 @dataclass(eq=False)

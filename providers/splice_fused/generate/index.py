@@ -10,6 +10,8 @@ from splice_fused.generate.code import Code, KernelRoutine, Status, share
 from splice_fused.generate.combine import combiner
 from splice_fused.generate.typed import Pointer, Val
 
+_UNROLL = 8
+
 
 class GatherArguments(NamedTuple):
     """A gather's arguments. Each of the target's `rows` is one index within one slice of the outer axis."""
@@ -56,6 +58,25 @@ class Gather(KernelRoutine):
                 k.vectors(0, a.inner, lambda i, mask: (target + i).store((source + i).load(k.lanes, mask), mask))
 
             k.either(a.inner.equals(1), lambda: each(element), lambda: each(whole_row))
+
+
+@dataclass(frozen=True)
+class Lookup(KernelRoutine):
+    """Translates bytes by a table. Arguments: target, source, table, count, and the number of blocks."""
+
+    def emit(self, k: Code) -> None:
+        target, source, table = (k.take().pointer("uint8") for _ in range(3))
+        first, end = share(k.take(), k.take(), k.task)
+        whole = end - (end - first) % _UNROLL
+
+        def translate(at: Val) -> None:
+            target[at] = table[source[at].cast("int64")]
+
+        with k.loop(first, whole, _UNROLL) as start:
+            for i in range(_UNROLL):
+                translate(start + i)
+        with k.loop(whole, end) as at:
+            translate(at)
 
 
 @dataclass(frozen=True)

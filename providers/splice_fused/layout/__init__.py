@@ -38,6 +38,7 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
     p.Conv: convs.emit_conv,
     p.Pool: windows.emit_pool,
     p.Gather: movement.emit_gather,
+    p.Lookup: movement.emit_lookup,
     p.Concat: movement.emit_concat,
     p.Choice: branches.emit_choice,
     p.Sizes: movement.emit_sizes,

@@ -80,6 +80,18 @@ def emit_gather(stage: Stage, op: p.Gather) -> None:
     stage.step(index.Gather(data.dtype, indices.dtype), blocks, arguments)
 
 
+def emit_lookup(stage: Stage, op: p.Lookup) -> None:
+    source, count = stage.view(op.inputs[1]), product(op.output.shape)
+    order = source.order()
+
+    def in_memory_order(view: View) -> View | None:
+        return _flat(view.transpose(order))
+
+    table, source = dense_input(stage, op.inputs[0]), stage.arranged(source, in_memory_order, order)
+    blocks = stage.parts(count)
+    stage.step(index.Lookup(), blocks, [stage.place(op, order, in_memory_order), source, table, count, blocks])
+
+
 def emit_scatter(stage: Stage, op: p.Scatter) -> None:
     data, places, rows = op.inputs
     target = dense_output(stage, op)

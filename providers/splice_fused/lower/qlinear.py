@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 import splice
 from splice import Unsupported
+from splice_fused import primitives as p
 from splice_fused.lower import windows
 from splice_fused.lower.builder import Builder, axis_of, constant, require, with_absent
 from splice_fused.lower.elementwise import leaky_relu
@@ -68,7 +69,11 @@ def multiply(b: Builder, *inputs: Any) -> Tensor:
 
 @_rule("QLinearSigmoid", max_inputs=5)
 def sigmoid(b: Builder, *inputs: Any) -> Tensor:
-    return _unary(b, inputs, lambda x: b.map(x.load().apply("sigmoid")))
+    """Computed for each of the 256 bytes, and then looked up."""
+    x, *parameters = inputs
+    every_byte = constant(np.arange(256, dtype=np.uint8).view(x.dtype))
+    table = _unary(b, [every_byte, *parameters], lambda x: b.map(x.load().apply("sigmoid")))
+    return b.add(p.Lookup([table, x], Tensor(x.shape, table.dtype)))
 
 
 @_rule("QLinearLeakyRelu", max_inputs=5)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from splice.errors import InvalidArgument
-from support.models import assert_both_match, fused, graph, normal
+from support.models import assert_both_match, fused, graph, ints, normal
 from support.targets import RUNNABLE
 
 pytestmark = pytest.mark.parametrize("target", RUNNABLE)
@@ -49,3 +49,12 @@ def test_maxima_of_bytes(target, dtype, channels):
 def test_running_sums_and_masks_of_rows(target, inner):
     body = "y = CumSum(x, axis) less = Less(x, y) z = Not(less)"
     assert_both_match(body, {"x": np.rint(normal(2, 5, inner) * 9)}, "y z", target=target, axis=np.int64(1))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("view", ["Identity(x)", "Transpose<perm = [2, 0, 1]>(x)", "Slice(x, one, end, one)"])
+def test_a_sigmoid_of_bytes_is_looked_up_in_any_layout(target, dtype, view):
+    feeds = {"x": np.resize(np.arange(256, dtype=np.uint8), (3, 7, 13)).view(dtype), "s": np.array(0.05, "f")}
+    weights = {"z": dtype(9), "t": np.float32(1 / 256), "one": ints(1), "end": ints(6)}
+    body = f"v = {view} y = com.microsoft.QLinearSigmoid(v, s, z, t, z)"
+    assert_both_match(body, feeds, target=target, dynamic=True, **weights)
