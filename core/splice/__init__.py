@@ -4,12 +4,12 @@ The names listed here and those in `splice.errors` are the public interface. Oth
 A name's module is imported when the name is first used, so that `import splice` itself costs next to nothing.
 """
 
-import importlib
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from splice import errors as errors
+from splice.system.imports import imported as _imported
 from splice.system.locks import ForkSafeLock as ForkSafeLock
 from splice.version import VERSION
 
@@ -148,14 +148,9 @@ _HOMES = {
 
 _RELEASED_MODULES = {"compat", "contract", "explanation", "optable", "options", "session", "signature", "values"}
 
-# Two threads that import a package's modules at once can each see the other's half made, and a child that is forked
-# meanwhile would wait for ever for the import's lock.
-_importing = ForkSafeLock(delays_forks=True)
-
 
 def _module(name: str) -> ModuleType:
-    with _importing:
-        return importlib.import_module(f"splice.{name}")
+    return _imported(f"splice.{name}")
 
 
 if not TYPE_CHECKING:  # A checker would take any name for valid.

@@ -1,12 +1,11 @@
 """The reference provider: each operator in plain numpy. It is every other provider's fallback and oracle."""
 
 import splice
-
-_importing = splice.ForkSafeLock(delays_forks=True)  # A child would wait for ever for an import under way.
+from splice_numpy.imports import importing
 
 
 def _create() -> splice.Provider:
-    with _importing:
+    with importing:
         from splice_numpy.provider import NumpyProvider
 
     return NumpyProvider()

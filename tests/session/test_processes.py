@@ -181,6 +181,25 @@ def test_a_child_opens_a_session_wherever_another_thread_was_in_opening_one(tmp_
 
 
 @each_provider
+def test_a_fork_would_wait_for_every_import_that_opening_and_running_make(tmp_path, provider):
+    script = """
+    from splice.system import locks
+    class Watcher:
+        def find_spec(self, name, *_):
+            if not any(lock._lock._is_owned() for lock in locks._delaying_locks()):
+                print(name)
+    given = {**feeds(4, 300), "text": np.array(["ab", "c"], object)}
+    sys.meta_path.insert(0, Watcher())
+    print(*opened(sys.argv[1]).run(None, given)[1])
+    """
+    both = model(
+        """(float[b, n, 32] x, string[2] text) => (y, matches) {
+            s = Softmax(x) y = Asinh(s) matches = RegexFullMatch<pattern = "a.*">(text) }"""
+    )
+    assert printed(tmp_path, script, both, provider) == ["True", "False"]
+
+
+@each_provider
 def test_terminate_stops_an_endless_loop(provider):
     opened, options = leaving([] if provider == "numpy" else ["Loop"], ENDLESS, provider), splice.RunOptions()
     threading.Timer(0.1, setattr, (options, "terminate", True)).start()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +16,12 @@ from splice.contract import API_VERSION, Claimant, Partition, ProviderSpec, Subg
 from splice.contract import hooks as hookspecs
 from splice.errors import PluginError, SpliceError, UnknownProvider
 from splice.plugins.config import BUILT_IN, Config, built_in, load_config
+from splice.system.locks import ForkSafeLock
 from splice.system.once import once
 from splice.system.wording import listed, suggestion
 from splice.version import VERSION
+
+_importing = ForkSafeLock(delays_forks=True)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,12 @@ class _Plugin:
     load: Callable[[], object]
 
 
+def _import(module: str, origin: str) -> object:
+    """Forks wait for a built-in plugin's import alone, since another's may itself wait for any lock or thread."""
+    with _importing if origin == BUILT_IN else contextlib.nullcontext():
+        return importlib.import_module(module)
+
+
 class Registry:
     """Finds providers and the partitioner among the plugins that a file lists and those that are installed."""
 
@@ -47,7 +57,7 @@ class Registry:
         self._partitioner = partitioner or self.config.partitioner
         self._offers: dict[_Plugin, list[Listing]] = {}
         self._configured = {
-            name: _Plugin(name, entry.origin, "", partial(importlib.import_module, entry.module))
+            name: _Plugin(name, entry.origin, "", partial(_import, entry.module, entry.origin))
             for name, entry in self.config.entries.items()
             if entry.module
         }
@@ -116,7 +126,7 @@ class Registry:
     @once
     def _partitioners(self) -> pluggy.PluginManager:
         """A manager of the chosen partitioner, and behind it the default."""
-        default, wanted = importlib.import_module(built_in().partitioner), self._partitioner
+        default, wanted = _import(built_in().partitioner, BUILT_IN), self._partitioner
         if wanted == built_in().partitioner:
             return _built_in_manager(default)
         manager, plugin = _manager(default), wanted

@@ -19,6 +19,8 @@ from onnx_shape_inference import ShapeInferenceContext, registry
 from splice.operators.schemas import find_schema, is_standard
 from splice.prepare.order import bodies
 
+registry.collect()  # It imports, which is safe from forks only while this module itself is imported.
+
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "MaxPool", "Resize"}
 _MAX_SIZES = 1024  # In one tensor of sizes.
 _MAX_AXES = 64  # numpy's limit.
@@ -53,7 +55,6 @@ class _Context(ShapeInferenceContext):  # type: ignore[misc]
 
 class Inference:
     def __init__(self, opsets: Mapping[str, int]) -> None:
-        registry.collect()
         self._opsets = opsets
         self._context = _Context(opsets)
         self._names: dict[str, ir.SymbolicDim] = {}

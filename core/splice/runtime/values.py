@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from splice.errors import InvalidArgument
 from splice.ort.terms.errors import Misuse
 from splice.ort.terms.sparse import SparseTensor
 from splice.runtime.members import blaming
+from splice.system.imports import imported
 from splice.system.wording import shape_text
 
 FindDevice = Callable[[str, int], Device]
@@ -136,5 +136,5 @@ def _numpy_type(foreign: object) -> np.dtype[Any]:
     """numpy's type of the same name as another library's."""
     name = str(foreign).removeprefix("torch.")
     if name not in np.sctypeDict:
-        importlib.import_module("ml_dtypes")  # It teaches numpy such names as bfloat16.
+        imported("ml_dtypes")  # It teaches numpy such names as bfloat16.
     return np.dtype(name)

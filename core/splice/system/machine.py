@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+from splice.system.imports import imported
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -28,8 +30,7 @@ def usable_cores(cgroup: Path = _CGROUP) -> int:
 
 
 def _cores_off_linux() -> int:
-    import psutil
-
+    psutil = imported("psutil")
     count, process = psutil.cpu_count(logical=False) or os.cpu_count() or 1, psutil.Process()
     # macOS has no affinity, and Windows reports only that within one group of 64 processors.
     if hasattr(process, "cpu_affinity") and (os.cpu_count() or 1) <= 64:

@@ -10,6 +10,7 @@ import numpy as np
 from onnx_ir import Node
 
 import splice
+from splice_numpy.imports import importing
 from splice_numpy.ops.index import gather
 from splice_numpy.ops.matmul import matmul
 from splice_numpy.table import MICROSOFT, Array, axis_of, numpy_type, op, option_of, remembering
@@ -122,7 +123,8 @@ def dequantize_packed(x: Array, *, format: str, shape: list[int], output_dtype: 
     elif format in _FORMATS:
         y = _FORMATS[format][1](x.reshape(-1, _FORMATS[format][0]))
     else:
-        import gguf
+        with importing:
+            import gguf
 
         kinds = {f"gguf:{kind.name.lower()}": kind for kind in gguf.GGMLQuantizationType}
         y = gguf.dequantize(x, option_of(kinds, format, "format"))

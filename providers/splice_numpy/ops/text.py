@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from splice import reserve
+from splice_numpy.imports import importing
 from splice_numpy.table import MICROSOFT, Array, op, option_of
 
 # Patterns that mean the same to Python's `re`, which is ten times as quick to call, and that it matches in linear time.
@@ -28,7 +29,8 @@ def string_concat(x: Array, y: Array) -> Array:
 
 def _compiled(pattern: str, longest: bool = False) -> Any:
     """The pattern, whose syntax is RE2's. With `longest`, the longest of the leftmost matches wins."""
-    import re2  # Few models need it.
+    with importing:
+        import re2  # Few models need it.
 
     options = re2.Options()
     options.longest_match, options.log_errors = longest, False

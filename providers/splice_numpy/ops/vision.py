@@ -7,6 +7,7 @@ import io
 
 import numpy as np
 
+from splice_numpy.imports import importing
 from splice_numpy.table import Array, op, option_of
 
 
@@ -16,7 +17,10 @@ def _needs_pillow(*_: object) -> str | None:
 
 @op("ImageDecoder", check=_needs_pillow)
 def image_decoder(data: Array, *, pixel_format: str) -> Array:
-    from PIL import Image
+    with importing:
+        from PIL import Image
+
+        Image.init()  # It imports the formats' modules.
 
     mode = option_of({"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"}, pixel_format, "pixel_format")
     try:

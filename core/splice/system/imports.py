@@ -1,0 +1,18 @@
+"""Imports that wait until a module is needed."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from splice.system.locks import ForkSafeLock
+
+# Two threads that import a package's modules at once can each see the other's half made, and a child that is forked
+# meanwhile would wait for ever for the import's lock.
+_importing = ForkSafeLock(delays_forks=True)
+
+
+def imported(name: str) -> ModuleType:
+    """A module of the core or of a library. Not a plugin: a thread that imports it too would need this lock."""
+    with _importing:
+        return importlib.import_module(name)
