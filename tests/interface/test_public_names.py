@@ -33,7 +33,7 @@ def test_every_public_name_and_method_says_what_it_is():
 
 def test_a_type_checker_sees_the_names_that_are_loaded_lazily():
     imports = [node for node in ast.walk(ast.parse(inspect.getsource(splice))) if isinstance(node, ast.ImportFrom)]
-    seen = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
+    seen = {alias.name: node.module for node in imports for alias in node.names if alias.asname == alias.name}
     assert seen == {"errors": "splice", "ForkSafeLock": "splice.system.locks"} | {
         name: f"splice.{home}" for name, home in splice._HOMES.items()
     }
