@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from splice.contract import Decline as Decline
     from splice.contract import Device as Device
     from splice.contract import Kernel as Kernel
+    from splice.contract import LoadContext as LoadContext
     from splice.contract import Partition as Partition
     from splice.contract import Provider as Provider
     from splice.contract import ProviderSpec as ProviderSpec
@@ -91,6 +92,7 @@ _HOMES = {
     "Device": "contract",
     "HOST": "contract",
     "Kernel": "contract",
+    "LoadContext": "contract",
     "Partition": "contract",
     "Provider": "contract",
     "ProviderSpec": "contract",

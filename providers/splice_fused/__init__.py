@@ -1,12 +1,11 @@
 """The JIT provider: machine code generated for this CPU, one native call per partition."""
 
 import splice
-
-_importing = splice.ForkSafeLock(delays_forks=True)  # A child would wait for ever for an import under way.
+from splice_fused.native.imports import importing
 
 
 def _create(*, target: str | None = None, guard_pages: bool = False) -> splice.Provider:
-    with _importing:
+    with importing:
         from splice_fused.provider import FusedProvider
 
     return FusedProvider(target, guard_pages)

@@ -1,33 +1,47 @@
-"""The provider: claim nodes, and send each partition through lower, fuse, layout, generate and run."""
+"""The provider: claim nodes, compile partitions, and save and load their kernels.
+
+The compiler and LLVM are imported when a node is first offered, so a session with a stored plan has neither.
+"""
 
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
-from onnx_ir import Node
+import llvmlite
+from numpy.typing import NDArray
 
 import splice
-from splice import GraphOptimizationLevel as Level
-from splice_fused import lower
-from splice_fused.generate.jit import can_execute
-from splice_fused.generate.target import host_target
-from splice_fused.layout.schedule import Machine
-from splice_fused.layout.weights import Weights
-from splice_fused.run.borders import Staged, bordered
-from splice_fused.run.kernel import FusedKernel
-from splice_fused.run.pool import Pool
-from splice_fused.run.runtime import Runtime
+from splice_fused import stored
+from splice_fused.native import abi, cpu
+from splice_fused.native.imports import importing
+from splice_fused.native.loader import can_execute
+from splice_fused.native.target import check_runnable, runnable_targets
+from splice_fused.run.kernel import Maker
+from splice_fused.run.runtime import Entries, Runtime
+
+if TYPE_CHECKING:
+    from onnx_ir import Node
+
+    from splice_fused.link.kernels import Compiler
 
 _NOT_EXECUTABLE = "this process may not make memory executable"
 
 
 class FusedProvider:
-    """One session's fused provider. Its threads start when the first partition is compiled."""
+    """One session's fused provider. Its threads start when the first partition is compiled or loaded."""
 
     def __init__(self, target: str | None, guard_pages: bool) -> None:
-        self._target, self._guarded = host_target(target), guard_pages
-        self._started: tuple[Machine, Runtime] | None = None
+        if target is not None:
+            check_runnable(target)
+        self._target, self._guarded = target, guard_pages
+        self._runtime: Runtime | None = None
+        self._compiler: Compiler | None = None
+        self._loaded_constants: list[NDArray[Any]] = []
+        """Those of which the compiler has not been told yet."""
         self._can_execute = can_execute()
         if not self._can_execute:
             logging.getLogger("splice").warning(
@@ -38,24 +52,52 @@ class FusedProvider:
     def claim(self, free: Sequence[Node], ctx: splice.Context) -> Iterable[splice.Claim | splice.Decline]:
         if not self._can_execute:
             return [splice.Decline(node, _NOT_EXECUTABLE) for node in free]
+        with importing:
+            from splice_fused import lower
         return lower.claim(free, ctx)
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
-        fusing = ctx.optimization_level >= Level.ORT_ENABLE_EXTENDED
-        if self._started is None:
-            winograd = ctx.optimization_level >= Level.ORT_ENABLE_ALL
-            self._started = (
-                Machine(self._target, ctx.threads, winograd, Weights(self._guarded, flushing=fusing)),
-                Runtime(Pool(ctx.threads, ctx.bind_threads, self._target), self._target, ctx.arena, self._guarded),
-            )
-        stages = []
-        for stage in lower.stages(partition, ctx):
-            recipe = lower.recipe(stage, ctx)
-            stages.append((stage, bordered(FusedKernel(recipe, *self._started, fusing), recipe)))
-        return stages[0][1] if len(stages) == 1 else Staged(partition, stages)
+        compiler = self._started_compiler(ctx)
+        return compiler.kernel(partition, ctx, self._runtime or self._start(compiler.entries(), ctx))
+
+    def fingerprints(self) -> list[str]:
+        """Code for a named target serves any CPU that has its features, and other code only the same model of CPU."""
+        if self._guarded:  # Stored weights have no guard pages.
+            return []
+        if not self._can_execute:
+            return [_NOT_EXECUTABLE]
+        model, features = cpu.identity()
+        targets = [self._target] if self._target else [" ".join([model, *sorted(features)]), *runnable_targets()]
+        return [f"llvmlite {llvmlite.__version__} {sys.platform} {abi.OBJECT_OFFSETS} {each}" for each in targets]
+
+    def save(self, kernel: Any) -> stored.State:
+        assert self._runtime
+        return stored.saved(kernel, self._runtime.entries)
+
+    def load(self, state: stored.State, ctx: splice.LoadContext) -> splice.Kernel:
+        entries = stored.load_code(state)
+        self._loaded_constants += stored.constants(state)
+        maker = cache(partial(self._maker, ctx))
+        return stored.restored(state, self._runtime or self._start(entries, ctx), maker, ctx.changed)
 
     def close(self) -> None:
-        started, self._started = self._started, None
-        if started:
-            _, runtime = started
+        runtime, self._runtime, self._compiler, self._loaded_constants = self._runtime, None, None, []
+        if runtime:
             runtime.close()
+
+    def _start(self, entries: Entries, ctx: splice.Context | splice.LoadContext) -> Runtime:
+        self._runtime = Runtime(entries, ctx.threads, ctx.bind_threads, ctx.arena, self._guarded)
+        return self._runtime
+
+    def _started_compiler(self, ctx: splice.Context) -> Compiler:
+        if self._compiler is None:
+            with importing:
+                from splice_fused.link.kernels import Compiler
+            self._compiler = Compiler(ctx, self._target, self._guarded)
+        constants, self._loaded_constants = self._loaded_constants, []
+        self._compiler.share(constants)
+        return self._compiler
+
+    def _maker(self, loaded: splice.LoadContext, stage: int) -> Maker:
+        partition, ctx = loaded.partition()
+        return self._started_compiler(ctx).maker(partition, ctx, stage)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias, cast, overload
 
@@ -28,6 +28,8 @@ _MAX_TERMS = 16  # More than the sizes of an ordinary Concat or Split have, whos
 EXTENT = "feeds[{}].shape[{}]"
 ELEMENT = "int(feeds[{}].flat[{}])"
 ENTRY = "int(lists[{}][{}])"
+LIST_ADDRESS = "lists[{}].ctypes.data"
+THREADS = "threads"
 NAMED, PRODUCT, QUOTIENT, MINIMUM, MAXIMUM = "{}", "{} * {}", "{} // {}", "min({}, {})", "max({}, {})"
 _RESULT = "{}[{}]"
 _NATIVE = {EXTENT, ELEMENT, NAMED, PRODUCT, QUOTIENT, MINIMUM, MAXIMUM}
@@ -51,6 +53,19 @@ class Arithmetic(NamedTuple):
 
     statements: tuple[Statement, ...]
     results: tuple[Polynomial, ...]
+
+
+class Formula(NamedTuple):
+    """Python that works some sizes out. It holds only numbers and this package's templates, and no text of a model."""
+
+    source: str
+    functions: Mapping[str, Callable[..., Any]]
+    lists: Sequence[Any]
+
+    def compiled(self, threads: int) -> Callable[..., Any]:
+        namespace: dict[str, Any] = {**self.functions, "lists": self.lists, THREADS: threads}
+        exec(self.source, namespace)
+        return namespace.pop("evaluate")
 
 
 class Trace:
@@ -136,11 +151,8 @@ class Trace:
             total += factor * product(self.simplified(self._solved.get(i, self._syms[i])) for i in atoms)
         return total
 
-    def function(self, parameters: str, results: Sequence[Size], *, guarded: bool) -> Callable[..., Any]:
-        """Compile `results` to Python, as a tuple. If `guarded`, the function gives None where a guard fails.
-
-        The source holds only numbers and templates from this package, and nothing of the model's text.
-        """
+    def formula(self, parameters: str, results: Sequence[Size], *, guarded: bool) -> Formula:
+        """A function that gives `results`, as a tuple. If `guarded`, it gives None where a guard fails."""
         lines = [f"def evaluate({parameters}):"]
         for op, operands, atom in self._in_order(results, guarded):
             sources = [f"({_source(each)})" for each in operands]
@@ -149,10 +161,7 @@ class Trace:
             else:
                 lines.append(f" a{atom} = {op.format(*sources)}")
         lines.append(f" return ({''.join([_source(size) + ', ' for size in results])})")
-        namespace: dict[str, Any] = {name: function for function, name in self._functions.items()}
-        namespace["lists"] = self.lists
-        exec("\n".join(lines), namespace)
-        return namespace.pop("evaluate")
+        return Formula("\n".join(lines), {name: function for function, name in self._functions.items()}, self.lists)
 
     def arithmetic(self, results: Sequence[Size]) -> tuple[Arithmetic, list[Size]]:
         """The guards and `results` for native code, and the sizes that Python must pin for it.
@@ -178,8 +187,8 @@ class Trace:
             elif op in _NATIVE:
                 statements.append(Statement(op, polynomials, atom))
             elif op == ENTRY:
-                statements.append(Statement(op, (pin(self.lists[hint(operands[0])].ctypes.data), polynomials[1]), atom))
-            elif op == _RESULT:
+                statements.append(Statement(op, (pin(self.atom(LIST_ADDRESS, operands[:1], 0)), polynomials[1]), atom))
+            elif op in (_RESULT, THREADS):
                 statements.append(Statement(PINNED, (pin(self._syms[atom]),), atom))
             else:
                 statements += [Statement(EQUALS_PINNED, (pin(each), _polynomial(each))) for each in operands]

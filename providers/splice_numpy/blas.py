@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+import threadpoolctl
 
 import splice
 
@@ -24,7 +24,7 @@ class _Blas:
     """BLAS's thread count, which is lowered while kernels run and restored after the last, and its buffers."""
 
     def __init__(self) -> None:
-        self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        self._libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
         self._users: set[object] = set()
         self._before: list[int] = []
         self._buffers = 0

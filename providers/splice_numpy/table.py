@@ -6,19 +6,21 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ml_dtypes
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx_ir import Node
 
 import splice
 from splice import axis_of as axis_of
 from splice import option_of as option_of
 from splice.errors import InvalidArgument, SpliceError
 from splice_numpy.blas import guarded
+from splice_numpy.imports import late_onnx
+
+if TYPE_CHECKING:
+    from onnx_ir import Node
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,6 +30,11 @@ MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 table = splice.OpTable("numpy", widen=True)
 
 _HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+_TYPE_NAMES = """
+    float32 uint8 int8 uint16 int16 int32 int64 object bool float16 float64 uint32 uint64 complex64 complex128 bfloat16
+    float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4 float4_e2m1fn float8_e8m0fnu
+"""
+_ELEMENT_TYPES = dict(enumerate(map(np.dtype, _TYPE_NAMES.split()), 1))  # ONNX's, by their numbers.
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,9 @@ def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def numpy_type(element_type: int) -> np.dtype[Any]:
+    if element_type in _ELEMENT_TYPES:
+        return _ELEMENT_TYPES[element_type]
+    onnx = late_onnx()
     if element_type not in onnx.helper.get_all_tensor_dtypes():
         raise ValueError(f"{element_type} is not one of ONNX's element types")
     return onnx.helper.tensor_dtype_to_np_dtype(element_type)

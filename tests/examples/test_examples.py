@@ -47,6 +47,19 @@ def test_openvino_runs_a_network_first_in_line(monkeypatch):
     assert_close(opened.run(None, feeds), oracle(data, feeds))
 
 
+def test_openvino_starts_from_what_it_has_compiled(monkeypatch, tmp_path):
+    pytest.importorskip("openvino")
+    monkeypatch.syspath_prepend(EXAMPLES / "splice_openvino/src")
+    from splice_openvino import OpenVinoProvider, splice_providers
+
+    feeds = {"x": normal(2, 3, 9, 9)}
+    data = graph("a = Conv(x, w) b = Relu(a) y = Sign(b)", feeds, "y b", dynamic=True, w=normal(8, 3, 3, 3))
+    with session(data, *splice_providers(), cache_dir=tmp_path) as opened:
+        want = opened.run(None, feeds)
+    monkeypatch.setattr(OpenVinoProvider, "compile", lambda *_: pytest.fail("It compiled again."))
+    assert_close(session(data, *splice_providers(), cache_dir=tmp_path).run(None, feeds), want, tolerance=0)
+
+
 def test_the_guides_code_runs():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/providers.md").read_text(), re.DOTALL)
     namespace = {}

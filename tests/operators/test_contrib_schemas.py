@@ -11,7 +11,7 @@ import splice
 from splice.errors import InvalidArgument, InvalidModel, UnsupportedOperator
 from splice.operators.contrib import CONTRIB_SCHEMAS
 from splice.operators.schemas import find_schema, schema_defaults
-from splice_numpy.provider import table
+from splice_numpy.provider import filled_table
 from support.contrib import StandardOnly, call, on_standard_operators
 from support.models import PROVIDERS, assert_close, graph, model, normal, oracle, placement, session
 
@@ -25,7 +25,7 @@ OPTIONAL_ZERO_POINTS = {"QGemm", "QLinearConcat", "QLinearGlobalAveragePool", "Q
 
 
 def test_every_operator_that_the_fallback_runs_has_a_schema():
-    assert [key for key in table.operators() if find_schema(*key, 1) is None] == []
+    assert [key for key in filled_table().operators() if find_schema(*key, 1) is None] == []
 
 
 def test_none_enters_onnxs_registry():

@@ -4,22 +4,25 @@ import numpy as np
 import pytest
 
 from splice import errors
+from splice.model.files import ModelFiles
 from splice.model.load import load
 from splice.plugins.registry import Registry
 from splice.plugins.start import start
 from splice.prepare.captures import check_captures
-from splice.prepare.context import Settings
 from splice.prepare.deserialize import draft_of
 from splice.prepare.measure import measure_earliest
 from splice.prepare.prune import prune
 from splice.prepare.sort import sort_nodes
 from splice.prepare.walk import check_infer_and_fold
+from splice.runtime.settings import Settings
 from support.models import model
 
 
 def draft(text, level=99, **weights):
     folder = start(Registry().find("numpy"), {})
-    return draft_of(load(model(text, **weights)), {"x": ("n",)}, ["y"], Settings(1, False, level, True), folder=folder)
+    return draft_of(
+        load(ModelFiles(model(text, **weights))), {"x": ("n",)}, ["y"], Settings(1, False, level, True), folder=folder
+    )
 
 
 def operators(made):

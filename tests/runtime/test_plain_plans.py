@@ -71,7 +71,7 @@ def test_a_compiler_that_has_not_seen_a_plan_takes_over_a_partition_in_its_body(
         raise splice.Unsupported("not today")
 
     opened = session(BRANCHING, table.spec())
-    opened._opened.compiler._graphs.clear()
+    opened._opened.planner.compiler()._graphs.clear()
     np.testing.assert_allclose(opened.run(None, FEEDS)[0], WANT, rtol=1e-6)
     assert "not today" in opened.explain().to_dict()["warnings"][0]
 
@@ -81,7 +81,7 @@ def test_the_compiler_keeps_no_graph_of_a_plan_that_is_gone():
     for rows in range(1, 6):
         opened.resize({"x": (rows, 3)})
     gc.collect()
-    assert [request.inputs for request in opened._opened.compiler._graphs] == [(("x", (5, 3)),)]
+    assert [request.inputs for request in opened._opened.planner.compiler()._graphs] == [(("x", (5, 3)),)]
 
 
 def by_hand():

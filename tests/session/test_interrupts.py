@@ -13,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 import splice
 from splice_fused.generate import jit
+from splice_fused.native import cpu, loader
 from support.models import PROVIDERS, alone, assert_close, graph, normal, session
 from support.torch_devices import on
 
@@ -143,11 +144,16 @@ def test_a_run_that_is_interrupted_while_it_compiles_can_be_repeated(provider):
 
 def test_ctrl_c_waits_until_llvm_has_finished(monkeypatch):
     opened = alone(MODEL, "fused")
-    routine, target = next(iter(jit._addresses))
+    routine, target = next(iter(jit._names))
+    known = dict(loader._loaded)
 
     def load():
-        monkeypatch.setattr(jit, "_addresses", {})
-        return jit.address_of(routine, target)
+        monkeypatch.setattr(loader, "_loaded", dict(known))
+        monkeypatch.setattr(cpu, "IS_X86_LINUX", False)  # So that LLVM links it.
+        name = jit._name(routine, target)
+        loader._loaded.pop(name)
+        loader.load({name: known[name][1]})
+        return loader.address(name)
 
     for place in itertools.count():
         ctrl_c = CtrlC(place, load, within="llvmlite")

@@ -152,7 +152,7 @@ def test_a_fork_in_the_middle_of_other_threads_runs_and_compiles(tmp_path, provi
 @linux
 @pytest.mark.parametrize(
     "stack",
-    ["walk walk", "entry_points", "check_jit_execution __exit__", "get_host_cpu_name __exit__", "_create <module>"],
+    ["walk walk", "entry_points", "get_host_cpu_name __exit__", "_create <module>"],
 )
 def test_a_child_opens_a_session_wherever_another_thread_was_in_opening_one(tmp_path, stack):
     """The thread lingers where `functools.cached_property`, llvmlite or an import would hold a lock."""
@@ -230,13 +230,15 @@ def test_the_default_thread_count_follows_affinity_and_idle_threads_do_not_run(t
     def ticks():
         stats = [open(f"/proc/self/task/{each.native_id}/stat").read().split() for each in threading.enumerate()[1:]]
         return len(stats), sum(int(stat[13]) + int(stat[14]) for stat in stats)
-    time.sleep(1)
+    while any(each.name == "splice-cache" for each in threading.enumerate()):
+        time.sleep(0.05)
+    time.sleep(0.5)
     before = ticks()
     time.sleep(1)
     print(before[0], ticks() == before)
     session.close()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    work(session := splice.InferenceSession("m.onnx"))
+    work(session := splice.InferenceSession("m.onnx", splice.SessionOptions(cache_dir="")))
     print(threading.active_count())
     """
     assert printed(tmp_path, script) == ["1", "True", "1"]

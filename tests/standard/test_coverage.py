@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from splice.operators.schemas import NOW_INPUTS
-from splice_numpy.provider import table
+from splice_numpy.provider import filled_table
 from support import operators
 
 pytestmark = pytest.mark.skipif(
@@ -29,7 +29,7 @@ def test_the_page_of_operators_is_current():
 def test_every_version_of_every_operator_runs_and_names_all_its_attributes():
     gaps = []
     for schema in onnx.defs.get_all_schemas_with_history():
-        versions = table._entries.get((schema.domain, schema.name), {})
+        versions = filled_table()._entries.get((schema.domain, schema.name), {})
         entry = versions.get(max((since for since in versions if since <= schema.since_version), default=0))
         if entry is None:
             if not (schema.has_function or schema.has_context_dependent_function or schema.name == "Gradient"):

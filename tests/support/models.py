@@ -108,8 +108,12 @@ def placement(opened):
 def programs(opened):
     """The fused programs of the session's first partition, newest first."""
     made = opened._opened.engine.plan.kernels[0]
-    made = getattr(made, "kernel", made)._programs
+    made = getattr(made, "kernel", made).programs
     return made[True] + made[False]
+
+
+def constants(program):
+    return [part for part in program.listing.parts if not isinstance(part, str)]
 
 
 def kernels(opened, feeds):

@@ -10,7 +10,7 @@ from onnxruntime.capi._pybind_state import get_all_opkernel_def
 from splice.operators.contrib import CONTRIB_SCHEMAS
 from splice.testing.standard import DISPUTED
 from splice_fused.lower import rules
-from splice_numpy.provider import table
+from splice_numpy.provider import filled_table
 from splice_torch.provider import claims
 
 PAGE = Path(__file__).parents[2] / "docs/operators.md"
@@ -90,7 +90,7 @@ one saved at `ORT_ENABLE_EXTENDED`.
 
 def runs(domain, name):
     own = CONTRIB_SCHEMAS.get((domain, name))
-    return onnx.defs.has(name, domain) or (domain, name) in table.operators() or bool(own and own.has_body)
+    return onnx.defs.has(name, domain) or (domain, name) in filled_table().operators() or bool(own and own.has_body)
 
 
 def missing_kernels():
@@ -115,7 +115,7 @@ def outside_the_standard():
 
 
 def page():
-    numpy = {key: since for key, since in table.operators().items() if key[0] != "ai.splice"}
+    numpy = {key: since for key, since in filled_table().operators().items() if key[0] != "ai.splice"}
     fused, torch = rules.table.operators(), claims.table.operators()
     first, functions = {}, set()
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):

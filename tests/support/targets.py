@@ -1,7 +1,7 @@
 """The vector targets that this CPU can run."""
 
 from splice.errors import InvalidArgument
-from splice_fused.generate.target import TARGETS, host_target
+from splice_fused.native.target import TARGETS, host_target
 
 
 def _runs(name):

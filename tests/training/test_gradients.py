@@ -8,6 +8,7 @@ import torch
 
 import splice
 from splice.errors import InvalidArgument, UnsupportedOperator
+from splice.model.files import ModelFiles
 from splice.model.load import load
 from splice.testing.case import Case
 from splice.testing.generated import families
@@ -65,7 +66,7 @@ def smooth(x, rng):
 
 def planned(case, floats):
     """The case's graph with its float feeds as weights, and a plan in which a gradient must reach the first."""
-    source = load(case.model)
+    source = load(ModelFiles(case.model))
     source.weights.update(floats)
     graph = TrainingGraph(source, floats, (), "cpu", splice.SessionOptions(intra_op_num_threads=1), [])
     return graph, graph.plan(["y0"], list(floats)[:1])

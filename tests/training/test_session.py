@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from splice import errors
+from splice.model.files import ModelFiles
 from splice.model.load import load
 from splice.training import TrainingSession
 from splice.training.normalise import normalised
@@ -167,7 +168,7 @@ def test_constants_that_are_not_weights_are_never_trained():
         m = BatchNormalization(l, w4, w5, c8, c9) r = MatMul(t, c10) s = Sin(r) v = Cos(r) o = Sum(m, s, v)
         p = MatMul(o, w6) y = Add(p, w7) }"""
     data = model(text, **constants, **weights)
-    assert find_weights(normalised(load(data))) == list(weights)
+    assert find_weights(normalised(load(ModelFiles(data)))) == list(weights)
     with pytest.raises(errors.InvalidArgument, match="never trained"):
         TrainingSession(data, trainable=["c2"])
 

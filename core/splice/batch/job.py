@@ -22,7 +22,7 @@ from splice.batch.outputs import Folder
 from splice.batch.scorer import Recipe, Scorer, write_tables
 from splice.batch.survey import choices_for, needed_columns, survey
 from splice.errors import InvalidArgument
-from splice.model.load import ModelArgument
+from splice.model.files import ModelArgument
 from splice.options import ProviderArgument, SessionOptions, check_options, read_requests
 from splice.session import InferenceSession
 

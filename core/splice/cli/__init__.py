@@ -8,12 +8,13 @@ import errno
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import splice
-from splice.cli import commands, demo, providers
 from splice.errors import SpliceError
+from splice.system.imports import imported
 from splice.system.machine import usable_cores
 from splice.system.wording import memory_text
 
@@ -27,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     status = 0
     try:
-        if arguments.command(arguments) is False:
+        module, function = arguments.command.split(".")
+        if getattr(imported(f"{__name__}.{module}"), function)(arguments) is False:
             status = 1
         if sys.stdout:  # It is None if the command was started with it closed.
             sys.stdout.flush()
@@ -55,50 +57,60 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"splice {splice.__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, function: Callable[..., bool | None], purpose: str) -> argparse.ArgumentParser:
+    def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
+        """`function` is MODULE.NAME in this folder. It is imported only if the command is given."""
         made = subparsers.add_parser(name, help=purpose, description=purpose)
         made.set_defaults(command=function)
         return made
 
-    command("demo", demo.show, "classify a few digits with a bundled model")
+    command("demo", "demo.show", "classify a few digits with a bundled model")
 
-    run = _model(command("run", commands.run, "run a model on inputs from files"))
+    run = _model(command("run", "commands.run", "run a model on inputs from files"))
     _inputs(run)
     run.add_argument("--top", type=_positive, metavar="K", help="print the K highest scores of each row")
     run.add_argument("--output", type=Path, metavar="OUT.npz", help="save all outputs")
 
-    explain = _model(command("explain", commands.explain, "show partitions, transfers and declined nodes"))
+    explain = _model(command("explain", "commands.explain", "show partitions, transfers and declined nodes"))
     explain.add_argument("--json", action="store_true", help="print JSON")
     explain.add_argument("--html", type=Path, metavar="FILE", help="save a page that draws the graph")
 
-    bench = _timing(command("bench", commands.bench, "time a model, perhaps beside another runtime"))
+    bench = _timing(command("bench", "commands.bench", "time a model, perhaps beside another runtime"))
     bench.add_argument("--against", nargs="+", action="extend", default=[], choices=["onnxruntime", "openvino"])
     bench.add_argument("--seconds", type=_amount, default=5, metavar="S", help="default: %(default)s")
 
-    profile = _timing(command("profile", commands.profile, "show the time that each kernel takes"))
+    profile = _timing(command("profile", "commands.profile", "show the time that each kernel takes"))
     profile.add_argument("--trace", type=Path, metavar="FILE.json", help="save a trace that Perfetto opens")
     profile.add_argument("--runs", type=_positive, default=11, metavar="N", help="default: %(default)s")
     profile.add_argument("--top", type=_positive, default=25, metavar="K", help="lines (default: %(default)s)")
 
-    _training(_model(command("train", commands.train, "fine-tune a model on the arrays of an .npz file")))
+    _training(_model(command("train", "commands.train", "fine-tune a model on the arrays of an .npz file")))
 
-    _batch(_model(command("batch", commands.batch, "score every row of a file or folder")))
+    _batch(_model(command("batch", "commands.batch", "score every row of a file or folder")))
 
-    command("providers", providers.show, "list the installed providers")
+    ahead = _model(command("compile", "caching.compile_model", "store a model's plan ahead of time, to ship it"))
+    ahead.add_argument("--cache", metavar="DIR", help="the folder to fill (default: the user's cache)")
+    ahead.add_argument("--target", metavar="T", help="such as avx2, for any CPU with it (default: this model of CPU)")
+    _inputs(ahead, made_up=True)
 
-    new = command("new-provider", commands.new_provider, "write a provider's package to start from")
+    cache = command("cache", "caching.manage", "list or clear the stored plans")
+    cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list", help="default: %(default)s")
+    cache.add_argument("--cache", metavar="DIR", help="default: the user's cache")
+
+    command("providers", "providers.show", "list the installed providers")
+
+    new = command("new-provider", "commands.new_provider", "write a provider's package to start from")
     new.add_argument("name", metavar="NAME")
     new.add_argument("folder", type=Path, metavar="DIR")
 
-    conform = command("conform", commands.conform, "test all that a provider claims")
-    conform.add_argument("name", type=providers.provider_argument, metavar="NAME", help=_PROVIDER)
+    conform = command("conform", "commands.conform", "test all that a provider claims")
+    conform.add_argument("name", type=_provider, metavar="NAME", help=_PROVIDER)
     conform.add_argument("--json", type=Path, metavar="FILE", help="save the report")
     conform.add_argument("--operators", nargs="+", metavar="OP", help="only these rows of the table")
     conform.add_argument("--cases", type=Path, metavar="DIR", help="further cases, laid out like saved failures")
     conform.add_argument("--failures", default="conformance-failures", metavar="DIR", help="default: %(default)s")
     conform.add_argument("--timeout", type=_amount, default=20, metavar="S", help="per case (default: %(default)s)")
 
-    compare = _model(command("compare", commands.compare, "find the first node at which a provider goes wrong"))
+    compare = _model(command("compare", "commands.compare", "find the first node at which a provider goes wrong"))
     _inputs(compare, made_up=True)
     compare.add_argument("--tolerance", type=_amount, help="relative to a tensor's largest value (default: 0.001)")
     return parser
@@ -111,7 +123,7 @@ def _model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         "--provider",
         action="extend",
         nargs="+",
-        type=providers.provider_argument,
+        type=_provider,
         metavar="P",
         help=f"{_PROVIDER}, in order of priority (default: fused, numpy)",
     )
@@ -159,6 +171,21 @@ def _batch(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--ray", metavar="local|ADDRESS", help="run on Ray (default: in this process)")
     parser.add_argument("--workers", type=_positive, metavar="N", help="on Ray (default: enough to fill the cluster)")
+
+
+def _provider(text: str) -> tuple[str, dict[str, Any]]:
+    """A provider's name and options, from NAME or NAME:KEY=VALUE,KEY=VALUE. A value is TOML, or else a string."""
+    name, _, rest = text.partition(":")
+    options: dict[str, Any] = {}
+    for setting in filter(None, rest.split(",")):
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise argparse.ArgumentTypeError(f"options are written NAME:KEY=VALUE,KEY=VALUE, but got {text!r}")
+        try:
+            options[key] = imported("tomllib").loads(f"value = {value}")["value"]
+        except ValueError:
+            options[key] = {"True": True, "False": False}.get(value, value)
+    return name, options
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -29,10 +29,10 @@ def run(arguments: Namespace) -> None:
     with InferenceSession(arguments.model, providers=arguments.provider) as session:
         values = session.run(None, inputs.read_feeds(arguments.input, session._open().engine.inputs))
         results = {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
-    if arguments.output:
-        outputs.save(results, arguments.output)
-    for name, value in results.items():
-        print(*outputs.describe(name, value, arguments.top), sep="\n")
+        if arguments.output:
+            outputs.save(results, arguments.output)
+        for name, value in results.items():  # Closing stores the plan, which the answer does not wait for.
+            print(*outputs.describe(name, value, arguments.top), sep="\n", flush=True)
 
 
 def explain(arguments: Namespace) -> None:

@@ -4,27 +4,10 @@ from __future__ import annotations
 
 import argparse
 import inspect
-import tomllib
-from typing import Any
 
 from splice.errors import SpliceError
 from splice.plugins.registry import Listing, Registry
 from splice.plugins.start import resolve, start
-
-
-def provider_argument(text: str) -> tuple[str, dict[str, Any]]:
-    """A provider's name and options, from NAME or NAME:KEY=VALUE,KEY=VALUE. A value is TOML, or else a string."""
-    name, _, rest = text.partition(":")
-    options: dict[str, Any] = {}
-    for setting in filter(None, rest.split(",")):
-        key, equals, value = setting.partition("=")
-        if not equals:
-            raise argparse.ArgumentTypeError(f"options are written NAME:KEY=VALUE,KEY=VALUE, but got {text!r}")
-        try:
-            options[key] = tomllib.loads(f"value = {value}")["value"]
-        except ValueError:
-            options[key] = {"True": True, "False": False}.get(value, value)
-    return name, options
 
 
 def show(_: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -94,8 +95,8 @@ class Branch:
     """For each of its values that comes from outside, the value there. Constants from outside are its own."""
 
 
-class Context(Protocol):
-    """What the core knows about the model and the session."""
+class _Session(Protocol):
+    """What the core knows about the session."""
 
     @property
     def threads(self) -> int:
@@ -112,6 +113,38 @@ class Context(Protocol):
     @property
     def arena(self) -> bool:
         """Whether working memory may be kept between runs."""
+
+    @property
+    def memory_limit(self) -> int | None:
+        """The option of that name. `splice.reserve` applies it."""
+
+    @property
+    def cache_dir(self) -> Path | None:
+        """The cache's folder, which may not exist, or None if the cache is off."""
+
+    @property
+    def portable(self) -> bool:
+        """Whether `splice compile` is at work.
+
+        What is saved is then loaded whatever a session's `threads`, `bind_threads`, `arena` and `memory_limit`.
+        """
+
+    def changed(self) -> None:
+        """Tell that the kernel has compiled more since it was made, and is to be saved again. Any thread may."""
+
+
+class LoadContext(_Session, Protocol):
+    """What a provider is told when it loads a kernel."""
+
+    def body(self, node: str, attribute: str) -> Body:
+        """One of the named node's graphs that `compile` had asked for. Call it only inside `load`."""
+
+    def partition(self) -> tuple[Partition, Context]:
+        """What `compile` was given. This loads the model and the compiler, so call it only for what was not saved."""
+
+
+class Context(_Session, Protocol):
+    """What the core knows about the model and the session."""
 
     def since_version(self, node: Node) -> int:
         """The opset that introduced the node's form of its operator; the domain's opset if it has no schema."""
@@ -152,8 +185,8 @@ class Provider(Protocol):
     """An execution provider. One instance serves one session.
 
     It may also have `close()`, called when the session closes; a `device` attribute holding a `Device`, which
-    overrides the spec's when the device depends on options; `infer_outputs(node, ctx)`, as `OpTable` has it; and
-    `for_training`, which docs/providers.md describes.
+    overrides the spec's when the device depends on options; `infer_outputs(node, ctx)`, as `OpTable` has it;
+    `fingerprints`, `save` and `load`, for stored plans; and `for_training`. docs/providers.md describes them.
     """
 
     def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:

@@ -7,10 +7,11 @@ import contextlib
 import re
 
 from splice.model import wire
-from splice.model.limits import MAX_NESTING, TOO_NESTED
 from splice.ort.terms.entries import NO_ORT_FORMAT
 
 HEAD = 512
+MAX_NESTING = 30  # protobuf reads messages 100 deep, and each subgraph takes three.
+TOO_NESTED = f"has subgraphs nested over {MAX_NESTING} deep, which is the limit. Flatten its If and Loop nodes."
 _AGAIN = "Export or download the model again."
 _UNPACK = "not an ONNX model. Unpack it, and name the .onnx file in it."
 _EXPORT = "not an ONNX model. Load it into its module, and export that with torch.onnx.export."

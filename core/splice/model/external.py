@@ -4,58 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
+from splice.errors import InvalidModel
+from splice.model.files import ModelFiles, wrong_record
 from splice.model.source import all_graphs, attributes_of, graphs_in
 from splice.ort.terms.options import file_key
-from splice.runtime.mapped import MIN_TENSOR_BYTES, MappedFile
+from splice.runtime.mapped import MIN_TENSOR_BYTES, MappedFile, private
 
 _ALIGNMENT = 16  # That of the widest element type.
 
 
-def read_external(
-    tensor: onnx.TensorProto, model: Path | None, mappings: dict[Path, MappedFile | None] | None = None
-) -> NDArray[np.uint8]:
-    """The tensor's bytes. With `mappings`, which gathers the files that are open, a large one is mapped."""
+def read_external(tensor: onnx.TensorProto, files: ModelFiles | None) -> NDArray[np.uint8]:
+    """The tensor's bytes. A large one stays mapped, if its file is."""
     location = _fields(tensor).get("location", "")
-    if model is None:
-        raise InvalidArgument(
-            f"Tensor {tensor.name!r} is stored in {location!r}, which cannot be found from a model given as bytes. "
-            f"Pass the model's path, or give that file to add_external_initializers_from_files_in_memory."
-        )
+    if files is None:
+        raise wrong_record(tensor.name, ValueError("there can be no external data here"))
+    contents = files.external(location, tensor.name)
     offset, size = _extent(tensor)
-    try:
-        path = (model.parent / location).resolve()
-        found = path.is_file()
-    except (ValueError, TypeError, OSError, RuntimeError) as error:  # The last is for links that form a loop.
-        raise _wrong_record(tensor, error) from None
-    folders = _own_folders(model)
-    if Path(location).is_absolute() or ".." in Path(location).parts or not any(map(path.is_relative_to, folders)):
+    if len(contents) < offset + size:
+        assert files.path
         raise InvalidModel(
-            f"Tensor {tensor.name!r} is stored in {location!r}, outside the model's folder. "
-            f"Splice reads external data only from that folder: save the model with its data beside it."
+            f"{files.path.parent / location} is cut short: it lacks tensor {tensor.name!r}. Copy it again."
         )
-    if not found:
-        raise NoSuchFile(
-            f"The model's external data {model.parent / location} does not exist. Put it beside the model."
-        )
-    if path.stat().st_size < offset + size:
-        raise InvalidModel(f"{model.parent / location} is cut short: it lacks tensor {tensor.name!r}. Copy it again.")
-    if mappings is not None and size >= MIN_TENSOR_BYTES:
-        if path not in mappings:
-            mappings[path] = MappedFile.of(path)
-        if file := mappings[path]:
-            return file.bytes(offset, size)
-    try:
-        return np.fromfile(path, np.uint8, size, offset=offset)
-    except OSError as error:
-        raise InvalidArgument(f"The model's external data cannot be read: {error}") from None
+    data = np.frombuffer(contents, np.uint8, size, offset)
+    if isinstance(contents, MappedFile):
+        return data if size >= MIN_TENSOR_BYTES else private(data)
+    return data.copy() if data.ctypes.data % _ALIGNMENT else data
 
 
 def take_from_memory(
@@ -118,23 +97,5 @@ def _extent(tensor: onnx.TensorProto) -> tuple[int, int]:
         if offset < 0 or size < 0 or int(fields.get("length", 0)) not in (0, size):  # 0 means "not given".
             raise ValueError(f"its shape takes {size} bytes, and the record says {fields}")
     except (ValueError, TypeError) as error:
-        raise _wrong_record(tensor, error) from None
+        raise wrong_record(tensor.name, error) from None
     return offset, size
-
-
-def _wrong_record(tensor: onnx.TensorProto, error: Exception) -> InvalidModel:
-    return InvalidModel(f"The external data record of tensor {tensor.name!r} is wrong: {error}.")
-
-
-def _own_folders(model: Path) -> list[Path]:
-    """The folders into which a link beside the model may lead.
-
-    They are the model's own, and the one that the model's link leads to. In a Hugging Face cache, whose snapshots are
-    links, they are also the blobs of the repository and those that the repositories share.
-    """
-    folder = model.parent.resolve()
-    folders = [folder, model.resolve().parent]
-    for above in folder.parents:
-        if above.name == "snapshots" and above.parent.name.startswith(("models--", "datasets--", "spaces--")):
-            folders += [(above.parent / "blobs").resolve(), (above.parent.parent / "blobs").resolve()]
-    return folders

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import onnx
 
 from splice.errors import InvalidModel
+from splice.model.diagnose import MAX_NESTING, TOO_NESTED
 from splice.model.source import FunctionKey, function_key, functions_of, graphs_in
 
-MAX_NESTING = 30  # protobuf reads messages 100 deep, and each subgraph takes three.
 MAX_CALLS = 64
 MAX_NODES = 2_000_000
-TOO_NESTED = f"has subgraphs nested over {MAX_NESTING} deep, which is the limit. Flatten its If and Loop nodes."
 
 
 class _Size(NamedTuple):

@@ -1,11 +1,9 @@
-"""Read a model and its weights."""
+"""Parse a model and its weights."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,55 +11,33 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from splice.errors import InvalidArgument, InvalidModel, InvalidProtobuf, NoSuchFile, SpliceError
+from splice.errors import InvalidModel, InvalidProtobuf
 from splice.model import diagnose, wire
 from splice.model.external import take_from_memory
+from splice.model.files import Contents, ModelFiles
 from splice.model.gradient import expand_gradients
 from splice.model.limits import check_size
 from splice.model.source import Source, all_graphs
 from splice.model.weights import detach_weights, make_self_contained
 from splice.runtime.mapped import MappedFile
-from splice.system.wording import listed
-
-ModelArgument = str | os.PathLike[str] | bytes | bytearray | memoryview
-
-
-class _NotAModel(InvalidArgument, TypeError):
-    """The model is neither a path nor bytes. It is a TypeError too, as in onnxruntime."""
 
 
 def load(
-    model: ModelArgument,
-    given: Mapping[str, NDArray[Any]] | None = None,
-    folder: str = "",
-    files: Mapping[str, bytes] | None = None,
+    files: ModelFiles, given: Mapping[str, NDArray[Any]] | None = None, in_memory: Mapping[str, bytes] | None = None
 ) -> Source:
-    """Read a model. `given` replaces initializers, and `folder` has the external data of one that comes as bytes.
+    """Parse a model. `given` replaces initializers.
 
-    `files` has the contents of external data files, which are then not looked for on the disk.
+    `in_memory` has the contents of external data files, which are then not looked for on the disk.
     """
-    large: dict[int, NDArray[np.uint8]] = {}
-    if isinstance(model, bytes | bytearray | memoryview):
-        data = bytes(model)
-        _checked_head(data[: diagnose.HEAD], "The data")
-        path = Path(folder, "model.onnx") if folder else None
-        proto = _parse(data, "The data")
-    elif isinstance(model, str | os.PathLike):
-        path = Path(os.fsdecode(model))
-        data, large = _read(path)
-        proto = _parse(data, str(path))
-    else:
-        raise _NotAModel(
-            f"The model must be a path or bytes, but got {type(model).__name__}. "
-            f"For an onnx.ModelProto, pass model.SerializeToString()."
-        )
+    data, large = _without_large_tensors(files.model())
+    proto = _parse(data, files.name)
     del data
     embedded = _embedded(proto.graph).difference(given or ())
-    if files:
-        large |= take_from_memory(proto, files, given or ())
-    weights = detach_weights(proto.graph, path, large, given)
+    if in_memory:
+        large |= take_from_memory(proto, in_memory, given or ())
+    weights = detach_weights(proto.graph, files, large, given)
     for graph in all_graphs(proto):
-        make_self_contained(graph, path)
+        make_self_contained(graph, files)
     expand_gradients(proto)
     # A parsed message never gives memory back, so only a fresh one is free of the weights' bytes.
     return Source(onnx.ModelProto.FromString(proto.SerializeToString()), weights, embedded)
@@ -71,30 +47,13 @@ def _embedded(graph: onnx.GraphProto) -> frozenset[str]:
     return frozenset(tensor.name for tensor in graph.initializer if tensor.data_location != onnx.TensorProto.EXTERNAL)
 
 
-def _read(path: Path) -> tuple[bytes, dict[int, NDArray[np.uint8]]]:
+def _without_large_tensors(model: Contents) -> tuple[bytes, dict[int, NDArray[np.uint8]]]:
     """The model, and the data of those initializers that were left out of it, by their number."""
-    try:
-        with path.open("rb") as file:
-            head = _checked_head(file.read(diagnose.HEAD), str(path))
-            if mapping := MappedFile.of(path):
-                with contextlib.suppress(ValueError, IndexError):  # Parsing the whole file will say what is wrong.
-                    return wire.without_large_tensors(mapping)
-            return head + file.read(), {}
-    except SpliceError:
-        raise
-    except (FileNotFoundError, NotADirectoryError):
-        raise NoSuchFile(f"The model {path} does not exist. Check the path.") from None
-    except IsADirectoryError:
-        found = listed(sorted(each.name for each in path.glob("*.onnx")), 4)
-        raise InvalidProtobuf(f"{path} is a folder. Name the .onnx file in it; it has {found}.") from None
-    except (OSError, ValueError) as error:
-        raise InvalidArgument(f"The model {str(path)[:200]!r} cannot be read: {error}") from None
-
-
-def _checked_head(head: bytes, name: str) -> bytes:
-    if found := diagnose.other_format(head):
-        raise InvalidProtobuf(f"{name} {found}")
-    return head
+    if not isinstance(model, MappedFile):
+        return model, {}
+    with contextlib.suppress(ValueError, IndexError):  # Parsing the whole file will say what is wrong.
+        return wire.without_large_tensors(model)
+    return model[:], {}
 
 
 def _parse(data: bytes, name: str) -> onnx.ModelProto:

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 import onnx
 
-from splice.model.load import ModelArgument, load
+from splice.model.files import ModelArgument, ModelFiles
+from splice.model.load import load
 from splice.model.source import Source, all_graphs
 from splice.operators.random import RANDOM
 from splice.options import SessionOptions
@@ -17,12 +18,16 @@ from splice.system.defaults import defaults
 
 
 def load_as_asked(model: ModelArgument, options: SessionOptions) -> Source:
-    """Load a model, with the weights, the sizes and the seed that the options give it."""
-    source = load(model, options._weights, data_folder(options._entries), options._files)
+    return as_asked(ModelFiles(model, data_folder(options._entries)), options, defaults.seed)
+
+
+def as_asked(files: ModelFiles, options: SessionOptions, seed: int | None) -> Source:
+    """Parse a model, and give it the weights and the sizes of the options, and the seed."""
+    source = load(files, options._weights, options._files)
     if options._sizes or options._denoted_sizes:
         _fix_dimensions(source.skeleton, options._sizes, options._denoted_sizes)
-    if defaults.seed is not None:
-        _seed_random_nodes(source.skeleton, defaults.seed)
+    if seed is not None:
+        _seed_random_nodes(source.skeleton, seed)
     return source
 
 

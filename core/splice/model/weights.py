@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, InvalidModel, OutOfMemory
 from splice.model.external import read_external
+from splice.model.files import ModelFiles
 from splice.model.source import attributes_of
 from splice.runtime import budget
-from splice.runtime.mapped import MappedFile
 from splice.system.wording import size_text
 
 MAX_EMBEDDED_SPARSE_BYTES = 64 << 20  # These are made dense within the graph, which each stage copies.
@@ -24,25 +23,24 @@ MAX_EMBEDDED_SPARSE_BYTES = 64 << 20  # These are made dense within the graph, w
 
 def detach_weights(
     graph: onnx.GraphProto,
-    model: Path | None,
+    files: ModelFiles | None,
     large: Mapping[int, NDArray[np.uint8]] | None = None,
     given: Mapping[str, NDArray[Any]] | None = None,
 ) -> dict[str, NDArray[Any]]:
     """Take the initializers out of the graph.
 
-    `model` is the file beside which external data lies. `large` has the data that was left out of some initializers,
+    `files` has the external data. `large` has the data that was left out of some initializers,
     by their number. `given` replaces initializers.
     """
     weights = {}
-    mappings: dict[Path, MappedFile | None] = {}
     for i, tensor in enumerate(graph.initializer):
         if given and tensor.name in given:
             weights[tensor.name] = _replacement(tensor, given[tensor.name])
             continue
         external = tensor.data_location == onnx.TensorProto.EXTERNAL
-        data = read_external(tensor, model, mappings) if external else (large or {}).get(i)
-        weights[tensor.name] = _array(tensor, model, data)
-    weights |= {sparse.values.name: _dense(sparse, model) for sparse in graph.sparse_initializer}
+        data = read_external(tensor, files) if external else (large or {}).get(i)
+        weights[tensor.name] = _array(tensor, files, data)
+    weights |= {sparse.values.name: _dense(sparse, files) for sparse in graph.sparse_initializer}
     del graph.initializer[:], graph.sparse_initializer[:]
     return weights
 
@@ -73,25 +71,25 @@ def detach_constants(graph: onnx.GraphProto) -> dict[str, NDArray[Any]]:
     return constants
 
 
-def make_self_contained(graph: Any, model: Path | None) -> None:
+def make_self_contained(graph: Any, files: ModelFiles | None) -> None:
     """Bring the external and sparse tensors of attributes and bodies into the proto, as dense ones."""
     tensors = list(getattr(graph, "initializer", ()))
     while getattr(graph, "sparse_initializer", ()):
         sparse = graph.sparse_initializer.pop()
-        graph.initializer.append(onnx.numpy_helper.from_array(_dense(sparse, model, True), sparse.values.name))
+        graph.initializer.append(onnx.numpy_helper.from_array(_dense(sparse, files, True), sparse.values.name))
     for attribute in attributes_of(graph):
         if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
-            dense = onnx.numpy_helper.from_array(_dense(attribute.sparse_tensor, model, True))
+            dense = onnx.numpy_helper.from_array(_dense(attribute.sparse_tensor, files, True))
             attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
         tensors += [attribute.t, *attribute.tensors] if attribute.HasField("t") else attribute.tensors
     for tensor in tensors:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, model), tensor.name))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, files), tensor.name))
 
 
-def _array(tensor: onnx.TensorProto, model: Path | None, data: NDArray[np.uint8] | None = None) -> NDArray[Any]:
+def _array(tensor: onnx.TensorProto, files: ModelFiles | None, data: NDArray[np.uint8] | None = None) -> NDArray[Any]:
     if data is None and tensor.data_location == onnx.TensorProto.EXTERNAL:
-        data = read_external(tensor, model)
+        data = read_external(tensor, files)
     if data is not None:
         tensor = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
     try:
@@ -113,8 +111,8 @@ def _array(tensor: onnx.TensorProto, model: Path | None, data: NDArray[np.uint8]
     return array
 
 
-def _dense(sparse: onnx.SparseTensorProto, model: Path | None, embedded: bool = False) -> NDArray[Any]:
-    values, indices = _array(sparse.values, model), _array(sparse.indices, model)
+def _dense(sparse: onnx.SparseTensorProto, files: ModelFiles | None, embedded: bool = False) -> NDArray[Any]:
+    values, indices = _array(sparse.values, files), _array(sparse.indices, files)
     try:
         size = math.prod(sparse.dims) * values.itemsize
         budget.reserve(size)

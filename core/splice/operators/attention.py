@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from onnx_ir import Node
+from typing import TYPE_CHECKING, Any, Literal
 
 from splice.contract import Context
 from splice.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from onnx_ir import Node
 
 Packing = Literal["separate", "projected", "concatenated", "qkv", "kv"]
 MaskForm = Literal["lengths", "ends_and_starts", "keys", "pairs"]

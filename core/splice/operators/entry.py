@@ -6,16 +6,19 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx_ir import Node
 
 from splice.contract import Context
-from splice.operators.inferred import Infer
-from splice.operators.schemas import is_standard, schema_defaults
+from splice.system.imports import imported
 
-Check = Callable[[Node, Context], str | None]
+if TYPE_CHECKING:
+    from onnx_ir import Node
+
+    from splice.operators.inferred import Infer
+
+Check = Callable[["Node", Context], str | None]
 """Gives a reason to decline a node, or None."""
 
 ANY_KEYWORD = "**"  # Among a function's keywords if it takes any.
@@ -71,14 +74,17 @@ class OpEntry:
             chosen["num_outputs"] = len(node.outputs)
         attributes = ctx.attributes(node)
         chosen |= {name: value for name, value in attributes.items() if name in keywords or ANY_KEYWORD in keywords}
-        if not is_standard(node):
-            defaults = schema_defaults(node.domain, node.op_type, ctx.since_version(node))
+        schemas = imported("splice.operators.schemas")
+        if not schemas.is_standard(node):
+            defaults = schemas.schema_defaults(node.domain, node.op_type, ctx.since_version(node))
             chosen |= {n: defaults[n] for n in self._parameters.required if n in defaults and n not in chosen}
         return chosen
 
     def bind(self, node: Node, ctx: Context, **supplied: Any) -> Callable[..., Any]:
         """The node as a function of its inputs alone. A factory is called now, and what it raises passes through."""
-        attributes = self.attributes(node, ctx, **supplied)
+        return self._bound(self.attributes(node, ctx, **supplied))
+
+    def _bound(self, attributes: Mapping[str, Any]) -> Callable[..., Any]:
         if self.factory:
             return self.function(**attributes)
         return partial(self.function, **attributes) if attributes else self.function

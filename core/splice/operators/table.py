@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
-from onnx_ir import Node
 
-from splice.contract import API_VERSION, HOST, Claim, Context, Decline, Device, Kernel, Partition, ProviderSpec
+from splice.contract import (
+    API_VERSION,
+    HOST,
+    Body,
+    Claim,
+    Context,
+    Decline,
+    Device,
+    Kernel,
+    LoadContext,
+    Partition,
+    ProviderSpec,
+)
 from splice.errors import InvalidArgument
-from splice.operators.declines import REASONS, first_obstacle
 from splice.operators.entry import Check, Limits, read_signature
 from splice.operators.entry import OpEntry as OpEntry
-from splice.operators.inferred import Infer, OutputType
-from splice.operators.interpreter import interpreter
+from splice.operators.reasons import REASONS
+from splice.operators.tape import Operator, Tape, TapeKernel
+from splice.system.imports import imported
 from splice.system.wording import listed, operator_name
+
+if TYPE_CHECKING:
+    from onnx_ir import Node
+
+    from splice.operators.inferred import Infer, OutputType
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +54,7 @@ class OpTable:
     reasons: the provider's own words for some kinds of reason, as in `{"operator": "no kernel for {operator}"}`.
     supplied: the parameters that such a provider fills itself when it calls a function.
     widen: on the host, compute 16-bit floats in float32 across a partition, as `widened_nodes` describes.
+    fingerprint: lets its kernels be stored. Give another whenever an operator, a limit or a check changes.
     """
 
     # Released pickles lack these, and get them from the class.
@@ -45,6 +62,7 @@ class OpTable:
     _reasons: Mapping[str, str] | None = None
     _supplied: Collection[str] = ()
     _widen = False
+    _fingerprint: str | None = None
 
     def __init__(
         self,
@@ -55,6 +73,7 @@ class OpTable:
         reasons: Mapping[str, str] | None = None,
         supplied: Collection[str] = (),
         widen: bool = False,
+        fingerprint: str | None = None,
     ) -> None:
         if widen and device != HOST:
             raise InvalidArgument("widen converts numpy arrays, so it is for the host. Use splice.widened_nodes.")
@@ -67,6 +86,7 @@ class OpTable:
         self._reasons = reasons
         self._supplied = supplied
         self._widen = widen
+        self._fingerprint = fingerprint
         self._entries: dict[tuple[str, str], dict[int, OpEntry]] = {}
 
     def op(
@@ -136,7 +156,7 @@ class OpTable:
             return self._reason("version", node, {"version": ctx.since_version(node), "since": min(versions)})
         if self._check and (reason := self._check(node, ctx)):
             return reason
-        obstacle = first_obstacle(entry, node, ctx)
+        obstacle = imported("splice.operators.declines").first_obstacle(entry, node, ctx)
         if obstacle:
             kind, details = obstacle
             return self._reason(kind, node, details)
@@ -151,7 +171,21 @@ class OpTable:
     def compile(self, partition: Partition, ctx: Context) -> Kernel:
         """A kernel that calls the nodes' functions one after another."""
         entries = [self.find(node, ctx) for node in partition.nodes]
-        return interpreter(self._name, self.device, partition, entries, ctx, self._widen)
+        tape = imported("splice.operators.recording").record(partition, entries, ctx, self.device == HOST, self._widen)
+        nodes = {str(node.name): node for node in partition.nodes}
+        return self._kernel(tape, lambda node, attribute: ctx.body(nodes[node], attribute), ctx)
+
+    def fingerprints(self) -> list[str]:
+        """The table's `fingerprint`, if it has one."""
+        return [] if self._fingerprint is None else [self._fingerprint]
+
+    def save(self, kernel: Kernel) -> Any:
+        """A kernel of `compile`'s as a plain value. None if a factory or a function was given a graph or a type."""
+        return kernel.tape.saved() if isinstance(kernel, TapeKernel) else None
+
+    def load(self, saved: Any, ctx: LoadContext) -> Kernel:
+        """The kernel that was saved. Factories are called anew."""
+        return self._kernel(Tape.restored(saved), ctx.body, ctx)
 
     def infer_outputs(self, node: Node, ctx: Context) -> Sequence[OutputType] | None:
         """What the operator's `infer` says of the node's outputs, or None if it has none."""
@@ -162,11 +196,20 @@ class OpTable:
         """A spec's `create`. Unlike a lambda, it can be pickled."""
         return self
 
+    def _kernel(self, tape: Tape, body: Callable[[str, str], Body], ctx: Context | LoadContext) -> Kernel:
+        def entry(operator: Operator) -> OpEntry:
+            found = self._entry_of(*operator)
+            assert found
+            return found
+
+        return TapeKernel(tape, self._name, self.device, entry, body, counting=ctx.memory_limit is not None)
+
     def _entry(self, node: Node, ctx: Context) -> OpEntry | None:
-        versions = self._entries.get((node.domain, node.op_type))
-        if not versions:
-            return None
-        version = ctx.since_version(node)
+        known = (node.domain, node.op_type) in self._entries
+        return self._entry_of(node.domain, node.op_type, ctx.since_version(node)) if known else None
+
+    def _entry_of(self, domain: str, op_type: str, version: int) -> OpEntry | None:
+        versions = self._entries[domain, op_type]
         usable = [since for since in versions if since <= version]
         return versions[max(usable)] if usable else None
 

@@ -18,8 +18,9 @@ def check_options(options: SessionOptions) -> None:
         raise InvalidArgument(f"intra_op_num_threads must be from 1 to 1024, or 0 for all cores, but got {threads!r}.")
     if (limit := options.memory_limit) is not None and (not isinstance(limit, Real) or not 0 <= float(limit) < 2**63):
         raise InvalidArgument(f"memory_limit must be a number of bytes, or None, but got {limit!r}.")
-    if not isinstance(options.plugins_file, str | os.PathLike | None):
-        raise InvalidArgument(f"plugins_file must be a path, but got {options.plugins_file!r}.")
+    for name in ("plugins_file", "cache_dir"):
+        if not isinstance(path := getattr(options, name), str | os.PathLike | None) or "\0" in str(path):
+            raise InvalidArgument(f"{name} must be a path, but got {path!r}.")
     for name in ("profile_file_prefix", "optimized_model_filepath"):
         if not isinstance(getattr(options, name) or "", str | os.PathLike):
             raise InvalidArgument(f"{name} must be a path, but got {getattr(options, name)!r}.")

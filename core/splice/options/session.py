@@ -58,6 +58,8 @@ class SessionOptions(SessionOptionsExtras):
     """A plugins.toml. None: the one that SPLICE_PLUGINS names, if any."""
     partitioner: object = None
     """A plugin with `splice_partition`: an entry point's name, a module's path, or the plugin itself."""
+    cache_dir: str | os.PathLike[str] | None = None
+    """Where plans are stored, even for bytes. "": nowhere. None: in SPLICE_CACHE_DIR, or else the user's cache."""
     enable_profiling: bool = False
     """Time every kernel until `end_profiling`, which writes a trace."""
     profile_file_prefix: str | os.PathLike[str] = "onnxruntime_profile_"

@@ -6,14 +6,13 @@ import logging
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from onnx_ir import Node, Value
+from onnx_ir import Node, Value, serde
 
-from splice.contract import Repetition, Subgraph
-from splice.errors import InvalidModel, UnsupportedOperator
+from splice.contract import Subgraph
+from splice.errors import UnsupportedOperator
 from splice.model.ports import declared_port
 from splice.model.source import Source
 from splice.plan.kernels import compile_partitions, described_whole, names, successors, type_texts
@@ -25,36 +24,16 @@ from splice.prepare.order import between, subgraph
 from splice.prepare.outputs import output_ports
 from splice.prepare.pipeline import Preparer
 from splice.prepare.unclaimed import unclaimed_functions
+from splice.runtime.bodies import RunnableBody
+from splice.runtime.job import Job
 from splice.runtime.members import Member
-from splice.runtime.plan import Handover, Plan, PlanRequest, Warn
+from splice.runtime.plan import BodyPorts, Plan, PlanRequest, Warn
 from splice.runtime.ports import Port
-from splice.runtime.repeat import repeat
 from splice.runtime.runner import Runner, Services
 from splice.runtime.uploads import Uploads
 from splice.system.log import Log
 
-
-@dataclass(frozen=True)
-class _Body:
-    """The core's side of `splice.Body`."""
-
-    runner: Runner
-    inputs: Sequence[str]
-    """The names of its own inputs, and then of the captures."""
-    captures: Sequence[Value]
-    outputs: Sequence[Value]
-
-    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        if len(inputs) != len(self.inputs):
-            own = len(self.inputs) - len(self.captures)
-            raise InvalidModel(f"A body has {own} inputs, and its node passes {len(inputs) - len(self.captures)}.")
-        return self.runner.run(dict(zip(self.inputs, inputs, strict=True)))
-
-    def repeat(self, inputs: Sequence[Any], how: Repetition, limit: int) -> tuple[int, Sequence[Any]]:
-        return repeat(self.runner, self.inputs, inputs, how, limit) if len(inputs) == len(self.inputs) else (0, ())
-
-
-_Bodies = dict[tuple[str, str], _Body]
+_Bodies = dict[tuple[str, str], RunnableBody]
 """A graph's compiled bodies, by node and attribute."""
 
 
@@ -62,22 +41,30 @@ class ModelCompiler:
     """Makes the plans of one model for one line-up. It is the runtime's `Compiler`."""
 
     def __init__(
-        self, source: Source, preparer: Preparer, members: Sequence[Member], partitioner: Partitioner, log: Log
+        self,
+        source: Source,
+        preparer: Preparer,
+        members: Sequence[Member],
+        partitioner: Partitioner,
+        log: Log,
+        uploads: Uploads,
     ) -> None:
-        self.source, self.preparer, self.members = source, preparer, members
-        self._partitioner, self._log = partitioner, log
-        self._uploads = Uploads()
+        self.source, self.preparer, self.members, self.partitioner = source, preparer, members, partitioner
+        self._log, self._uploads = log, uploads
         # A plan holds its request, so its graph is at hand for a handover for as long as the plan lives.
         self._graphs: weakref.WeakKeyDictionary[PlanRequest, Prepared] = weakref.WeakKeyDictionary()
 
     def services(self) -> Services:
-        """What the plans run with."""
+        """What the plans run with, if no cache stands before the compiler."""
         return Services(self.members, self._uploads, self)
 
     def compile(self, request: PlanRequest, warn: Warn) -> Plan:
+        return self.do(request, Job(self.services(), warn))
+
+    def do(self, request: PlanRequest, job: Job) -> Plan:
         if request.handover:
-            return self._hand_over(request, request.handover, warn)
-        return self.build(request, self.prepare(request), warn)
+            return self._plan(request, *self.scope(request), job)
+        return self.build(request, self.prepare(request), job)
 
     def prepare(self, request: PlanRequest) -> Prepared:
         """The first half of `compile`: the graph or the body that the request means."""
@@ -88,10 +75,10 @@ class ModelCompiler:
         node = next(node for node in outer.graph.nodes if node.name == name)
         return self.preparer.body(outer, node, attribute).prepared
 
-    def build(self, request: PlanRequest, prepared: Prepared, warn: Warn) -> Plan:
+    def build(self, request: PlanRequest, prepared: Prepared, job: Job) -> Plan:
         """The second half of `compile`: place the nodes and compile the partitions."""
         began = time.perf_counter()
-        plan = self._plan(request, prepared, prepared.graph, self.members, {}, warn)
+        plan = self._plan(request, prepared, prepared.graph, self.members, {}, job)
         self._graphs.pop(request, None)  # An equal key would stay, and the entry would go with an older plan.
         self._graphs[request] = prepared
         if request.body:
@@ -101,11 +88,21 @@ class ModelCompiler:
         ports = self._output_ports(request, prepared)
         return replace(plan, ports=ports, warnings=prepared.warnings, conflicts=prepared.conflicts)
 
-    def _graph(self, request: PlanRequest) -> Prepared:
-        return self._graphs.get(request) or self.prepare(request)
+    def hold(self, request: PlanRequest) -> PlanRequest:
+        """Keep the request's graph at hand, for as long as the result lives."""
+        self._graphs.setdefault(request, self._graph(request))
+        return next(each for each in self._graphs if each == request)
 
-    def _hand_over(self, request: PlanRequest, handover: Handover, warn: Warn) -> Plan:
-        prepared = self._graph(replace(request, handover=None))
+    def context(self, request: PlanRequest, prepared: Prepared, bodies: _Bodies, job: Job) -> GraphContext:
+        """What providers are told when they compile. The bodies that they ask for are added to `bodies`."""
+        compile_body = partial(self._compile_body, request, prepared, bodies, job)
+        return replace(prepared.context, uploads=self._uploads, compile_body=compile_body, changed=job.changed)
+
+    def scope(self, request: PlanRequest) -> tuple[Prepared, Subgraph, Sequence[Member], Declines]:
+        """The request's graph, the part of it that is to be placed, the providers for that, and who has refused it."""
+        prepared, handover = self._graph(replace(request, handover=None)), request.handover
+        if handover is None:
+            return prepared, prepared.graph, self.members, {}
         by_name = {node.name: node for node in prepared.graph.nodes}
         nodes = [by_name[name] for name in handover.nodes]
         made = {value.name: value for node in nodes for value in node.outputs}
@@ -118,7 +115,10 @@ class ModelCompiler:
             prepared = self._prepared(whole, inline(prepared.source, functions), preparer)
             part = between(prepared.graph, set(names(part.inputs)), handover.outputs)
         declines = {(node, handover.provider): handover.reason for node in part.nodes}
-        return self._plan(request, prepared, part, later, declines, warn)
+        return prepared, part, later, declines
+
+    def _graph(self, request: PlanRequest) -> Prepared:
+        return self._graphs.get(request) or self.prepare(request)
 
     def _plan(
         self,
@@ -127,14 +127,14 @@ class ModelCompiler:
         graph: Subgraph,
         members: Sequence[Member],
         declines: Declines,
-        warn: Warn,
+        job: Job,
     ) -> Plan:
         """The plan of `graph`, which is all of the prepared one or a part."""
         bodies: _Bodies = {}
-        compile_body = partial(self._compile_body, request, prepared, bodies, warn)
-        ctx = replace(prepared.context, uploads=self._uploads, compile_body=compile_body)
+        ctx, types = self.context(request, prepared, bodies, job), type_texts(graph)
+        recall = job.recall and partial(job.recall, request, types)
         try:
-            compiled = list(compile_partitions(graph, members, self._partitioner, ctx, declines))
+            compiled = list(compile_partitions(graph, members, self.partitioner, ctx, declines, recall))
         except UnsupportedOperator as error:
             raise _with_those_in_bodies(error, graph, ctx) from None
         partitions = [partition for partition, _ in compiled]
@@ -153,7 +153,7 @@ class ModelCompiler:
             kernels=[kernel for _, kernel in compiled],
             outputs=names(graph.outputs),
             bodies=_branches(request, prepared, homes, planned) | planned,
-            types=type_texts(graph),
+            types=types,
             declines={key: reason for key, reason in reasons.items() if key not in granted},
         )
 
@@ -162,20 +162,21 @@ class ModelCompiler:
         outer: PlanRequest,
         around: Prepared,
         made: _Bodies,
-        warn: Warn,
+        job: Job,
         node: Node,
         attribute: str,
-    ) -> _Body:
+    ) -> RunnableBody:
         key = str(node.name), attribute
         if key not in made:
             body = self.preparer.body(around, node, attribute)
             prepared = body.prepared
-            plan = self.build(replace(outer, body=(*outer.body, key), handover=None), prepared, warn)
+            plan = self.build(replace(outer, body=(*outer.body, key), handover=None), prepared, job)
             declared = node.attributes[attribute].as_graph().outputs
             outputs = [
                 new if old.shape is None else old for old, new in zip(declared, prepared.graph.outputs, strict=True)
             ]
-            made[key] = _Body(Runner(plan, self.services(), warn), body.inputs, body.captures, outputs)
+            plan = replace(plan, as_body=BodyPorts(tuple(body.inputs), _infos(body.captures), _infos(outputs)))
+            made[key] = RunnableBody(Runner(plan, job.services, job.warn), body.inputs, body.captures, outputs)
         return made[key]
 
     @staticmethod
@@ -191,6 +192,10 @@ class ModelCompiler:
             return []
         shapes = [shape or () for _, shape in request.inputs]
         return output_ports(list(map(declared_port, declared)), prepared.graph, shapes, request.resized)
+
+
+def _infos(values: Sequence[Value]) -> tuple[bytes, ...]:
+    return tuple(serde.serialize_value(value).SerializeToString() for value in values)
 
 
 def _branches(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,32 @@ from splice.runtime.members import Member, blaming
 from splice.runtime.plan import PlannedNode, PlannedPartition
 from splice.system.wording import shape_text
 
+Recall = Callable[[PlannedPartition, Partition, GraphContext], tuple[PlannedPartition, Kernel] | None]
+"""Gives a stored kernel for a partition, if there is one."""
+
 
 def compile_partitions(
-    graph: Subgraph, members: Sequence[Member], partitioner: Partitioner, ctx: GraphContext, declines: Declines
+    graph: Subgraph,
+    members: Sequence[Member],
+    partitioner: Partitioner,
+    ctx: GraphContext,
+    declines: Declines,
+    recall: Recall | None,
 ) -> Iterator[tuple[PlannedPartition, Kernel]]:
     """Each partition with its kernel, in running order. One that a provider refuses goes to those after it."""
     by_name = {member.name: member for member in members}
     for partition in place(graph, members, partitioner, ctx, declines):
         member, own_ctx = by_name[partition.provider], ctx.for_partition()
+        if recall and (stored := recall(_described(partition, graph, member, ()), partition, own_ctx)):
+            yield stored
+            continue
         try:
             with blaming(member.name, "compiling", (node.name for node in partition.nodes)):
                 kernel = member.provider.compile(partition, own_ctx)
         except Unsupported as refusal:
             declines.update(((node, member.name), str(refusal)) for node in partition.nodes)
             part = subgraph(partition.nodes, partition.outputs)
-            yield from compile_partitions(part, successors(members, member.name), partitioner, ctx, declines)
+            yield from compile_partitions(part, successors(members, member.name), partitioner, ctx, declines, recall)
         else:
             yield _described(partition, graph, member, own_ctx.baked), kernel
 

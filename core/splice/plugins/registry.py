@@ -7,7 +7,6 @@ import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from importlib import metadata
 from typing import Any, Literal
 
 import pluggy
@@ -16,6 +15,7 @@ from splice.contract import API_VERSION, Claimant, Partition, ProviderSpec, Subg
 from splice.contract import hooks as hookspecs
 from splice.errors import PluginError, SpliceError, UnknownProvider
 from splice.plugins.config import BUILT_IN, Config, built_in, load_config
+from splice.system.imports import imported
 from splice.system.locks import ForkSafeLock
 from splice.system.once import once
 from splice.system.wording import listed, suggestion
@@ -111,6 +111,15 @@ class Registry:
         specs = (self._first(name, f"There is no provider {name!r}.").spec for name in self.config.listed)
         return next((spec for spec in specs if spec and kind in spec.device_kinds), None)
 
+    def version_of(self, name: str) -> str:
+        """The release of the package behind a provider that `find` has given. "" if there is none."""
+        found = (each for listings in self._offers.values() for each in listings if each.spec)
+        return next((each.version for each in found if each.name == name.partition("@")[0]), "")
+
+    def built_in_partitioner(self) -> str | None:
+        """The partitioner's module, if no other has been chosen."""
+        return built_in().partitioner if self._partitioner == built_in().partitioner else None
+
     def partition(self, graph: Subgraph, claims: Sequence[Claimant]) -> Sequence[Partition]:
         # Only the named partitioner is asked: installing a plugin changes no session that did not ask for it.
         try:
@@ -147,8 +156,8 @@ class Registry:
     @once
     def _installed(self) -> list[_Plugin]:
         plugins = [
-            _Plugin(p.name, *((p.dist.name, p.dist.version) if p.dist else (p.value, "")), p.load)
-            for p in metadata.entry_points(group="splice")
+            _Plugin(p.name, p.dist.name if p.dist else p.value, p.dist.version if p.dist else "", p.load)
+            for p in imported("importlib.metadata").entry_points(group="splice")
         ]
         return sorted(plugins, key=lambda plugin: (plugin.name, plugin.origin))
 

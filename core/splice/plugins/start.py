@@ -42,4 +42,4 @@ def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
         raise PluginError(f"Provider {spec.name!r} lacks claim or compile: its `create` returned {provider!r}.")
     device = getattr(provider, "device", None)
     turn = None if spec.reentrant else ForkSafeLock()
-    return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn)
+    return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn, options)

@@ -11,20 +11,11 @@ from numpy.typing import NDArray
 
 from splice.contract import HOST, Body, Branch, Quantized
 from splice.errors import PluginError
-from splice.operators.growth import metered
-from splice.operators.schemas import Form, find_schema, form_of
+from splice.operators.growth import meter_of
+from splice.operators.schemas import Form, form_of
+from splice.runtime.job import unheard
+from splice.runtime.settings import Settings
 from splice.runtime.uploads import Uploads
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The session's options that providers are told."""
-
-    threads: int
-    bind_threads: bool
-    optimization_level: int
-    arena: bool
-    memory_limit: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -38,6 +29,7 @@ class GraphContext(Settings):
     forms: dict[ir.Node, Form] = field(default_factory=dict)
     compile_body: Callable[[ir.Node, str], Body] | None = None
     prepare_body: Callable[[ir.Node, str], Branch] | None = None
+    changed: Callable[[], None] = unheard
     baked: set[ir.Value] = field(default_factory=set)
 
     def for_partition(self) -> GraphContext:
@@ -70,8 +62,7 @@ class GraphContext(Settings):
         return self.prepare_body(node, attribute)
 
     def metered(self, node: ir.Node, function: Callable[..., Any]) -> Callable[..., Any]:
-        schema = find_schema(node.domain, node.op_type, self.opsets[node.domain])
-        return metered(node, schema, self.attributes(node), function, self.memory_limit is not None)
+        return meter_of(node, self).around(function, self.memory_limit is not None)
 
     def bake(self, value: ir.Value, *, copy: bool = True) -> NDArray[Any]:
         if value not in self.constants:

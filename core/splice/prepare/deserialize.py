@@ -15,10 +15,11 @@ from splice.model.names import node_names
 from splice.model.source import Source, graphs_of
 from splice.model.weights import detach_constants
 from splice.operators.contrib.schema import MICROSOFT
-from splice.prepare.context import GraphContext, Settings
+from splice.prepare.context import GraphContext
 from splice.prepare.draft import Draft
 from splice.runtime.members import Member
 from splice.runtime.ports import Dims
+from splice.runtime.settings import Settings
 from splice.system.wording import listed
 
 

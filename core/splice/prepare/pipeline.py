@@ -13,7 +13,6 @@ from splice.model.ports import declared_port
 from splice.model.source import Source, functions_of
 from splice.prepare.bodies import body_source
 from splice.prepare.captures import check_captures
-from splice.prepare.context import Settings
 from splice.prepare.deserialize import draft_of
 from splice.prepare.draft import Draft, Prepared, PreparedBody
 from splice.prepare.functions import inline, namesakes, without_calls
@@ -25,6 +24,7 @@ from splice.prepare.walk import check_infer_and_fold
 from splice.runtime.mapped import check_files
 from splice.runtime.members import Member
 from splice.runtime.ports import Dims
+from splice.runtime.settings import Settings
 
 PASSES: list[Callable[[Draft], None]] = [sort_nodes, check_infer_and_fold, check_captures, prune]
 

@@ -48,14 +48,24 @@ class MappedFile(mmap.mmap):
     def check(self) -> None:
         """Raise if the file was written over. Reading it would give wrong weights, or end the process."""
         if self._now() != self._stamp:
-            raise InvalidModel(
-                f"{self.path} was written over after the session loaded it, and the session needs its weights again. "
-                f"Create a new session; or replace a model by renaming another file to its name."
-            )
+            raise written_over(self.path)
+
+    def pieces(self) -> Iterator[memoryview]:
+        """The whole file, of which only one piece is in this process's memory at a time."""
+        for start in range(0, len(self), _COPY_STEP):
+            with reading(piece := self.bytes(start, min(_COPY_STEP, len(self) - start))):
+                yield piece.data
 
     def _now(self) -> tuple[int, int]:
         status = os.fstat(self._handle)
         return status.st_size, status.st_mtime_ns
+
+
+def written_over(path: Path) -> InvalidModel:
+    return InvalidModel(
+        f"{path} was written over after the session loaded it, and the session needs its weights again. "
+        f"Create a new session; or replace a model by renaming another file to its name."
+    )
 
 
 def file_behind(array: Any) -> MappedFile | None:

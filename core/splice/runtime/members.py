@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from splice.contract import Device, Provider
 from splice.errors import OutOfMemory, ProviderError, SpliceError
@@ -21,6 +22,8 @@ class Member:
     device: Device
     turn: ForkSafeLock | None
     """The lock that is held while one of its kernels runs. None if the provider is reentrant."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """What it was started with."""
 
     def close(self) -> None:
         if close := getattr(self.provider, "close", None):

@@ -77,6 +77,16 @@ class PlannedPartition:
         return tuple(node.name for node in self.nodes)
 
 
+class BodyPorts(NamedTuple):
+    """What `splice.Body` tells of a plan."""
+
+    inputs: tuple[str, ...]
+    """The names of its own inputs, and then of the captures."""
+    captures: tuple[bytes, ...]
+    """These and the outputs are serialised ValueInfoProtos."""
+    outputs: tuple[bytes, ...]
+
+
 @dataclass(frozen=True)
 class Plan:
     """A compiled graph. It is never changed, so threads share it."""
@@ -102,6 +112,8 @@ class Plan:
     warnings: Sequence[str] = ()
     conflicts: frozenset[str] = frozenset()
     """The nodes at which shape inference found something wrong."""
+    as_body: BodyPorts | None = None
+    """Its ports, if it is a body that a kernel calls."""
 
 
 class Compiler(Protocol):

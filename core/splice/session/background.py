@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from concurrent import futures
 from typing import Any
 
+from splice.system.imports import importing
 from splice.system.locks import ForkSafeLock
 
 
@@ -14,7 +14,7 @@ class Background:
     """Starts its threads at the first call, and anew in a forked child, which inherits none."""
 
     def __init__(self) -> None:
-        self._executor: list[futures.Executor] = []  # None or one. A list, so that the lock need not hold `self`.
+        self._executor: list[Any] = []  # None or one. A list, so that the lock need not hold `self`.
         self._lock = ForkSafeLock(in_child=self._executor.clear)
 
     def submit(self, threads: int, run: Callable[[], list[Any]], answer: Callable[[list[Any], str], object]) -> None:
@@ -22,7 +22,9 @@ class Background:
         with self._lock:
             if not self._executor:
                 # Only now is the class imported, which a thread that outlives the main one could not do.
-                self._executor.append(futures.ThreadPoolExecutor(threads, "splice-async"))
+                with importing:
+                    from concurrent.futures import ThreadPoolExecutor
+                self._executor.append(ThreadPoolExecutor(threads, "splice-async"))
             self._executor[0].submit(_work, run, answer)
 
     def close(self) -> None:

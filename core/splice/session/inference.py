@@ -7,14 +7,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument, SessionClosed
-from splice.model.load import ModelArgument
-from splice.model.overrides import load_as_asked
-from splice.model.save import whole_model
-from splice.model.source import Source, all_graphs
+from splice.model.files import ModelArgument
 from splice.options import ProviderArgument, Request, RunOptions, SessionOptions, check_options, read_requests
 from splice.ort.terms import assignment
 from splice.ort.terms.adapters import with_adapters
@@ -23,8 +20,6 @@ from splice.ort.terms.entries import check_assignment_recorded
 from splice.ort.terms.missing import naming_what_it_lacks
 from splice.ort.terms.model_config import apply_model_config, wants_model_config
 from splice.ort.terms.session import PUBLISHED, SessionExtras, ignore_keywords, publish
-from splice.report.explanation import Explanation
-from splice.report.trace import Profiler
 from splice.runtime import budget
 from splice.runtime.engine import Engine
 from splice.runtime.ports import ModelMetadata, NodeArg
@@ -33,12 +28,17 @@ from splice.runtime.timing import Stopwatch
 from splice.session.background import Background
 from splice.session.binding import IOBinding
 from splice.session.lifetime import Lifetime
+from splice.session.model import Model
 from splice.session.opening import Opened, Shapes, open_model
-from splice.session.pickling import Saved, packed, unpacked
 from splice.session.values import OrtValue
 from splice.session.vector import OrtValueVector
+from splice.system.imports import imported
 from splice.system.locks import ForkSafeLock
 from splice.system.once import once
+
+if TYPE_CHECKING:
+    from splice.report.explanation import Explanation
+    from splice.report.trace import Profiler
 
 Result = TypeVar("Result")
 Feeds = Mapping[str, Any]
@@ -80,11 +80,11 @@ class InferenceSession(SessionExtras):
         check_options(options)
         self._model_path = os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         requests = read_requests(providers, provider_options) or options._providers
-        load: Callable[[], Source] = partial(load_as_asked, path_or_bytes, options)
         options = copy.copy(options)
+        read: Callable[[], Model] = partial(Model.read, path_or_bytes, options)
         if wants_model_config(kwargs):
-            load = _configured_by_model(load, options)
-        self._begin(options, requests, load, {})
+            read = _configured_by_model(read, options)
+        self._begin(options, requests, read, {})
         if options.optimized_model_filepath:
             self._open().save_folded(options)
 
@@ -124,7 +124,8 @@ class InferenceSession(SessionExtras):
         """
         opened = self._open()
         check_assignment_recorded(self._sess_options._entries)
-        names = {node.name for graph in all_graphs(opened.source.skeleton) for node in graph.node}
+        graphs = imported("splice.model.source").all_graphs(opened.source.skeleton)
+        names = {node.name for graph in graphs for node in graph.node}
         return list(assignment.assigned_subgraphs(opened.engine.plan, self.get_providers(), names))
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
@@ -142,8 +143,8 @@ class InferenceSession(SessionExtras):
     ) -> None:
         """Compile the model for other providers. If that fails, the session stays as it was."""
         with self._lock:
-            source, shapes = self._open().source, self._open().shapes
-            self._adopt(read_requests(providers, provider_options), lambda: source, shapes)
+            model, shapes = self._open().planner.model, self._open().shapes
+            self._adopt(read_requests(providers, provider_options), lambda: model, shapes)
         self._lifetime.close_retired()
 
     def run(
@@ -170,7 +171,7 @@ class InferenceSession(SessionExtras):
         if not callable(callback):
             raise InvalidArgument(f"callback must be a function of (results, user_data, error), but is {callback!r}.")
         feeds = dict(input_feed) if isinstance(input_feed, Mapping) else input_feed
-        threads = self._open().compiler.preparer.settings.threads
+        threads = self._open().planner.settings.threads
         run = partial(self.run, output_names, feeds, run_options)
         self._background.submit(threads, run, lambda results, error: callback(results, user_data, error))
 
@@ -227,12 +228,20 @@ class InferenceSession(SessionExtras):
         return self._profiling_start
 
     def close(self) -> None:
-        """Stop the providers' threads and give the memory back: now, or when the runs under way have finished."""
+        """Stop the providers' threads and give the memory back: now, or when the runs under way have finished.
+
+        It waits until the session's plans are stored.
+        """
         with self._lock:
+            writer = self._opened and self._opened.planner.closing.writer
             self._opened = None
             self._lifetime.retire()
         self._background.close()
+        if writer:
+            writer.finish_quietly()
         self._lifetime.close_retired()
+        if writer:
+            writer.join()
 
     def __enter__(self) -> Self:
         return self
@@ -244,36 +253,41 @@ class InferenceSession(SessionExtras):
         """The state to pickle. It holds the weights, so the model's files are not needed again."""
         opened = self._open()
         added = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
-        return packed(Saved(opened.source, self._sess_options, self._requests, opened.shapes, added))
+        pickling = imported("splice.session.pickling")
+        return pickling.packed(pickling.Saved(opened.source, self._sess_options, self._requests, opened.shapes, added))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = unpacked(state)
+        saved = imported("splice.session.pickling").unpacked(state)
         vars(self).update(saved.added)
-        self._begin(saved.options, saved.requests, lambda: saved.source, saved.shapes)
+        self._begin(saved.options, saved.requests, lambda: Model(None, saved.options, saved.source), saved.shapes)
 
     @once
     def _model_bytes(self) -> bytes | None:
         """The model, unless it came from a path. It is made on demand, to keep no second copy."""
-        return None if self._model_path else whole_model(self._open().source).SerializeToString()
+        if self._model_path:
+            return None
+        return imported("splice.model.save").whole_model(self._open().source).SerializeToString()
 
     def _begin(
-        self, options: SessionOptions, requests: list[Request], load: Callable[[], Source], shapes: Shapes
+        self, options: SessionOptions, requests: list[Request], read: Callable[[], Model], shapes: Shapes
     ) -> None:
         self._sess_options = options
         self._lock = ForkSafeLock()
         self._lifetime = Lifetime()
         self._background = Background()
-        self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
+        self._profiler = None
+        if options.enable_profiling:
+            self._profiler = imported("splice.report.trace").Profiler(options.profile_file_prefix)
         self._profiling_start = self._profiler.start_ns if self._profiler else 0
-        self._adopt(requests, load, shapes)
+        self._adopt(requests, read, shapes)
         if self._profiler:
             self._profiler.add("Session", "session_initialization", 0, self._profiler.now())
 
-    def _adopt(self, requests: list[Request], load: Callable[[], Source], shapes: Shapes) -> None:
+    def _adopt(self, requests: list[Request], read: Callable[[], Model], shapes: Shapes) -> None:
         """Open the model on these providers, and retire any that the session had."""
-        self._opened = opened = open_model(load, self._sess_options, requests, shapes)
+        self._opened = opened = open_model(read, self._sess_options, requests, shapes, self._lifetime.chores)
         self._requests = requests
-        self._lifetime.adopt(opened.closer())
+        self._lifetime.adopt(opened.planner.closing)
         publish(self)
 
     def _memory_infos(self, ports: Sequence[NodeArg], devices: Mapping[str, str]) -> list[OrtMemoryInfo]:
@@ -311,10 +325,11 @@ class InferenceSession(SessionExtras):
         return opened
 
 
-def _configured_by_model(load: Callable[[], Source], options: SessionOptions) -> Callable[[], Source]:
+def _configured_by_model(read: Callable[[], Model], options: SessionOptions) -> Callable[[], Model]:
     """Load the model now, and change the options as its metadata says."""
     with budget.limited(options.memory_limit or None):
-        source = load()
+        model = read()
+        source = model.source()
     apply_model_config(options, {entry.key: entry.value for entry in source.skeleton.metadata_props})
     check_options(options)
-    return lambda: source
+    return lambda: model

@@ -24,6 +24,8 @@ class Lifetime:
         self._runs: set[object] = set()
         self._retired: list[Close] = []
         self._current: list[Close] = []
+        self.chores: list[Callable[[], None]] = []
+        """What is to be called, once, after the next run."""
 
     def running(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Call `work` as one run. It must take the session's state itself, so that `close_retired` cannot miss it.
@@ -37,6 +39,8 @@ class Lifetime:
             self._runs.discard(run)
             if self._retired:
                 self.close_retired()
+            if self.chores:
+                self._do_chores()
             return result
         except BaseException as error:
             self._runs.discard(run)
@@ -63,3 +67,11 @@ class Lifetime:
                 close()
             self._retired = [each for each in self._retired if each not in retired]
             release_memory()
+
+    def _do_chores(self) -> None:
+        while self.chores:
+            try:
+                chore = self.chores.pop()
+            except IndexError:  # Another thread has taken it.
+                return
+            chore()

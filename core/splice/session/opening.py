@@ -1,42 +1,41 @@
-"""Put together what an open session holds: its providers, the compiler and the engine."""
+"""Put together what an open session holds: its providers, the planner and the engine."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from splice.cache.folder import cache_dir
 from splice.errors import OutOfMemory
-from splice.model.ports import signature_of
-from splice.model.save import save
-from splice.model.source import Source
 from splice.options import Request, SessionOptions
 from splice.ort.terms import entries
-from splice.plan.compiler import ModelCompiler
 from splice.plugins.config import load_config
 from splice.plugins.devices import find_device
 from splice.plugins.lineup import Lineup, line_up
 from splice.plugins.registry import Registry
-from splice.prepare.context import Settings
-from splice.prepare.export import folded_source
-from splice.prepare.pipeline import Preparer
-from splice.report.explanation import Explanation
 from splice.runtime import budget
 from splice.runtime.engine import Engine
 from splice.runtime.ports import resized_ports
+from splice.runtime.settings import Settings
+from splice.session.model import Model
+from splice.session.planner import Planner
+from splice.system.imports import imported
 from splice.system.log import Log
 from splice.system.machine import usable_cores
-from splice.system.memory import check_room_to_load, few_collections
+from splice.system.memory import few_collections
+
+if TYPE_CHECKING:
+    from splice.model.source import Source
+    from splice.report.explanation import Explanation
 
 Shapes = Mapping[str, Any]
 """The shapes of the inputs that were resized, by name."""
 
 
-@dataclass(frozen=True)
-class Producer:
+class Producer(NamedTuple):
     """The node that computes a tensor."""
 
     node: str
@@ -49,21 +48,17 @@ class Opened:
     """An open session's state. It is replaced whole, so a run in another thread never sees half a change."""
 
     lineup: Lineup
-    compiler: ModelCompiler
+    planner: Planner
     engine: Engine
     log: Log
 
     @property
     def source(self) -> Source:
-        return self.compiler.source
+        return self.planner.model.source()
 
     @property
     def shapes(self) -> Shapes:
         return {name: port.shape for name, port in self.engine.resized.items()}
-
-    def closer(self) -> Callable[[], None]:
-        """A function that closes the providers and lets go of the weights. It keeps neither the plans nor the model."""
-        return partial(_close, self.lineup, self.compiler.preparer)
 
     def resized(self, shapes: Shapes) -> Opened:
         opened = replace(self, engine=self.engine.with_shapes(shapes))
@@ -80,12 +75,14 @@ class Opened:
     def explain(self, title: str = "") -> Explanation:
         engine, providers = self.engine, [member.name for member in self.lineup.members]
         title = title or engine.signature.metadata.graph_name
-        return Explanation(engine.plan, engine.warnings.listed(), title, providers)
+        return imported("splice.report.explanation").Explanation(
+            engine.plan, engine.warnings.listed(), title, providers
+        )
 
     def inner_tensors(self, outputs: Sequence[str] | None = None) -> dict[str, Producer]:
         """The model's tensors that are computed on the way to the outputs, in running order."""
         signature = self.engine.signature
-        graph = self.compiler.prepare(self.engine.request(outputs or signature.outputs)).graph
+        graph = self.planner.compiler().prepare(self.engine.request(outputs or signature.outputs)).graph
         return {
             str(value.name): Producer(str(node.name), node.op_type, [str(each.name) for each in graph.reads[node]])
             for node in graph.nodes
@@ -97,35 +94,39 @@ class Opened:
         """Save the model with its constants folded. Initializers that a feed may override are left as they are."""
         signature = self.engine.signature
         request = self.engine.request(signature.outputs, signature.overridable if signature.overrides_intended else ())
-        source = folded_source(self.compiler.prepare(request))
-        save(source, Path(options.optimized_model_filepath), *entries.saved_data(options._entries))
-
-
-def _close(lineup: Lineup, preparer: Preparer) -> None:
-    lineup.close()
-    preparer.drop_weights()
+        source = imported("splice.prepare.export").folded_source(self.planner.compiler().prepare(request))
+        imported("splice.model.save").save(
+            source, Path(options.optimized_model_filepath), *entries.saved_data(options._entries)
+        )
 
 
 def open_model(
-    load: Callable[[], Source], options: SessionOptions, requests: Sequence[Request], shapes: Shapes
+    read: Callable[[], Model],
+    options: SessionOptions,
+    requests: Sequence[Request],
+    shapes: Shapes,
+    chores: list[Callable[[], None]],
+    portable: bool = False,
 ) -> Opened:
-    """Start the providers, and only then load the model, so that a wrong name is reported at once."""
+    """Start the providers, and only then read the model, so that a wrong name is reported at once.
+
+    `chores` gets what is to be called after the next run. `portable` is for `splice compile`.
+    """
     registry = registry_of(options)
     lineup = line_up(registry, requests, allows_fallback(options))
+    close: Callable[[], None] = lineup.close
     try:
-        settings, log = settings_of(options), Log(options.log_severity_level)
+        settings, log = settings_of(options, portable), Log(options.log_severity_level)
         with few_collections(), budget.limited(settings.memory_limit):
-            check_room_to_load()
-            source = load()
-            preparer = Preparer(settings, lineup.members, lineup.folder)
-            compiler = ModelCompiler(source, preparer, lineup.members, registry.partition, log)
-            signature = signature_of(source)
-            engine = Engine(signature, compiler.services(), find_device, log, resized_ports(signature.inputs, shapes))
-            opened = Opened(lineup, compiler, engine, log)
+            planner = Planner(read(), settings, lineup, registry, chores, log)
+            close, signature = planner.closing, planner.signature
+            engine = Engine(signature, planner.services(), find_device, log, resized_ports(signature.inputs, shapes))
+            planner.model.is_deferred = True
+            opened = Opened(lineup, planner, engine, log)
             opened.announce()
             return opened
     except BaseException as error:
-        lineup.close()
+        close()
         if isinstance(error, MemoryError) and not isinstance(error, OutOfMemory):
             raise OutOfMemory("The model needs more memory to load than there is. Free some.") from None
         raise
@@ -139,11 +140,13 @@ def allows_fallback(options: SessionOptions) -> bool:
     return bool(options.allow_fallback) and entries.allows_fallback(options._entries)
 
 
-def settings_of(options: SessionOptions) -> Settings:
+def settings_of(options: SessionOptions, portable: bool = False) -> Settings:
     return Settings(
         threads=max(int(options.intra_op_num_threads), 0) or usable_cores(),
         bind_threads=bool(options.bind_threads),
         optimization_level=int(options.graph_optimization_level),
         arena=bool(options.enable_cpu_mem_arena),
-        memory_limit=options.memory_limit or None,
+        memory_limit=int(options.memory_limit or 0) or None,
+        cache_dir=cache_dir(options.cache_dir),
+        portable=portable,
     )

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
 from splice.contract import HOST, Device
@@ -23,6 +22,7 @@ from splice.ort.terms.sparse import SparseTensor
 from splice.plugins.devices import find_device
 from splice.runtime.members import blaming
 from splice.runtime.values import DeviceValue, adopt, share_dlpack
+from splice.system.imports import imported
 
 
 class OrtValue(DeviceValue, ValueExtras):
@@ -96,11 +96,11 @@ class OrtValue(DeviceValue, ValueExtras):
             return OrtValue(self._tensor.values()).element_type()
         if self.is_tensor_sequence() and self._tensor:
             return OrtValue(self._tensor[0]).element_type()
-        return onnx.helper.np_dtype_to_tensor_dtype(self._dtype())
+        return imported("onnx").helper.np_dtype_to_tensor_dtype(self._dtype())
 
     def data_type(self) -> str:
         """The type in words, such as `tensor(float)`."""
-        text = f"tensor({onnx.TensorProto.DataType.Name(self.element_type()).lower()})"
+        text = f"tensor({imported('onnx').TensorProto.DataType.Name(self.element_type()).lower()})"
         if self.is_sparse_tensor():
             return f"sparse_{text}"
         return f"seq({text})" if self.is_tensor_sequence() else text
@@ -186,7 +186,7 @@ def _exportable(array: NDArray[Any]) -> Any:
 def numpy_type(element_type: Any) -> np.dtype[Any]:
     try:
         if isinstance(element_type, int):
-            return onnx.helper.tensor_dtype_to_np_dtype(element_type)
+            return imported("onnx").helper.tensor_dtype_to_np_dtype(element_type)
         if element_type is not None:
             return np.dtype(element_type)
     except (KeyError, TypeError):

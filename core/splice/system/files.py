@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from splice.errors import InvalidArgument
+from splice.system.imports import imported
 
 
 @contextlib.contextmanager
 def _draft(path: Path, folder: Path) -> Iterator[Path]:
     """A hidden name in `folder`, under which to prepare `path`. Whatever is left under it is removed."""
-    partial = folder / f".{path.name}.{secrets.token_hex(4)}.part"
+    partial = folder / f".{path.name}.{os.urandom(4).hex()}.part"
     try:
         yield partial
     except OSError as error:
         raise InvalidArgument(f"{path} cannot be written: {error.strerror}. Choose another place.") from None
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        if os.path.isdir(partial):
+            imported("shutil").rmtree(partial, ignore_errors=True)
         with contextlib.suppress(OSError):
             partial.unlink()
 

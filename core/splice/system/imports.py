@@ -9,10 +9,10 @@ from splice.system.locks import ForkSafeLock
 
 # Two threads that import a package's modules at once can each see the other's half made, and a child that is forked
 # meanwhile would wait for ever for the import's lock.
-_importing = ForkSafeLock(delays_forks=True)
+importing = ForkSafeLock(delays_forks=True)
 
 
 def imported(name: str) -> ModuleType:
     """A module of the core or of a library. Not a plugin: a thread that imports it too would need this lock."""
-    with _importing:
+    with importing:
         return importlib.import_module(name)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from splice.errors import SpliceError
+from splice.system.imports import imported
 
 if TYPE_CHECKING:
     from onnx_ir import Node
@@ -22,9 +22,8 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
 def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence that proposes the nearest known name, or nothing."""
     spelled = {each.lower(): each for each in known}
-    return "".join(
-        f" Did you mean {spelled[near]!r}?" for near in difflib.get_close_matches(str(name).lower(), spelled, 1)
-    )
+    close = imported("difflib").get_close_matches(str(name).lower(), spelled, 1)
+    return "".join(f" Did you mean {spelled[near]!r}?" for near in close)
 
 
 def shape_text(shape: Iterable[object]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from splice.model.load import ModelArgument
+from splice.model.files import ModelArgument
 from splice.options import GraphOptimizationLevel, SessionOptions
 from splice.plugins.config import built_in
 from splice.session import InferenceSession

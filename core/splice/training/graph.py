@@ -27,11 +27,13 @@ from splice.prepare.draft import Prepared
 from splice.prepare.pipeline import Preparer
 from splice.report.explanation import Explanation
 from splice.runtime.feeds import FeedChecker
+from splice.runtime.job import Job
 from splice.runtime.members import Member
 from splice.runtime.plan import PlanRequest
 from splice.runtime.ports import Port, no_such_input
 from splice.runtime.results import owned
 from splice.runtime.runner import Runner
+from splice.runtime.uploads import Uploads
 from splice.session.opening import allows_fallback, registry_of, settings_of
 from splice.system.log import Log
 from splice.system.memory import few_collections
@@ -84,7 +86,7 @@ class TrainingGraph:
         # Only functions that the trainer takes whole stay whole, since any node may turn out to need a gradient.
         preparer = Preparer(settings, [trainer], lineup.folder)
         members = [Member(AUTOGRAD, self.provider, self.provider.device, trainer.turn), *lineup.members]
-        self._compiler = ModelCompiler(self.source, preparer, members, registry.partition, log)
+        self._compiler = ModelCompiler(self.source, preparer, members, registry.partition, log, Uploads())
 
     def close(self) -> None:
         for close in self._closers:
@@ -140,7 +142,7 @@ class TrainingGraph:
         with few_collections():
             prepared = self._compiler.prepare(request)
             self._watch(prepared)
-            plan = self._compiler.build(request, prepared, self.warn)
+            plan = self._compiler.build(request, prepared, Job(self._compiler.services(), self.warn))
             runner = Runner(plan, self._compiler.services(), self.warn)
         elsewhere = {name for each in plan.partitions if each.provider != AUTOGRAD for name in each.node_names()}
         reasons = {

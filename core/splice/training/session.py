@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splice.errors import InvalidArgument, NotFinite, SessionClosed, SpliceError
-from splice.model.load import ModelArgument
+from splice.model.files import ModelArgument
 from splice.model.overrides import load_as_asked
 from splice.model.save import save
 from splice.model.source import Source

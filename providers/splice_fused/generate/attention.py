@@ -12,8 +12,9 @@ from typing import NamedTuple
 from splice_fused.generate import functions
 from splice_fused.generate.code import Code, KernelRoutine, share, unravel
 from splice_fused.generate.epilogue import Epilogue, Sink
-from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
+from splice_fused.generate.tile import RowTiles
 from splice_fused.generate.typed import Pointer, Val, iota, woven
+from splice_fused.native.abi import TABLE_WIDTH
 
 _LOWEST = -3.4028234663852886e38
 FEW_QUERIES = 2

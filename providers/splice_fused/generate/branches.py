@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from splice_fused.generate.code import Code, KernelRoutine, Status
+from splice_fused.generate.code import Code, KernelRoutine
+from splice_fused.native.abi import Status
 
 
 @dataclass(frozen=True)

@@ -11,29 +11,29 @@ import hashlib
 import os
 from pathlib import Path
 
-import platformdirs
-
 from splice import atomic_write
 from splice.errors import InvalidArgument
 
 MAGIC = b"splice-code-1\n"
 
 
-def read(key: str) -> bytes | None:
+def read(cache_dir: Path | None, key: str) -> bytes | None:
     """The code stored under the key, or None if there is no whole entry."""
     with contextlib.suppress(OSError):
-        entry = (_folder() / key).read_bytes()
+        entry = (_folder(cache_dir) / key).read_bytes()
         code = entry[len(MAGIC) + hashlib.sha256().digest_size :]
         if entry == _entry(key, code):
+            with contextlib.suppress(OSError):
+                os.utime(_folder(cache_dir) / key)  # The cache evicts what was used longest ago.
             return code
     return None
 
 
-def write(key: str, code: bytes) -> None:
+def write(cache_dir: Path | None, key: str, code: bytes) -> None:
     """Store an entry, if that is possible. It need not reach the disk, since `read` notices a torn one."""
     with (
         contextlib.suppress(OSError, InvalidArgument),
-        atomic_write(_folder() / key, mode=0o600, durable=False) as file,
+        atomic_write(_folder(cache_dir) / key, mode=0o600, durable=False) as file,
     ):
         file.write(_entry(key, code))
 
@@ -42,12 +42,11 @@ def _entry(key: str, code: bytes) -> bytes:
     return MAGIC + hashlib.sha256(key.encode() + code).digest() + code
 
 
-def _folder() -> Path:
+def _folder(cache_dir: Path | None) -> Path:
     """The cache's folder, made if need be. Raises OSError if it is turned off or cannot be trusted."""
-    root = os.environ.get("SPLICE_CACHE_DIR")
-    if root == "":
+    if cache_dir is None:
         raise FileNotFoundError("the cache is turned off")
-    folder = Path(root or platformdirs.user_cache_dir("splice")) / "code"
+    folder = cache_dir / "code"
     folder.mkdir(0o700, parents=True, exist_ok=True)
     status = folder.stat()
     if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import enum
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,22 +11,13 @@ from typing import Any, ClassVar, Protocol, TypeVar, get_type_hints
 
 from llvmlite import ir
 
-from splice_fused.generate.target import Target
 from splice_fused.generate.typed import POINTER, Operand, Pointer, Val, intrinsic, iota, literal, llvm_type
+from splice_fused.native.abi import Status
+from splice_fused.native.target import Target
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 _I64 = llvm_type("int64")
 _hints = cache(get_type_hints)
-
-
-class Status(enum.IntEnum):
-    """What a kernel returns."""
-
-    OK = 0
-    BAD_INDEX = 1
-    ZERO_DIVISOR = 2
-    INEXACT = 3  # Winograd met a value that would spoil its neighbours. The run is repeated without it.
-    DECLINED = 4  # A value that the kernel cannot get right. The next provider takes the run.
 
 
 class Routine(Protocol):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from splice_fused.generate.target import Target
 from splice_fused.generate.typed import Val, intrinsic, llvm_type
+from splice_fused.native.target import Target
 
 _MADD_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 _MADD_HALVES = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}

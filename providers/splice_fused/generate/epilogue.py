@@ -11,8 +11,9 @@ from typing import Literal
 
 from splice_fused.expr import Formula
 from splice_fused.generate import doubles, functions
-from splice_fused.generate.code import Code, Status
+from splice_fused.generate.code import Code
 from splice_fused.generate.typed import Pointer, Val, literal
+from splice_fused.native.abi import Status
 
 _OPERATIONS: dict[str, Callable[..., Val]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,

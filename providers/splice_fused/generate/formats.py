@@ -9,8 +9,8 @@ from typing import Literal
 
 from splice_fused.generate.code import Code, Var
 from splice_fused.generate.dots import add_dot, as_words, byte_pairs, widened_pairs
-from splice_fused.generate.target import Target
 from splice_fused.generate.typed import Pointer, Val
+from splice_fused.native.target import Target
 
 FLAG_BYTES = 64  # A whole cache line, so that the vectors stay aligned.
 Visit = Callable[[Val | int, list[Val]], None]

@@ -9,11 +9,9 @@ from typing import NamedTuple
 from splice_fused.generate.code import Code, KernelRoutine, share, unravel
 from splice_fused.generate.epilogue import Epilogue
 from splice_fused.generate.formats import Format
-from splice_fused.generate.tile import FEW_ROWS, TABLE_WIDTH, RowTiles
+from splice_fused.generate.tile import RowTiles
 from splice_fused.generate.typed import Pointer, Val, iota
-
-MAX_TAPS = 64
-"""The most taps in one chunk of the depth."""
+from splice_fused.native.abi import FEW_ROWS, MAX_CHUNK_TAPS, TABLE_WIDTH
 
 
 class GemmArguments(NamedTuple):
@@ -128,7 +126,7 @@ class Gemm(KernelRoutine):
         a = k.arguments(GemmArguments)
         window = k.arguments(WindowArguments) if self.windows else None
         sink = self.epilogue.bind(k)
-        width, table = self.vectors * k.lanes, k.stack(MAX_TAPS * TABLE_WIDTH, "int64")
+        width, table = self.vectors * k.lanes, k.stack(MAX_CHUNK_TAPS * TABLE_WIDTH, "int64")
 
         outer, inner, block = unravel(k.task, [a.inner_batch, a.row_blocks * a.column_blocks])
         by_columns = a.columns_first > 0

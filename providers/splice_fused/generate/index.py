@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splice_fused.generate.code import Code, KernelRoutine, Status, share
+from splice_fused.generate.code import Code, KernelRoutine, share
 from splice_fused.generate.combine import combiner
 from splice_fused.generate.typed import Pointer, Val
+from splice_fused.native.abi import Status
 
 _UNROLL = 8
 

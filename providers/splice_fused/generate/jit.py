@@ -1,10 +1,8 @@
-"""From a routine to its address in this process."""
+"""From a routine to its code in this process."""
 
 from __future__ import annotations
 
-import errno
 import hashlib
-import mmap
 from collections.abc import Iterable
 from functools import cache as memoize
 from pathlib import Path
@@ -15,67 +13,31 @@ import llvmlite.binding as llvm
 
 from splice_fused.generate import cache
 from splice_fused.generate.code import Code, Routine
-from splice_fused.generate.exclusive import in_llvm, lock
-from splice_fused.generate.target import Target
+from splice_fused.native import loader
+from splice_fused.native.exclusive import in_llvm, lock
+from splice_fused.native.target import Target
 
-_LLVM_BYTES = 32 << 20  # A few times what the largest routine takes to compile.
-
-_addresses: dict[tuple[Routine, Target], int] = {}
-
-
-def can_execute() -> bool:
-    """Whether this process may run code that it has made. systemd and SELinux can forbid it."""
-    try:
-        with in_llvm():
-            llvm.check_jit_execution()
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise MemoryError("There is no room to generate code") from None
-        return False
-    return True
+_names: dict[tuple[Routine, Target], str] = {}
 
 
-def address_of(routine: Routine, target: Target) -> int:
-    """The address of the routine's machine code, which is loaded or compiled if need be."""
-    if (routine, target) not in _addresses:
-        prepare([routine], target)
-    return _addresses[routine, target]
-
-
-def prepare(routines: Iterable[Routine], target: Target) -> None:
-    """Load the routines' code into this process, from the cache or by compiling it.
-
-    Code is shared by all sessions and never unloaded: there is little of it, since sizes are not part of it.
-    """
+def loaded(routines: Iterable[Routine], target: Target, cache_dir: Path | None) -> dict[Routine, str]:
+    """Load the routines' code, from the cache or by compiling it, and give the names under which the loader has it."""
+    wanted = dict.fromkeys(routines)
     with lock:
-        names = {each: _name(each, target) for each in set(routines) if (each, target) not in _addresses}
-        if not names:
-            return
-        codes = [_cached_code(routine, target, name) for routine, name in names.items()]
-        check_room()
-        with in_llvm():
-            for code in codes:
-                _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-            _engine().finalize_object()
-            _addresses.update(((each, target), _engine().get_function_address(name)) for each, name in names.items())
+        new = {each: _name(each, target) for each in wanted if (each, target) not in _names}
+        loader.load({name: _cached_code(routine, target, name, cache_dir) for routine, name in new.items()})
+        _names.update(((each, target), name) for each, name in new.items())
+        return {each: _names[each, target] for each in wanted}
 
 
-def _cached_code(routine: Routine, target: Target, name: str) -> bytes:
-    code = cache.read(name)
+def _cached_code(routine: Routine, target: Target, name: str, cache_dir: Path | None) -> bytes:
+    code = cache.read(cache_dir, name)
     if code is None:
-        check_room()
+        loader.check_room()
         with in_llvm():
             code = object_code(routine, target, name)
-        cache.write(name, code)
+        cache.write(cache_dir, name, code)
     return code
-
-
-def check_room() -> None:
-    """Raise MemoryError if a limit on the address space leaves too little for LLVM, which would end the process."""
-    try:
-        mmap.mmap(-1, _LLVM_BYTES).close()
-    except OSError:
-        raise MemoryError("There is no room to generate code") from None
 
 
 def _name(routine: Routine, target: Target) -> str:
@@ -112,17 +74,8 @@ def _machine(target: Target) -> Any:
 
 
 @memoize
-def _engine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.close = lambda: None  # A worker may still be running its code while Python exits.
-    return engine
-
-
-@memoize
 def _generator_version() -> str:
-    """What the code depends on besides routine and target: this folder's source, and LLVM's release."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py*")) if path.is_file())
+    """What the code depends on besides routine and target: `generate`, `native`, and LLVM's release."""
+    paths = [path for folder in ("generate", "native") for path in (Path(__file__).parents[1] / folder).glob("*.py*")]
+    sources = b"".join(path.read_bytes() for path in sorted(paths) if path.is_file())
     return f"{hashlib.sha256(sources).hexdigest()} {llvmlite.__version__} {llvm.llvm_version_info}"

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from splice_fused.generate.code import Code, KernelRoutine, unravel
 from splice_fused.generate.formats import PLAIN, Format
 from splice_fused.generate.functions import maximum, minimum, quantized, sigmoid, tanh
-from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
+from splice_fused.generate.tile import RowTiles
 from splice_fused.generate.typed import Pointer, Val, iota
+from splice_fused.native.abi import TABLE_WIDTH
 
 GATES = {"rnn": 1, "gru": 3, "linear_gru": 3, "lstm": 4}
 PLANES = 4

@@ -8,9 +8,10 @@ from itertools import product
 from typing import NamedTuple
 
 from splice_fused.generate import functions
-from splice_fused.generate.code import Code, KernelRoutine, Status, share
+from splice_fused.generate.code import Code, KernelRoutine, share
 from splice_fused.generate.epilogue import Epilogue
 from splice_fused.generate.typed import Pointer, Val
+from splice_fused.native.abi import Status
 
 MAX_SAMPLES = 1024
 """Along each side of a bin."""

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splice_fused.generate.code import Code, KernelRoutine, Status, share
+from splice_fused.generate.code import Code, KernelRoutine, share
 from splice_fused.generate.functions import maximum, minimum
 from splice_fused.generate.typed import Pointer, Val
+from splice_fused.native.abi import Status
 
 _HIGHEST = 2**31 - 1
 _LOWER_HALF = 2**32 - 1

@@ -9,11 +9,8 @@ from typing import ClassVar
 from splice_fused.generate.code import Code
 from splice_fused.generate.formats import PLAIN, Format
 from splice_fused.generate.typed import Pointer, Val
+from splice_fused.native.abi import FEW_ROWS, TABLE_WIDTH
 
-TABLE_WIDTH = 8
-"""Addresses per tap in a tile's table: the most rows that a tile has."""
-FEW_ROWS = 3
-"""Up to this many, a product uses each weight once, and is bound by memory."""
 _UNROLL = 2
 _BYTES_PER_PREFETCH = 256  # Of weights used. With four tiles to a panel, that asks for every line of the next one.
 _STREAMS = 4  # One core reads a tenth faster from several places at once.

@@ -12,20 +12,30 @@ DONE has reached its last task. No step waits for a particular thread, so one th
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from splice_fused.generate.code import Code, Var
 from splice_fused.generate.typed import Pointer, Val
-
-Count = TypeVar("Count", int, Val)
-
-MAX_ARGUMENTS = 1024
-LINE = 16  # Words. Two cache lines, since CPUs fetch them in pairs.
-
-# Indices into the shared state.
-OPEN = 0  # The number of the run that workers may join, or 0; negative tells them to stop.
-THREADS, YIELD, RUNS, TABLE, TABLE_END, VALUES, SCRATCH_STRIDE, ADDRESSES, SCRATCH = range(LINE, LINE + 9)
-INSIDE, DONE, FAILURE, CURSORS = range(2 * LINE, 6 * LINE, LINE)
+from splice_fused.native.abi import (
+    ADDRESSES,
+    CURSORS,
+    DONE,
+    FAILURE,
+    INSIDE,
+    LINE,
+    MAX_ARGUMENTS,
+    OBJECT_OFFSETS,
+    OPEN,
+    RUNS,
+    SCRATCH,
+    SCRATCH_STRIDE,
+    TABLE,
+    TABLE_END,
+    THREADS,
+    VALUES,
+    YIELD,
+    header_bytes,
+)
 
 _SPINS_PER_YIELD = 64
 _IDLE_SPINS = 256 * _SPINS_PER_YIELD  # About a millisecond: longer than Python takes between two runs.
@@ -77,11 +87,6 @@ def _walk(k: Code, state: Pointer, me: Val) -> None:
         position.add(step[1] * 16 + 16)
 
 
-def header_bytes(arrays: Count) -> Count:
-    """The room at the start of a run's last array for the addresses of so many, after a 0. The scratch follows."""
-    return (arrays + 8) // 8 * 64
-
-
 def lead(
     k: Code, state: Pointer, table: tuple[Val, Val], values: Pointer, stride: Val, addresses: Pointer, count: Val
 ) -> Val:
@@ -112,9 +117,8 @@ class Lead:
     scratch's stride and the values. Python would take a microsecond to tell each array's address.
     """
 
-    first_field: int = object.__basicsize__
-    """The offset of a tuple's length, and of an array's data pointer. They are part of Python's and numpy's ABI."""
-    first_item: int = tuple.__basicsize__
+    first_field: int = OBJECT_OFFSETS[0]
+    first_item: int = OBJECT_OFFSETS[1]
     parameters: ClassVar[int] = 2
 
     def emit(self, k: Code) -> None:

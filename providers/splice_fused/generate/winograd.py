@@ -14,12 +14,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splice_fused.generate.code import Code, KernelRoutine, Status, share, unravel
+from splice_fused.generate.code import Code, KernelRoutine, share, unravel
 from splice_fused.generate.dots import as_halves, as_words
 from splice_fused.generate.epilogue import Epilogue, Sink
-from splice_fused.generate.tile import TABLE_WIDTH, RowTiles
+from splice_fused.generate.tile import RowTiles
 from splice_fused.generate.transforms import Transform
 from splice_fused.generate.typed import Pointer, Val, iota, literal
+from splice_fused.native.abi import TABLE_WIDTH, Status
 
 # An output's error is about 1e-6 of the largest in its tile. These ratios keep it near 1e-4 of the output's own size.
 _OUTPUT_RATIO = 64

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from splice_fused import primitives as p
+from splice_fused.callouts.blocking import MULTIPLIES_PER_TASK
 from splice_fused.generate import attention
 from splice_fused.generate.tile import Tile
 from splice_fused.layout.arguments import describe, named
-from splice_fused.layout.products import MULTIPLIES_PER_TASK
 from splice_fused.layout.stage import Stage, with_dense_rows
 from splice_fused.layout.views import View
 from splice_fused.sizes import ceil_div, round_up, smaller

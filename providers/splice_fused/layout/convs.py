@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from splice import reading
 from splice_fused import primitives as p
+from splice_fused.callouts.blocking import CHUNK
 from splice_fused.generate import depthwise
 from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.panels import constant_panels
-from splice_fused.layout.products import CHUNK, emit_gemm
+from splice_fused.layout.products import emit_gemm
 from splice_fused.layout.schedule import Argument
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense

@@ -9,7 +9,7 @@ from splice_fused.expr import Formula, Line
 from splice_fused.generate import rows
 from splice_fused.layout.arguments import describe, named
 from splice_fused.layout.schedule import Argument
-from splice_fused.layout.steps import ELEMENTS_PER_TASK, TASKS_PER_THREAD, Scheduler
+from splice_fused.layout.steps import ELEMENTS_PER_TASK, Scheduler, parts
 from splice_fused.layout.views import Buffer, View, dense, merged
 from splice_fused.sizes import Size, ceil_div, inlined, larger, product, same, same_shape, smaller
 
@@ -42,11 +42,11 @@ def emit_formula(scheduler: Scheduler, formula: Formula, views: Sequence[View]) 
 def _map_blocks(threads: Size, rows: Size, columns: Size, interleaved: Size) -> tuple[Size, Size, Size]:
     """A map's number of tasks, of row blocks and of column blocks. There is no task if there is no element."""
     elements = rows * columns
-    if threads == 1:
+    if same(threads, 1):
         return smaller(elements, 1), 1, 1
-    parts = smaller(elements // ELEMENTS_PER_TASK + 1, threads * TASKS_PER_THREAD)
-    row_blocks = larger(smaller(rows // interleaved, parts), 1)
-    column_blocks = ceil_div(parts, row_blocks)
+    wanted = parts(threads, elements, ELEMENTS_PER_TASK)
+    row_blocks = larger(smaller(rows // interleaved, wanted), 1)
+    column_blocks = ceil_div(wanted, row_blocks)
     return smaller(elements, 1) * row_blocks * column_blocks, row_blocks, column_blocks
 
 

@@ -14,11 +14,11 @@ from splice import reading
 from splice_fused import primitives as p
 from splice_fused.generate import gemm
 from splice_fused.generate.formats import DOUBLE, PLAIN, Format
-from splice_fused.generate.target import Target
 from splice_fused.layout.arguments import named
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
 from splice_fused.layout.weights import Weights, pieces
+from splice_fused.native.target import Target
 from splice_fused.sizes import Size, ceil_div, product, same
 
 _MIN_NARROWED = 1 << 16  # Elements. Fewer stay in the cache anyway.

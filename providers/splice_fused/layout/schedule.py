@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from splice_fused.generate.code import Routine
-from splice_fused.generate.target import Target
 from splice_fused.layout.views import Buffer, View
 from splice_fused.layout.weights import Weights
+from splice_fused.native.target import Target
 from splice_fused.primitives import Primitive, Table
 from splice_fused.sizes import Size, Sym
 
@@ -22,7 +22,8 @@ class Machine:
     """What a session's partitions are laid out for, and the store of their packed weights."""
 
     target: Target
-    threads: int
+    threads: Size
+    """It is open in a program that is to serve any number."""
     winograd: bool
     weights: Weights
 

@@ -5,16 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from splice import Unsupported
+from splice_fused.callouts.blocking import TASKS_PER_THREAD
 from splice_fused.generate.branches import When
 from splice_fused.generate.code import Routine
-from splice_fused.generate.walk import MAX_ARGUMENTS
 from splice_fused.layout.schedule import Argument, Machine, Schedule, Step
 from splice_fused.layout.views import View
+from splice_fused.native.abi import MAX_ARGUMENTS
 from splice_fused.primitives import Primitive
-from splice_fused.sizes import Size, smaller
+from splice_fused.sizes import Size, same, smaller
 
-TASKS_PER_THREAD = 4  # Enough for a thread that is ahead to relieve one that is behind.
 ELEMENTS_PER_TASK = 8192  # A few microseconds: less is not worth handing to another thread.
+
+
+def parts(threads: Size, work: Size, grain: int) -> Size:
+    """How many tasks to split `work` into, where `grain` is worth one. One thread gets one task."""
+    if same(threads, 1):
+        return 1
+    most = smaller(threads * TASKS_PER_THREAD, (threads - 1) * 2 * TASKS_PER_THREAD + 1)
+    return smaller(work // grain + 1, most)
 
 
 class Scheduler:
@@ -31,8 +39,7 @@ class Scheduler:
 
     def parts(self, work: Size, grain: int = ELEMENTS_PER_TASK) -> Size:
         """How many tasks to split `work` into, where `grain` is worth one."""
-        threads = self.machine.threads
-        return 1 if threads == 1 else smaller(work // grain + 1, threads * TASKS_PER_THREAD)
+        return parts(self.machine.threads, work, grain)
 
     def step(self, routine: Routine, tasks: Size, arguments: Sequence[Argument], scratch: Size = 0) -> None:
         """Append a step."""

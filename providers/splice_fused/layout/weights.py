@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ _SLAB = 64 << 20
 _PIECE = 4 << 20  # Bytes of a mapped weight that are in memory at once while it is copied.
 _SMALL = 256  # Bytes. Up to this, equal constants are one.
 _SAMPLE = 4096
+_OUTLINE = 16  # Elements.
 _MIN_NORMAL = float(np.finfo(np.float32).tiny)
 
 
@@ -34,6 +35,15 @@ class Weights:
         self._sources: weakref.WeakKeyDictionary[Buffer, object] = weakref.WeakKeyDictionary()
         self._room: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._total = 0
+        self._stored: dict[Hashable, list[NDArray[Any]]] = {}
+
+    def adopt(self, stored: Iterable[NDArray[Any]]) -> None:
+        """Note the constants of stored programs. A new program shares those, and keeps no copy of its own."""
+        with self._lock:
+            for array in stored:
+                alike = self._stored.setdefault(_outline(array), [])
+                if all(each is not array for each in alike):
+                    alike.append(array)
 
     def plain(self, array: NDArray[Any], dtype: str, flushed: bool = False) -> Buffer:
         """The array in C order and as `dtype`, without its subnormals if `flushed`.
@@ -71,9 +81,13 @@ class Weights:
         key = *map(identity, sources), form, shape, dtype
         with self._lock:
             if (buffer := self._made.get(key)) is None:
+                room, total = self._room, self._total
                 array = self._allocate(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
                 with np.errstate(all="ignore"):
                     fill(array)
+                if (twin := self._stored_twin(array)) is not None:
+                    array.reshape(-1).view(np.uint8).fill(0)
+                    array, self._room, self._total = twin, room, total
                 self._made[key] = buffer = Buffer(array.nbytes, array, external=True)
                 self._sources[buffer] = sources  # While the entry lives, no other array can take their addresses.
             return buffer
@@ -85,6 +99,17 @@ class Weights:
     def filled(self, count: int, value: float = 0, dtype: str = "float32") -> Buffer:
         """A vector of `count` numbers that are all `value`."""
         return self.packed([], value, (count,), lambda target: target.fill(value), dtype)
+
+    def _stored_twin(self, array: NDArray[Any]) -> NDArray[Any] | None:
+        """A constant of a stored program with the very same bytes, if there is one."""
+        if not self._stored:
+            return None
+        own = array.reshape(-1).view(np.uint8)
+        for candidate in self._stored.get(_outline(array), ()):
+            other = candidate.reshape(-1).view(np.uint8)
+            if all(np.array_equal(own[piece], other[piece]) for piece in pieces(len(own), len(own))):
+                return candidate
+        return None
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
         if self._guarded:
@@ -100,6 +125,11 @@ def identity(array: NDArray[Any]) -> Hashable:
     """A key for the array: by its contents if it is small, and else by where it lies."""
     contents = array.tobytes() if array.nbytes <= _SMALL else (pages.address(array), array.strides)
     return contents, array.dtype, array.shape
+
+
+def _outline(array: NDArray[Any]) -> Hashable:
+    """What equal arrays share, and few others do."""
+    return array.dtype, array.shape, array.flat[:_OUTLINE].tobytes()
 
 
 def _is_mapped(array: Any) -> bool:

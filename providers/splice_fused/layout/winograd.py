@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 from splice import reading
 from splice_fused import primitives as p
+from splice_fused.callouts.blocking import MULTIPLIES_PER_TASK
 from splice_fused.generate import winograd
 from splice_fused.generate.formats import PLAIN, Format
-from splice_fused.generate.target import l2_bytes
 from splice_fused.generate.tile import Tile
 from splice_fused.generate.transforms import MAX_EXACT_INPUT, Transform
 from splice_fused.layout.arguments import named
 from splice_fused.layout.panels import panel_vectors
-from splice_fused.layout.products import MULTIPLIES_PER_TASK
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last
 from splice_fused.layout.words import as_words
+from splice_fused.native.cpu import l2_bytes
 from splice_fused.sizes import ceil_div, hint, larger, round_up, smaller
 
 _ASSUMED_SIDE = 28  # Of an image whose size is open. The choice must not depend on the shapes that come first.

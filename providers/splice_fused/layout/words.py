@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from splice import reading
 from splice_fused.generate.formats import Format
-from splice_fused.generate.target import Target
 from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.panels import Panels, panel_vectors
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
+from splice_fused.native.target import Target
 from splice_fused.sizes import ceil_div, product, round_up, same
 
 

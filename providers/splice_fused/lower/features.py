@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 import splice
+from splice_fused.callouts.results import AsDicts
 from splice_fused.lower.builder import Builder, constant, number, require, require_broadcast
 from splice_fused.lower.index import scatter_rows
 from splice_fused.lower.rules import ANY, ML, NUMBERS, TEXT, Check, rule
@@ -183,22 +184,7 @@ def tf_idf_vectorizer(
     return b.map((y.load().apply("min", 1) if mode == "IDF" else y.load()) * b.once("factors", factors).load())
 
 
-def _as_dicts(attributes: Mapping[str, Any]) -> Callable[[NDArray[Any]], list[dict[Any, float]]]:
-    labels = listed(attributes, "classlabels")
-
-    def finish(scores: NDArray[Any]) -> list[dict[Any, float]]:
-        if len(scores) <= len(labels):
-            return [dict(zip(labels, row)) for row in scores.tolist()]  # noqa: B905  A keyword would slow it down.
-        rows: list[dict[Any, float]] = [{} for _ in range(len(scores))]
-        for label, column in zip(labels, scores.T.tolist(), strict=True):
-            for row, score in zip(rows, column, strict=True):  # Over twice as fast as a dict of a zip for each row.
-                row[label] = score
-        return rows
-
-    return finish
-
-
-@rule("ZipMap", domain=ML, light=True, finish=_as_dicts)
+@rule("ZipMap", domain=ML, light=True, finish=lambda attributes: AsDicts(listed(attributes, "classlabels")))
 def zip_map(b: Builder, x: Tensor, **attributes: Any) -> Tensor:
     count = len(listed(attributes, "classlabels"))
     require(len(x.shape) in (1, 2) and x.shape[-1] == count, f"it needs rows of {count} scores")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 import splice
+from splice_fused.callouts.draws import Draw
 from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, number
 from splice_fused.lower.rules import ANY, rule
@@ -20,13 +18,7 @@ _MIX = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111
 
 def _random_bits(b: Builder, shape: tuple[Size, ...], seed: float | None) -> tuple[Expr, Expr]:
     """Two numbers from 0 to below 1 for each element, hashed from its position and from a key that each run draws."""
-    generator = b.once(
-        "generator", lambda: np.random.default_rng(None if seed is None else int(np.float32(seed).view(np.uint32)))
-    )
-
-    def draw() -> NDArray[Any]:
-        return np.array(generator.integers(2**63))
-
+    draw = Draw(b.node, None if seed is None else int(np.float32(seed).view(np.uint32)))
     positions = b.reshape(b.count(product(shape)).payload, shape)
     key = b.table(draw, [], Tensor((), "int64"), volatile=True)
     z = positions.load() * _MIX[0] + key.load()

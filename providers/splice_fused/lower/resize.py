@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 import splice
-from splice import Unsupported, resize_axes
+from splice import Unsupported
+from splice_fused.callouts.resizing import TAPS, Scaled, Taps
 from splice_fused.expr import Expr
 from splice_fused.lower.builder import Builder, axis_of, contents, require
 from splice_fused.lower.index import repeated
@@ -20,53 +20,18 @@ from splice_fused.lower.rules import rule
 from splice_fused.primitives import Tensor
 from splice_fused.sizes import Size, computed, product, same
 
-_TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4}
 _PROBED_SIZES = (1, 2, 7)
 
 
-@dataclass(frozen=True, eq=False)
-class _Axis:
-    """How one axis is resized: by `scale`, or without one to a given size."""
+def _repeats(places: Taps, times: int) -> bool:
+    """Whether enlarging an axis `times` times only repeats each element.
 
-    attributes: Mapping[str, Any]
-    scale: float | None
-
-    def taps(self, size: int, output: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """The places that each output reads and their weights, both as [tap][output].
-
-        There are always as many taps as the mode has. One that is not needed repeats the first, with no weight.
-        """
-        if self.scale:
-            found = resize_axes([size], self.attributes, scales=[self.scale])
-        else:
-            found = resize_axes([size], self.attributes, sizes=[output])
-        places = found[0].places if found else np.arange(size)[None]
-        weights = found[0].weights if found and found[0].weights is not None else np.ones((1, output))
-        more = _TAPS[self.attributes["mode"]] - len(places)
-        if more:
-            places, weights = np.concatenate([places, places[[0] * more]]), np.pad(weights, [(0, more), (0, 0)])
-        return places, weights.astype(np.float32)
-
-    def part(self, which: int, size: int, output: int) -> NDArray[Any]:
-        """The places (0) or the weights (1) of `taps`."""
-        return np.ascontiguousarray(self.taps(size, output)[which])
-
-    def output(self, size: int) -> tuple[int]:
-        """The size that the scale gives, as `computed` wants it."""
-        return (int(np.float32(self.scale or 0) * np.float32(size)),)
-
-    def repeats(self, times: int) -> bool:
-        """Whether enlarging the axis `times` times only repeats each element.
-
-        A few small sizes tell: only align_corners maps the pixels of a larger image otherwise than those of a small
-        one.
-        """
-        if (
-            self.attributes["mode"] != "nearest"
-            or self.attributes.get("coordinate_transformation_mode") == "align_corners"
-        ):
-            return False
-        return all(np.array_equal(self.taps(n, n * times)[0][0], np.arange(n * times) // times) for n in _PROBED_SIZES)
+    A few small sizes tell: only align_corners maps the pixels of a larger image otherwise than those of a small one.
+    """
+    attributes = places.attributes
+    if attributes["mode"] != "nearest" or attributes.get("coordinate_transformation_mode") == "align_corners":
+        return False
+    return all(np.array_equal(places(n, n * times)[0], np.arange(n * times) // times) for n in _PROBED_SIZES)
 
 
 def _resized(b: Builder, x: Tensor, scales: Any, sizes: Sequence[Size] | None, attributes: dict[str, Any]) -> Tensor:
@@ -74,7 +39,7 @@ def _resized(b: Builder, x: Tensor, scales: Any, sizes: Sequence[Size] | None, a
     chosen = [axis_of(axis, rank) for axis in attributes.pop("axes", None) or range(rank)]
     wanted = list(sizes) if sizes else [float(each) for each in np.ravel(scales)]
     require(len(wanted) == len(chosen) == len(set(chosen)), "it needs one size or one scale for each axis")
-    require(attributes["mode"] in _TAPS, f"its mode must be one of {list(_TAPS)}")
+    require(attributes["mode"] in TAPS, f"its mode must be one of {list(TAPS)}")
     if product(x.shape) == 0 or not all(0 < each < 2**24 for each in wanted):
         raise Unsupported("no kernel for resizing from or to nothing")
     times: list[Size] = [1] * rank
@@ -82,16 +47,16 @@ def _resized(b: Builder, x: Tensor, scales: Any, sizes: Sequence[Size] | None, a
     for axis, target in zip(chosen, wanted, strict=True):
         size = x.shape[axis]
         scale = target if isinstance(target, float) else None
-        way = b.once(f"axis {axis}", partial(_Axis, attributes, scale))
+        way = Taps(attributes, scale, weights=False)
         if not isinstance(target, float):
             output = target
         elif target.is_integer():
             output = size * int(target)
         else:
-            (output,) = computed(way.output, size)
+            (output,) = computed(Scaled(target), size)
         require(output > 0, "an axis is resized to nothing")
         whole = next((n for n in (1, 2, 3, 4, 8, 16) if same(size * n, output) and scale in (None, n)), 0)
-        if whole == 1 or (whole and b.once(f"repeats {axis} {whole}", partial(way.repeats, whole))):
+        if whole == 1 or (whole and b.once(f"repeats {axis} {whole}", partial(_repeats, way, whole))):
             times[axis] = whole
         else:
             gathered.append((axis, way, output))
@@ -104,12 +69,12 @@ def _resized(b: Builder, x: Tensor, scales: Any, sizes: Sequence[Size] | None, a
     return repeated(b, x, times, inner=True) if not all(same(n, 1) for n in times) else x
 
 
-def _gathered(b: Builder, x: Tensor, axis: int, way: _Axis, output: Size) -> Tensor:
+def _gathered(b: Builder, x: Tensor, axis: int, way: Taps, output: Size) -> Tensor:
     """x resized along one axis, as a weighted sum of a gather for each tap."""
-    count = _TAPS[way.attributes["mode"]]
+    count = TAPS[way.attributes["mode"]]
     places, weights = (
-        b.table(partial(way.part, i), [x.shape[axis], output], Tensor((count, output), dtype))
-        for i, dtype in enumerate(("int64", "float32"))
+        b.table(make, [x.shape[axis], output], Tensor((count, output), dtype))
+        for make, dtype in ((way, "int64"), (replace(way, weights=True), "float32"))
     )
     taps = [b.gather(x, b.reshape(b.slice(places, 0, i, 1), (output,)), axis) for i in range(count)]
     along = (output, *[1] * (len(x.shape) - 1 - axis))

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from numpy.typing import NDArray
-
 from splice import Unsupported
 from splice_fused import primitives as p
+from splice_fused.callouts.results import KeptRows
 from splice_fused.lower.builder import Builder, axis_of, number, require
 from splice_fused.lower.index import gather_elements
 from splice_fused.lower.rules import BYTES, rule
@@ -39,11 +35,7 @@ def top_k(b: Builder, x: Tensor, k: Tensor, *, axis: int, largest: int = 1, sort
     return [gather_elements(b, x, indices, axis=axis), indices]
 
 
-def _kept_rows(attributes: Mapping[str, Any]) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    return lambda rows: rows[1 : 1 + rows[0, 0]].copy()
-
-
-@rule("NonMaxSuppression", sizes=[2], finish=_kept_rows)
+@rule("NonMaxSuppression", sizes=[2], finish=lambda attributes: KeptRows())
 def non_max_suppression(
     b: Builder,
     boxes: Tensor,

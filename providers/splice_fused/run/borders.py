@@ -5,22 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splice import Partition, Timing
-from splice_fused.lower import Recipe
+from splice import Timing
 from splice_fused.run.kernel import FusedKernel
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-def bordered(kernel: FusedKernel, recipe: Recipe) -> FusedKernel | Bordered:
+class Border(NamedTuple):
+    """The conversions around a kernel."""
+
+    entering: Sequence[int]
+    """The inputs that are strings."""
+    texts: Sequence[int]
+    """The outputs that are strings."""
+    leaving: Sequence[tuple[int, Callable[[NDArray[Any]], Any]]]
+    """The outputs that Python must finish."""
+    words: Sequence[str]
+    """The model's own strings, in the order of their numbers."""
+
+
+def bordered(kernel: FusedKernel, border: Border) -> FusedKernel | Bordered:
     """The kernel for the partition's own types: itself, if native code has them all."""
-    converted = Bordered(kernel, recipe)
-    return converted if converted.entering or converted.leaving or converted.texts else kernel
+    return Bordered(kernel, border) if border.entering or border.leaving or border.texts else kernel
 
 
 class Bordered:
@@ -28,12 +39,10 @@ class Bordered:
 
     self_contained = True
 
-    def __init__(self, kernel: FusedKernel, recipe: Recipe) -> None:
-        self.kernel = kernel
-        self.entering = [port.position for port in recipe.inputs if port.dtype == object]
-        self.texts = [i for i, port in enumerate(recipe.outputs) if port.dtype == object and not port.finish]
-        self.leaving = [(i, port.finish) for i, port in enumerate(recipe.outputs) if port.finish]
-        self._codes, self._words = recipe.words, np.array(list(recipe.words), object)
+    def __init__(self, kernel: FusedKernel, border: Border) -> None:
+        self.kernel, self.border = kernel, border
+        self.entering, self.texts, self.leaving, words = border
+        self._codes, self._words = dict(zip(words, range(len(words)), strict=True)), np.array(words, object)
 
     def __call__(self, inputs: Sequence[Any], run: Run | None = None) -> Sequence[Any]:
         words = self._words
@@ -64,17 +73,16 @@ class Bordered:
 class Staged:
     """A partition that takes several native calls, since a size within it depends on data."""
 
-    def __init__(self, whole: Partition, stages: Sequence[tuple[Partition, FusedKernel | Bordered]]) -> None:
-        slots = {value: i for i, value in enumerate((*whole.inputs, *(v for part, _ in stages for v in part.outputs)))}
-        self.stages = [(kernel, [slots[value] for value in part.inputs]) for part, kernel in stages]
-        self._outputs = [slots[value] for value in whole.outputs]
+    def __init__(self, stages: Sequence[tuple[FusedKernel | Bordered, Sequence[int]]], outputs: Sequence[int]) -> None:
+        """A value's slot is its place among the partition's inputs and then all the stages' outputs."""
+        self.stages, self.outputs = stages, outputs
 
     def __call__(self, inputs: Sequence[Any], timings: list[Timing] | None = None) -> Sequence[Any]:
         slots = list(inputs)
         for kernel, reads in self.stages:
             given = [slots[slot] for slot in reads]
             slots += kernel(given) if timings is None else _timed(kernel, timings, given)
-        return [slots[slot] for slot in self._outputs]
+        return [slots[slot] for slot in self.outputs]
 
     def profile(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[Timing]]:
         timings: list[Timing] = []

@@ -2,47 +2,81 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splice import Repetition, Timing, Unsupported
 from splice.errors import InvalidArgument, OutOfMemory
-from splice_fused.fuse import fuse
-from splice_fused.layout import lay_out
-from splice_fused.layout.schedule import Machine, Step
-from splice_fused.lower import HALVES, Recipe, lower
+from splice_fused.callouts.draws import Draw
 from splice_fused.run.loops import Loop
-from splice_fused.run.profile import time_steps
-from splice_fused.run.program import Program, Setup, link
+from splice_fused.run.program import Listing, Program, Setup
 from splice_fused.run.runtime import Runtime
-from splice_fused.sizes import Trace
 
 MAX_PROGRAMS = 16
 MAX_SETUPS = 256
-_ASSUMED_SIZE = 64  # For an open dimension, until a run shows a real one.
+
+Feeds = Sequence[NDArray[Any]]
+
+
+class UnsupportedShapes(Unsupported):
+    """No program can be made for feeds of these shapes, whatever their values."""
+
+
+class Maker(Protocol):
+    """Compiles one partition."""
+
+    def listing(self, feeds: Feeds, winograd: bool) -> tuple[Listing, object]:
+        """A program for these feeds, and its `origin`."""
+
+    def loop(self, program: Program, feeds: Feeds, how: Repetition) -> Loop | None:
+        """The program's native loop, or None if a trip needs Python. `how` counts the program's own inputs."""
+
+    def timings(self, feeds: Feeds, winograd: bool, runtime: Runtime) -> list[Timing]:
+        """The time of each step."""
+
+
+class Facts(NamedTuple):
+    """What a kernel must know of its partition."""
+
+    inputs: Sequence[tuple[int, np.dtype[Any]]]
+    """The place of each feed among the partition's inputs, and its type in native code."""
+    branches: bool
+    """Whether it has an If."""
+    winograd: bool
 
 
 class FusedKernel:
     """Runs one partition, in which a string is an int64.
 
-    It keeps its programs, with and without Winograd, and a setup for each recent shape.
+    It keeps its programs, with and without Winograd, and a setup for each recent shape. It asks for its `maker` only
+    when these do not serve, and calls `changed` when it has more of them.
     """
 
     self_contained = True
 
-    def __init__(self, recipe: Recipe, machine: Machine, runtime: Runtime, fusing: bool) -> None:
-        self._recipe, self._machine, self._runtime, self._fusing = recipe, machine, runtime, fusing
-        self._inputs = [(port.position, _native(port.dtype)) for port in recipe.inputs]
-        self._loops: dict[tuple[Program, Repetition], Loop | None] = {}
-        self._programs: dict[bool, list[Program]] = {False: [], True: []}
+    def __init__(self, facts: Facts, runtime: Runtime, maker: Callable[[], Maker], changed: Callable[[], None]) -> None:
+        self.facts, self._runtime, self._maker, self._changed = facts, runtime, maker, changed
+        self._inputs = facts.inputs
+        self.programs: dict[bool, list[Program]] = {False: [], True: []}
+        """The newest first."""
+        self.loops: dict[tuple[Program, Repetition], Loop | None] = {}
+        self.refusals: dict[tuple[tuple[int, ...], ...], str] = {}
+        """Why there is no program for some recent shapes."""
         self._setups: dict[tuple[tuple[int, ...], ...], Setup] = {}
-        self._profiled: tuple[list[tuple[int, ...]], Program, Sequence[Step]] | None = None
-        self._compile_ahead()
+        self._draws: dict[Draw, Draw] = {}
+
+    def add(self, listing: Listing, winograd: bool, origin: object = None) -> Program:
+        """Keep another program."""
+        tables = [
+            (self._draws.setdefault(make, make) if isinstance(make, Draw) else make, count, volatile)
+            for make, count, volatile in listing.tables
+        ]
+        program = Program(listing._replace(tables=tables), self._runtime.threads, origin)
+        self.programs[winograd] = [program, *self.programs[winograd]][:MAX_PROGRAMS]
+        return program
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         feeds, shapes = [], []
@@ -58,7 +92,7 @@ class FusedKernel:
             if outputs is None:  # Winograd met an outlier, or a value that is not finite.
                 outputs = self._runtime.run(self._setup(feeds, winograd=False), feeds)
         except OutOfMemory:
-            if any(call.op_type == "If" for call in self._recipe.calls):  # The branch that is taken may need less.
+            if self.facts.branches:  # The branch that is taken may need less.
                 raise Unsupported("there is not memory enough for both branches of an If") from None
             raise
         assert outputs is not None
@@ -81,85 +115,60 @@ class FusedKernel:
                 return 0, []
             feeds = [feed[0, ...] if i in how.scanned else feed for i, feed in enumerate(feeds)]
             setup = self._setups.get(tuple([feed.shape for feed in feeds])) or self._new_setup(feeds)
-            loop = self._loops.get((setup.program, how)) or self._new_loop(setup.program, feeds, how)
+            if (setup.program, how) not in self.loops and setup.program.origin is None:  # A stored one cannot say how.
+                setup = self._kept(self._compile(feeds, self.facts.winograd), feeds)
+            loop = self.loops.get((setup.program, how)) or self._new_loop(setup.program, feeds, how)
             return loop.run(self._runtime, setup, feeds, how, limit) if loop else (0, [])
         except (InvalidArgument, Unsupported, MemoryError, OverflowError):
             return 0, []
 
     def profile(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[Timing]]:
-        """The outputs, and each step's time.
-
-        It lowers the partition anew for these very shapes, whose primitives then tell each step's work.
-        """
+        """The outputs, and each step's time."""
         outputs = self(inputs)
         feeds = [_readable(inputs[position], dtype) for position, dtype in self._inputs]
-        shapes = [feed.shape for feed in feeds]
-        if not self._profiled or self._profiled[0] != shapes:
-            self._profiled = (shapes, *self._compile(shapes, feeds, self._machine.winograd))
-        _, program, steps = self._profiled
-        timings: list[Timing] = []
-        if setup := program.setup(feeds):
-            self._runtime.run(setup, feeds, lambda call: timings.extend(time_steps(steps, setup, call)))
-        return outputs, timings
+        return outputs, self._maker().timings(feeds, self.facts.winograd, self._runtime)
 
-    def _new_setup(self, feeds: Sequence[NDArray[Any]]) -> Setup:
-        setup = self._setup(feeds, self._machine.winograd)
-        if not setup.program.reads_values:
+    def _new_setup(self, feeds: Feeds) -> Setup:
+        return self._kept(self._setup(feeds, self.facts.winograd), feeds)
+
+    def _kept(self, setup: Setup, feeds: Feeds) -> Setup:
+        if not setup.program.listing.reads_values:
             if len(self._setups) >= MAX_SETUPS or (setup.tables and len(self._setups) >= MAX_PROGRAMS):
                 self._setups = {}
             self._setups[tuple([feed.shape for feed in feeds])] = setup
         return setup
 
-    def _new_loop(self, program: Program, feeds: Sequence[NDArray[Any]], how: Repetition) -> Loop | None:
-        loops = self._loops if len(self._loops) < MAX_PROGRAMS else {}
-        if (program, how) not in loops:
-            loops[program, how] = Loop.of(program, feeds, how, self._machine.target)
-        self._loops = loops
-        return loops[program, how]
+    def _new_loop(self, program: Program, feeds: Feeds, how: Repetition) -> Loop | None:
+        if (program, how) in self.loops:
+            return self.loops.get((program, how))
+        loop = self._maker().loop(program, feeds, how)
+        self.loops = {**(self.loops if len(self.loops) < MAX_PROGRAMS else {}), (program, how): loop}
+        self._changed()
+        return loop
 
-    def _setup(self, feeds: Sequence[NDArray[Any]], winograd: bool) -> Setup:
+    def _setup(self, feeds: Feeds, winograd: bool) -> Setup:
         """A setup from the newest program whose guards the feeds pass, or else from a new program."""
-        for program in self._programs[winograd]:
+        for program in self.programs[winograd]:
             if setup := program.setup(feeds):
                 return setup
-        program, _ = self._compile([feed.shape for feed in feeds], feeds, winograd)
-        setup = program.setup(feeds)
+        return self._compile(feeds, winograd)
+
+    def _compile(self, feeds: Feeds, winograd: bool) -> Setup:
+        """Make and keep a program for these feeds, and give their setup."""
+        shapes = tuple([feed.shape for feed in feeds])
+        if reason := self.refusals.get(shapes):
+            raise Unsupported(reason)
+        try:
+            listing, origin = self._maker().listing(feeds, winograd)
+        except UnsupportedShapes as refusal:
+            if len(self.refusals) < MAX_SETUPS:
+                self.refusals = {**self.refusals, shapes: str(refusal)}
+                self._changed()
+            raise
+        setup = self.add(listing, winograd, origin).setup(feeds)
+        self._changed()
         assert setup
         return setup
-
-    def _compile(
-        self, shapes: Sequence[tuple[int, ...]], feeds: Sequence[NDArray[Any] | None], winograd: bool
-    ) -> tuple[Program, Sequence[Step]]:
-        """Make and keep a program for these shapes. A feed is None where its shape is only assumed."""
-        trace, machine = Trace(), replace(self._machine, winograd=winograd)
-        flow = lower(self._recipe, trace, shapes, feeds, machine.target.byte_products, self._fusing)
-        if self._fusing:
-            fuse(flow)
-        try:
-            schedule = lay_out(flow, machine)
-            program = link(flow, schedule, trace, machine, self._runtime.guarded)
-        except OverflowError:
-            raise Unsupported("a size does not fit in 64 bits") from None
-        declared = (port.dtype for port in self._recipe.outputs)  # The flow knows a 16-bit float only as a uint16.
-        outputs = [
-            (rank, t if t is not None and t in HALVES else own)
-            for (rank, own), t in zip(program.outputs, declared, strict=True)
-        ]
-        program = replace(program, outputs=outputs)
-        self._programs[winograd] = [program, *self._programs[winograd]][:MAX_PROGRAMS]
-        return program, schedule.steps
-
-    def _compile_ahead(self) -> None:
-        """Generate code and pack weights at load time. If the guessed shapes do not work, the first run does it."""
-        dims = [port.dims for port in self._recipe.inputs]
-        shapes = [tuple(d if isinstance(d, int) and d >= 0 else _ASSUMED_SIZE for d in each or ()) for each in dims]
-        if None not in dims:
-            with contextlib.suppress(InvalidArgument, Unsupported):
-                self._compile(shapes, [None] * len(shapes), self._machine.winograd)
-
-
-def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.int64) if dtype.kind == "O" else dtype
 
 
 def _readable(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -3,56 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splice import Repetition, reserve
 from splice_fused import pages
-from splice_fused.generate.measure import fits_natively
-from splice_fused.generate.target import Target
-from splice_fused.generate.trips import TripArguments, TripInput, TripOutput, Trips
-from splice_fused.run.pool import Native, native
-from splice_fused.run.program import Program, Setup
+from splice_fused.native import loader
+from splice_fused.run.program import Setup
 from splice_fused.run.runtime import BRIEF, Runtime
+from splice_fused.sizes import Formula
 
 _BUDGET = 1 << 32  # Of work, for one native call: about a tenth of a second. Ctrl-C and `terminate` wait for it.
 _SLACK = 4096  # Bytes that a state or the arena may grow by within one call, besides doubling.
 
 
-@dataclass(frozen=True)
 class Loop:
-    """A program's native loop, for one way of repeating it."""
+    """A program's native loop, for one way of repeating it.
 
-    routine: Trips
-    call: Native
-    brief_call: Native
-    pin: Callable[[Sequence[NDArray[Any]]], tuple[int, ...]]
-    """Gives the numbers that the routine takes from Python, for the feeds of its first trip."""
+    `routine` names its `Trips`. `pin` gives the numbers which that takes from Python, for the feeds of the first trip.
+    """
 
-    @staticmethod
-    def of(program: Program, feeds: Sequence[NDArray[Any]], how: Repetition, target: Target) -> Loop | None:
-        """The loop, or None if a trip needs Python. `how` counts the program's own inputs."""
-        sources: dict[int | None, int | Literal["counter"]] = {how.counter: "counter", **dict(how.carried)}
-        roles: dict[int | None, Any] = {how.condition: "condition", **dict.fromkeys(how.stacked, "stacked")}
-        arithmetic, pinned = program.trace.arithmetic(program.sizes)
-        alike = all((feeds[i].ndim, feeds[i].dtype) == program.outputs[o] for i, o in how.carried)
-        boolean = how.condition is None or program.outputs[how.condition][1] == np.bool
-        counts = how.counter is None or (feeds[how.counter].dtype == np.int64 and feeds[how.counter].size == 1)
-        if program.tables or not (alike and boolean and counts and fits_natively(arithmetic)):
-            return None
-        routine = Trips(
-            arithmetic,
-            program.blocks,
-            tuple(TripInput(feed.dtype.name, feed.ndim, sources.get(i)) for i, feed in enumerate(feeds)),
-            tuple(TripOutput(t.itemsize, rank, roles.get(i, "state")) for i, (rank, t) in enumerate(program.outputs)),
-        )
-        pin = program.trace.function("feeds", pinned, guarded=False)
-        return Loop(routine, native(routine, target), native(routine, target, brief=True), pin)
+    def __init__(self, routine: str, pin: Formula, threads: int) -> None:
+        self.routine, self.pin = routine, pin
+        self._call, self._brief_call = loader.function(routine), loader.function(routine, brief=True)
+        self._pinned = pin.compiled(threads)
 
     def run(
         self, runtime: Runtime, setup: Setup, feeds: Sequence[NDArray[Any]], how: Repetition, limit: int
@@ -72,7 +50,7 @@ class Loop:
         totals = [room * (limit if i in how.stacked else 2) for i, room in enumerate(rooms)]
         reserve(sum(totals) + sum(map(with_room, setup.blocks)))
         memory = list(map(allocate, totals))
-        pinned, values = np.array(self.pin(feeds), np.int64), np.empty_like(setup.job)
+        pinned, values = np.array(self._pinned(feeds), np.int64), np.empty_like(setup.job)
         shapes = np.empty(sum(len(shape) for shape, _ in setup.outputs), np.int64)
         with runtime.workspace() as workspace:
             if runtime.guarded:
@@ -81,20 +59,15 @@ class Loop:
                 workspace.grow(with_room(setup.blocks[0]))
                 blocks = [workspace.arena]
             brief = limit * setup.work <= BRIEF
-            first: Any = (
-                *setup.program.bounds,
-                limit,
-                BRIEF if brief else _BUDGET,
-                *map(pages.address, (pinned, values, shapes)),
-            )
-            arguments: list[Any] = list(TripArguments(*first))
+            arguments = [*setup.program.bounds, limit, BRIEF if brief else _BUDGET]  # As `TripArguments` has them.
+            arguments += map(pages.address, (pinned, values, shapes))
             for block in blocks:
                 arguments += pages.address(block), len(block)
             for i, feed in enumerate(feeds):
                 arguments += pages.address(feed), feed.nbytes if i in how.scanned else 0, *feed.shape
             for start, room, (shape, _) in zip(map(pages.address, memory), rooms, setup.outputs, strict=True):
                 arguments += start, start + room, room, *shape
-            words, call = np.array(arguments, np.int64), self.brief_call if brief else self.call
+            words, call = np.array(arguments, np.int64), self._brief_call if brief else self._call
             if setup.parallel:
                 done = runtime.pool.run(call, pages.address(words), workspace.state)
             else:
@@ -102,7 +75,9 @@ class Loop:
         if not done:
             return 0, []
         results, dims = [], iter(shapes.tolist())
-        for i, (block, room, (rank, dtype)) in enumerate(zip(memory, rooms, setup.program.outputs, strict=True)):
+        for i, (block, room, (rank, dtype)) in enumerate(
+            zip(memory, rooms, setup.program.listing.outputs, strict=True)
+        ):
             shape = tuple(islice(dims, rank))
             shape, start = ((done, *shape), 0) if i in how.stacked else (shape, room * ((done - 1) % 2))
             results.append(np.ndarray(shape, dtype, block, start).copy())

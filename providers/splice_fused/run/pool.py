@@ -9,28 +9,16 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from splice import ForkSafeLock
 from splice_fused import pages
-from splice_fused.generate import walk
-from splice_fused.generate.code import Routine
-from splice_fused.generate.jit import address_of, check_room
-from splice_fused.generate.target import Target
+from splice_fused.native import abi
+from splice_fused.native.loader import Native, check_room
 
 _next_core = itertools.count()  # Shared, so that two sessions do not pin their workers to the same cores first.
-
-
-Native = Callable[[int, int], int]
-
-
-def native(routine: Routine, target: Target, *, brief: bool = False) -> Native:
-    """A routine of two parameters as a Python function. A call releases the GIL, unless it is `brief`."""
-    prototype = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
-    return prototype(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(address_of(routine, target))
 
 
 def _yield_address() -> int:
@@ -43,9 +31,9 @@ class State:
     """What the threads of one run share."""
 
     def __init__(self, threads: int) -> None:
-        self.words = pages.allocate(8 * (walk.CURSORS + threads * walk.LINE)).view(np.int64)
-        self.words[walk.THREADS] = threads
-        self.words[walk.YIELD] = _yield_address() if threads > 1 else 0
+        self.words = pages.allocate(8 * (abi.CURSORS + threads * abi.LINE)).view(np.int64)
+        self.words[abi.THREADS] = threads
+        self.words[abi.YIELD] = _yield_address() if threads > 1 else 0
         self.address = pages.address(self.words)
 
 
@@ -60,11 +48,11 @@ class _Worker:
 class _Crew:
     """The worker threads of one process, and the state that they share with the caller who holds `busy`."""
 
-    def __init__(self, threads: int, bind: bool, target: Target) -> None:
+    def __init__(self, threads: int, bind: bool, serve: Native) -> None:
         self.pid, self.state = os.getpid(), State(threads)
         self.busy, self._stopped = threading.Lock(), False
         self._starter = threading.get_native_id()
-        self._serve = native(walk.Serve(), target)
+        self._serve = serve
         self._workers = [_Worker() for _ in range(threads - 1)]
         cores = sorted(os.sched_getaffinity(0)) if bind and hasattr(os, "sched_getaffinity") else []
         cores = cores[1:] or cores  # One is left for the caller.
@@ -103,7 +91,7 @@ class _Crew:
         """End the workers, which first finish the current run. In a forked child there are none to end."""
         if self.pid == os.getpid():
             self._stopped = True
-            self.state.words[walk.OPEN] = -1  # This ends their spinning, unless a run writes over it.
+            self.state.words[abi.OPEN] = -1  # This ends their spinning, unless a run writes over it.
             for worker in self._workers:
                 worker.alarm.put(None)
             for thread in self._threads:
@@ -117,9 +105,9 @@ class Pool:
     One run at a time has the workers. Another that comes meanwhile runs on its own thread, to the same result.
     """
 
-    def __init__(self, threads: int, bind: bool, target: Target) -> None:
-        self._threads, self._bind, self._target = threads, bind, target
-        self._crew = _Crew(threads, bind, target) if threads > 1 else None
+    def __init__(self, threads: int, bind: bool, serve: Native | None) -> None:
+        self._threads, self._bind, self._serve = threads, bind, serve
+        self._crew = _Crew(threads, bind, serve) if serve and threads > 1 else None
         self._restarting = ForkSafeLock()
 
     def run(self, function: Native, argument: int, alone: State) -> int:
@@ -136,8 +124,8 @@ class Pool:
     def _restart(self) -> _Crew | None:
         """The crew of a forked child. Threads do not survive a fork, so the child's first run starts new ones."""
         with self._restarting:
-            if self._crew and self._crew.pid != os.getpid():
-                self._crew = _Crew(self._threads, self._bind, self._target)
+            if self._crew and self._serve and self._crew.pid != os.getpid():
+                self._crew = _Crew(self._threads, self._bind, self._serve)
             return self._crew
 
     def close(self) -> None:

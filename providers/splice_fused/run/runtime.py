@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from splice import ResultPool, Unsupported, reserve
 from splice.errors import InvalidArgument, OutOfMemory, SpliceError
 from splice_fused import pages
-from splice_fused.generate.code import Status
-from splice_fused.generate.target import Target
-from splice_fused.generate.walk import Lead
-from splice_fused.run.pool import Pool, State, native
+from splice_fused.native import loader
+from splice_fused.native.abi import Status
+from splice_fused.run.pool import Pool, State
 from splice_fused.run.program import Setup
 
 BRIEF = 1 << 21
@@ -26,6 +25,14 @@ _PROBLEMS = {Status.BAD_INDEX: "an index is out of range", Status.ZERO_DIVISOR: 
 _POOLED = 1 << 19  # Bytes. Fewer are not worth pooling.
 
 Drive = Callable[[Callable[[Setup], int]], None]
+
+
+class Entries(NamedTuple):
+    """The names of the routines with which threads enter a run."""
+
+    lead: str
+    serve: str | None
+    """The workers'. None if there are none."""
 
 
 class Workspace:
@@ -42,9 +49,10 @@ class Workspace:
 class Runtime:
     """A session's threads and arenas, shared by all its partitions. There are as many arenas as runs at once."""
 
-    def __init__(self, pool: Pool, target: Target, keep_memory: bool, guarded: bool) -> None:
-        self.pool, self.target, self.guarded = pool, target, guarded
-        self._lead, self._brief_lead = native(Lead(), target), native(Lead(), target, brief=True)
+    def __init__(self, entries: Entries, threads: int, bind: bool, keep_memory: bool, guarded: bool) -> None:
+        self.entries, self.threads, self.guarded = entries, threads, guarded
+        self._lead, self._brief_lead = loader.function(entries.lead), loader.function(entries.lead, brief=True)
+        self.pool = Pool(threads, bind, loader.function(entries.serve) if entries.serve else None)
         self._keep, self._results = keep_memory, ResultPool()
         self._idle: list[Workspace] = []
 
@@ -121,7 +129,7 @@ def _without_memory(error: Exception) -> SpliceError:
 def _report(failure: int, setup: Setup) -> None:
     """Raise what a step's failure means, unless it only asks for a run without Winograd."""
     status = Status(failure % 8)
-    node = f"node {setup.program.nodes[failure - status]!r}"
+    node = f"node {setup.program.listing.nodes[failure - status]!r}"
     if status == Status.DECLINED:
         raise Unsupported(f"{node} met a value that its kernel does not take")
     if status != Status.INEXACT:

@@ -6,8 +6,8 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
 
+from splice_numpy.imports import late_onnx
 from splice_numpy.table import Array, numpy_type, op, option_of
 
 
@@ -54,7 +54,7 @@ def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
 
 @op("Cast")
 def cast(x: Array, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Array:
-    element_type = onnx.TensorProto.DataType.Value(to) if isinstance(to, str) else to  # Opset 1 names the type.
+    element_type = late_onnx().TensorProto.DataType.Value(to) if isinstance(to, str) else to  # Opset 1 names the type.
     return convert(x, numpy_type(element_type), saturate, round_mode)
 
 

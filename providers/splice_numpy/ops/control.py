@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx_ir import Value
 
 from splice import Body, Repetition, reserve
 from splice_numpy.table import Array, op
+
+if TYPE_CHECKING:
+    from onnx_ir import Value
 
 _OVERHEAD = 200  # Bytes that an array takes besides its elements.
 _FEW = 4  # Trips. So few are not worth making at once.
@@ -24,7 +26,7 @@ def if_(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[Any,
 
 def _stacked(stretches: Sequence[Sequence[Array]], outputs: Sequence[Value]) -> list[Array]:
     """The scan outputs, each joined over all stretches. Without any, the body's declarations give types and shapes."""
-    if stretches:
+    if stretches or not len(outputs):
         return [np.concatenate(column) for column in zip(*stretches, strict=True)]
     shapes = [[dim if isinstance(dim, int) else 0 for dim in value.shape or ()] for value in outputs]
     dtypes = [value.dtype.numpy() if value.dtype else np.dtype(np.float32) for value in outputs]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx_ir import Node
 
 from splice import Body, Context, reserve
 from splice.errors import InvalidArgument
@@ -19,6 +18,9 @@ from splice_numpy.search.sampling import Draws, unlikely
 from splice_numpy.search.settings import Settings, check_shape, scalar
 from splice_numpy.search.whisper import Timestamps, force
 from splice_numpy.table import MICROSOFT, Array, op
+
+if TYPE_CHECKING:
+    from onnx_ir import Node
 
 Search = Callable[..., Any]
 

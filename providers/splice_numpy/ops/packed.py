@@ -5,15 +5,18 @@ from __future__ import annotations
 import importlib.util
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
-from onnx_ir import Node
 
 import splice
 from splice_numpy.imports import importing
 from splice_numpy.ops.index import gather
 from splice_numpy.ops.matmul import matmul
 from splice_numpy.table import MICROSOFT, Array, axis_of, numpy_type, op, option_of, remembering
+
+if TYPE_CHECKING:
+    from onnx_ir import Node
 
 
 def unpack(x: Array, bits: int) -> Array:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx_ir import Node
 
 from splice import Context, OrtSparseFormat, SparseTensor, reserve
 from splice_numpy.table import MICROSOFT, Array, op
+
+if TYPE_CHECKING:
+    from onnx_ir import Node
 
 _CHUNK = 1 << 18  # Products that are held at once: 1 MiB of float32.
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx_ir import Node
 
 import splice
 from splice_numpy.ops.activation import log_softmax, sigmoid
 from splice_numpy.table import Array, op, option_of
+
+if TYPE_CHECKING:
+    from onnx_ir import Node
 
 TRAINING = "ai.onnx.preview.training"
 

@@ -12,12 +12,14 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx_ir import Graph, Value
 
 from splice.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from onnx_ir import Graph, Value
 
 GPT, T5, WHISPER = range(3)
 """The values of the attribute model_type. BART is laid out as T5 is."""

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx_ir import Graph
 
 from splice import Body
 from splice.errors import InvalidArgument
@@ -14,6 +13,9 @@ from splice_numpy.search.decoders import Decoder, EncoderDecoder, Gpt
 from splice_numpy.search.layout import WHISPER, GptLayout, read_layout
 from splice_numpy.search.rules import Rules
 from splice_numpy.table import Array
+
+if TYPE_CHECKING:
+    from onnx_ir import Graph
 
 
 class Settings:

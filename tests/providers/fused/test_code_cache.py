@@ -6,9 +6,8 @@ import pytest
 
 from splice.errors import InvalidArgument
 from splice_fused.generate import cache, jit
-from splice_fused.generate.target import TARGETS
 from splice_fused.generate.trees import Trees
-from splice_fused.run import pool, program
+from splice_fused.native.target import TARGETS
 from support.models import assert_close, fused, graph, ints, normal, oracle
 
 FEEDS = {"x": normal(3, 5)}
@@ -28,7 +27,7 @@ def compiles(tmp_path, monkeypatch):
             made.append(args)
             return compile_routine(*args)
 
-        monkeypatch.setattr(jit, "_addresses", {})
+        monkeypatch.setattr(jit, "_names", {})
         monkeypatch.setattr(jit, "object_code", counted)
         assert_close(fused(MODEL, threads=1).run(None, FEEDS), oracle(MODEL, FEEDS))
         return len(made)
@@ -64,18 +63,22 @@ def test_it_works_without_a_cache(compiles, monkeypatch, folder):
     assert compiles() == compiles() > 0
 
 
-def test_an_entry_of_format_1_is_read(tmp_path, monkeypatch):
-    monkeypatch.setenv("SPLICE_CACHE_DIR", str(tmp_path))
+def test_an_entry_of_format_1_is_read(tmp_path):
     digest = bytes.fromhex("ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad")  # Of "abc".
     (tmp_path / "code").mkdir(0o700)
     (tmp_path / "code/a").write_bytes(b"splice-code-1\n" + digest + b"bc")
-    assert cache.read("a") == b"bc"
+    assert cache.read(tmp_path, "a") == b"bc"
 
 
 def test_every_kind_of_routine_compiles_for_every_target(monkeypatch):
-    routines = {}
-    for module in (pool, program):
-        monkeypatch.setattr(module, "address_of", lambda r, t: jit.address_of(routines.setdefault(type(r), r), t))
+    routines, loaded = {}, jit.loaded
+
+    def noting(wanted, *rest):
+        names = loaded(wanted, *rest)
+        routines.update((type(routine), routine) for routine in names)
+        return names
+
+    monkeypatch.setattr(jit, "loaded", noting)
     body = """a = Conv(x, w)  b = MaxPool<kernel_shape = [2, 2]>(a)  c = Erf(b)  d = MatMul(c, c)  e = Softmax(d)
               y = Gather(e, indices)  shape = Shape(x)  n = Size(x)  r = Range(n, n, n)"""
     feeds = {"x": normal(1, 32, 20, 20)}

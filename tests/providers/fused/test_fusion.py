@@ -15,7 +15,7 @@ def steps(body, feeds, outputs="y", level=Level.ORT_ENABLE_ALL, **weights):
     data = graph(body, feeds, outputs, **weights)
     opened = fused(data, graph_optimization_level=level)
     assert_close(opened.run(None, feeds), oracle(data, feeds))
-    return len(programs(opened)[0].nodes)
+    return len(programs(opened)[0].listing.nodes)
 
 
 def layer_norm_steps(outputs="y", power=2, axes="axes"):

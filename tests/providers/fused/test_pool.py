@@ -25,7 +25,7 @@ def test_many_threads_share_a_session(arena):
     want = [alone(MODEL, "fused", intra_op_num_threads=1).run(None, feed)[0] for feed in feeds]
     with ThreadPoolExecutor(6) as threads:
         assert all(threads.map(lambda i: np.array_equal(opened.run(None, feeds[i % 4])[0], want[i % 4]), range(600)))
-    assert bool(opened._opened.lineup.members[0].provider._started[1]._idle) == arena
+    assert bool(opened._opened.lineup.members[0].provider._runtime._idle) == arena
 
 
 def test_the_thread_count_includes_the_caller_and_close_ends_the_workers():
@@ -44,7 +44,7 @@ def test_dropping_a_session_ends_its_workers():
 def test_idle_workers_go_to_sleep():
     opened = alone(MODEL, "fused", intra_op_num_threads=3)
     opened.run(None, {"x": normal(64, 256)})
-    crew = opened._opened.lineup.members[0].provider._started[1].pool._crew
+    crew = opened._opened.lineup.members[0].provider._runtime.pool._crew
     deadline = time.monotonic() + 30
     while not all(worker.asleep for worker in crew._workers):
         assert time.monotonic() < deadline
@@ -66,7 +66,7 @@ def test_a_session_works_on_both_sides_of_a_fork_and_python_exits_cleanly(tmp_pa
     (tmp_path / "model.onnx").write_bytes(MODEL)
     script = """if True:
         import os, sys, threading, numpy as np, splice
-        options = splice.SessionOptions(intra_op_num_threads=2, allow_fallback=False)
+        options = splice.SessionOptions(intra_op_num_threads=2, allow_fallback=False, cache_dir="")
         session = splice.InferenceSession(sys.argv[1], options, ["fused"])
         feeds = [{"x": np.full((64, 256), value, np.float32)} for value in (0.01, -0.02)]
         want = [session.run(None, feed)[0] for feed in feeds]
@@ -109,7 +109,7 @@ def test_ctrl_c_during_runs_leaves_the_pool_free(tmp_path):
                     session.run(None, feeds)
             except KeyboardInterrupt:
                 pass
-        assert not session._opened.lineup.members[0].provider._started[1].pool._crew.busy.locked()
+        assert not session._opened.lineup.members[0].provider._runtime.pool._crew.busy.locked()
         assert np.array_equal(session.run(None, feeds)[0], want)
         session.close()
     """

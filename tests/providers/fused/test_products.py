@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support.models import alone, assert_both_match, assert_close, fused, graph, normal, programs
+from support.models import alone, assert_both_match, assert_close, constants, fused, graph, normal, programs
 from support.targets import RUNNABLE
 
 
@@ -48,9 +48,9 @@ def test_weights_are_packed_once_for_all_programs_even_if_transposed_and_the_dep
     for x in (normal(2, 30), normal(0, 30)):
         assert_close(opened.run(None, {"x": x}), [x @ w.T])
     first = programs(opened)[-1]
-    assert len(first.nodes) == 1
-    opened._opened.engine.plan.kernels[0]._compile([(5, 30)], [None], winograd=True)
-    assert list(programs(opened)[0].constants) == list(first.constants)
+    assert len(first.listing.nodes) == 1
+    opened._opened.engine.plan.kernels[0]._compile([normal(5, 30)], winograd=True)
+    assert list(map(id, constants(programs(opened)[0]))) == list(map(id, constants(first)))
 
 
 def test_the_number_of_threads_changes_no_bit():

@@ -6,9 +6,9 @@ import pytest
 
 from splice_fused.generate import jit
 from splice_fused.generate.formats import Format
-from splice_fused.generate.target import TARGETS, Target
 from splice_fused.generate.tile import Tile
-from support.models import assert_close, fused, graph, normal, oracle, programs, session
+from splice_fused.native.target import TARGETS, Target
+from support.models import assert_close, constants, fused, graph, normal, oracle, programs, session
 from support.targets import RUNNABLE
 
 
@@ -99,7 +99,7 @@ def test_weights_are_stored_in_16_bits_only_if_all_of_them_fit(target, dtype, sp
     opened = fused(graph("y = MatMul(x, w)", {"x": normal(1, 601)}, dynamic=True, w=w), target)
     for rows in (1, 601):
         np.testing.assert_array_equal(opened.run(None, {"x": np.eye(601, dtype=np.float32)[-rows:]})[0], w[-rows:])
-    narrow = sum(each.array.nbytes for each in programs(opened)[0].constants) < w.nbytes
+    narrow = sum(each.nbytes for each in constants(programs(opened)[0])) < w.nbytes
     assert narrow == (not spoiled and (target, dtype) != ("sse2", np.float16))
 
 
@@ -181,7 +181,7 @@ def test_a_qdq_network_gives_the_bytes_of_its_integer_operators(target):
     want = session(graph(OPERATOR_NETWORK, feeds, **weights), "numpy").run(None, feeds)
     assert_close(opened.run(None, feeds), want)
     assert len(np.unique(want[0])) > 100
-    assert not any(each.array.dtype == np.float32 and each.array.size > 100 for each in programs(opened)[0].constants)
+    assert not any(each.dtype == np.float32 and each.size > 100 for each in constants(programs(opened)[0]))
 
 
 @pytest.mark.parametrize("target", RUNNABLE)

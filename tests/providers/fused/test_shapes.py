@@ -45,11 +45,11 @@ def tokens(batch, seq):
 
 def test_new_shapes_need_no_new_program_and_no_new_code():
     opened = fused(ENCODER)
-    routines = len(jit._addresses)
+    routines = len(jit._names)
     for shape in [(1, 1), (1, 3), (3, 3), (2, 8), (3, 24), (1, 100), (7, 17)]:
         assert_close(opened.run(None, tokens(*shape)), oracle(ENCODER, tokens(*shape)))
     assert len(programs(opened)) == 1
-    assert len(jit._addresses) == routines
+    assert len(jit._names) == routines
 
 
 @pytest.mark.parametrize("provider", ["fused", "numpy"])

@@ -31,7 +31,7 @@ def evaluate(tree, names, plain):
 def test_a_traced_size_is_right_wherever_its_guards_hold(tree, a, b):
     trace = Trace()
     size = evaluate(tree, {"a": trace.atom("a", (), a), "b": trace.atom("b", (), b)}, plain=False)
-    function = trace.function("a, b", [size], guarded=True)
+    function = trace.formula("a, b", [size], guarded=True).compiled(threads=1)
     assert function(a, b) == (hint(size),) == (evaluate(tree, {"a": a, "b": b}, plain=True),)
     for x in range(-3, 8):
         for y in range(-3, 8):

@@ -48,7 +48,7 @@ class SessionOptionsExtras:
     _files: Mapping[str, bytes] = field(default_factory=dict, init=False, repr=False)
 
     def __setstate__(self, state: Any) -> None:
-        _restore(self, state, _files={})
+        _restore(self, state, _files={}, cache_dir=None)
 
     def add_provider(self: Any, provider_name: str, provider_options: Mapping[str, Any]) -> None:
         """`append_provider`, as onnxruntime spells it."""

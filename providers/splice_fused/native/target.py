@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
-
-import llvmlite.binding as llvm
 
 from splice.errors import InvalidArgument
-from splice_fused.generate.exclusive import in_llvm
+from splice_fused.native import cpu
 
 
 @dataclass(frozen=True)
@@ -71,32 +68,23 @@ TARGETS = {
 }
 
 
+def runnable_targets() -> list[str]:
+    """The named targets that this CPU can run, the widest first."""
+    _, features = cpu.identity()
+    return [name for name, target in TARGETS.items() if features >= {each[1:] for each in target.features.split(",")}]
+
+
+def check_runnable(name: str) -> None:
+    if name not in runnable_targets():
+        raise InvalidArgument(f"This CPU cannot run the target {name!r}. Use one of {runnable_targets()}.")
+
+
 @cache
 def host_target(name: str | None = None) -> Target:
     """This CPU with all its features, or limited to those of a named target."""
-    with in_llvm():
-        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-        try:
-            features = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # LLVM cannot list them on every system.
-            features = ""
-    present = set(features.split(","))
-    if triple.startswith(("aarch64", "arm64")):
-        present.add("+neon")
-    usable = {key: target for key, target in TARGETS.items() if present >= set(target.features.split(","))}
-    if name is None:
-        widest = next(iter(usable.values()), TARGETS["sse2"])  # LLVM splits vectors that a CPU does not have.
-        return replace(widest, triple=triple, cpu=cpu, features=features)
-    if name not in usable:
-        raise InvalidArgument(f"This CPU cannot run the target {name!r}. Use one of {list(usable)}.")
-    return replace(usable[name], triple=triple)
-
-
-@cache
-def l2_bytes() -> int:
-    """One core's second-level cache. It tunes block sizes and never changes a result."""
-    try:
-        size = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        size = 512 << 10
-    return min(max(size, 256 << 10), 2 << 20)
+    triple, model, features = cpu.llvm().host()
+    if name is not None:
+        check_runnable(name)
+        return replace(TARGETS[name], triple=triple)
+    widest = TARGETS[next(iter(runnable_targets()), "sse2")]  # LLVM splits vectors that a CPU does not have.
+    return replace(widest, triple=triple, cpu=model, features=features)

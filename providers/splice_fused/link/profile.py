@@ -31,7 +31,7 @@ def time_steps(steps: Sequence[Step], setup: Setup, call: Callable[[Setup], int]
         return time.perf_counter() - before
 
     idle = min(timed(start, start) for _ in range(5))
-    starts = [start + offset for offset in setup.program.nodes]
+    starts = [start + offset for offset in setup.program.listing.nodes]
     seconds = [timed(first, last) for first, last in pairwise([*starts, end])]
     last = {step.primitive: step for step in steps}  # Those before it prepare its operands.
     return [

@@ -1,0 +1,1 @@
+"""Stored plans: their keys, their files, and the folder that holds them. Nothing here imports onnx."""

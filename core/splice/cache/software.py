@@ -1,0 +1,61 @@
+"""Tell which code is installed, without importing it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import sys
+from functools import cache
+
+import xxhash
+
+from splice.system.imports import importing
+
+
+@cache
+def source_digest(module: str) -> str:
+    """A hash of the Python files of the package that the module is or lies in, or of the module if it has none."""
+    path, in_package = _location(module)
+    hashed = xxhash.xxh3_128()
+    for file in _python_files(os.path.dirname(path)) if in_package else [path]:
+        with contextlib.suppress(OSError), open(file, "rb", buffering=0) as source:
+            hashed.update(source.readall() + b"\0")
+    return hashed.hexdigest()
+
+
+@cache
+def release_of(library: str) -> list[str]:
+    """What tells a library's release: the names of its installer's records, or else the size and time of its file."""
+    path, _ = _location(library)
+    prefix = f"{library}-"
+    with contextlib.suppress(OSError):
+        records = [name for name in _records(os.path.dirname(os.path.dirname(path))) if name.startswith(prefix)]
+        return records or [f"{os.path.getsize(path)} {os.path.getmtime(path)}"]
+    return []
+
+
+def _location(module: str) -> tuple[str, bool]:
+    """The module's file, or "", and whether it belongs to a package."""
+    if loaded := sys.modules.get(module):
+        return getattr(loaded, "__file__", None) or "", bool(getattr(loaded, "__package__", None))
+    with importing, contextlib.suppress(ImportError, ValueError):
+        if (spec := importlib.util.find_spec(module)) and spec.origin:
+            return spec.origin, bool(spec.parent)
+    return "", False
+
+
+def _python_files(folder: str) -> list[str]:
+    found = []
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in sorted(entries, key=lambda each: each.name):
+            if entry.name.endswith((".py", ".pyc")):
+                found.append(entry.path)
+            elif entry.name != "__pycache__" and entry.name.isidentifier() and entry.is_dir(follow_symlinks=False):
+                found += _python_files(entry.path)
+    return found
+
+
+@cache
+def _records(folder: str) -> list[str]:
+    return sorted(name.lower() for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info")))

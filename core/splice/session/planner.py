@@ -1,0 +1,151 @@
+"""The choice between the cache and the compiler."""
+
+from __future__ import annotations
+
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from splice.cache.keys import keys_of
+from splice.cache.loading import Loader, NotLoaded
+from splice.cache.plans import request_name, saved_kernels
+from splice.cache.shelf import Shelf
+from splice.cache.writer import Writer
+from splice.contract import Context, Partition
+from splice.plugins.lineup import Lineup
+from splice.plugins.registry import Registry
+from splice.runtime.job import Job
+from splice.runtime.plan import Plan, PlannedPartition, PlanRequest, Warn
+from splice.runtime.runner import Services
+from splice.runtime.settings import Settings
+from splice.runtime.uploads import Uploads
+from splice.session.model import Model
+from splice.system.imports import imported
+from splice.system.locks import ForkSafeLock
+from splice.system.log import Log
+from splice.system.memory import few_collections
+
+if TYPE_CHECKING:
+    from splice.plan.compiler import ModelCompiler
+    from splice.plan.rebuild import Rebuilder
+    from splice.prepare.pipeline import Preparer
+
+
+class Closing:
+    """What closing a session takes. It keeps neither the model, nor plans that have been stored."""
+
+    def __init__(self, lineup: Lineup) -> None:
+        self._lineup = lineup
+        self.writer: Writer | None = None
+        self.preparer: Preparer | None = None
+
+    def __call__(self) -> None:
+        try:
+            if self.writer:
+                self.writer.close()
+        finally:
+            self._lineup.close()
+            if self.preparer:
+                self.preparer.drop_weights()
+            self.writer = None
+
+
+class Planner:
+    """The runtime's `Compiler` in a session. It loads a plan if one is stored, and else loads the compiler.
+
+    `chores` is a list of what the session is to call after its next run.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        lineup: Lineup,
+        registry: Registry,
+        chores: list[Callable[[], None]],
+        log: Log,
+    ) -> None:
+        self.model, self.settings, self.closing = model, settings, Closing(lineup)
+        self._lineup, self._registry, self._log = lineup, registry, log
+        self._uploads, self._lock = Uploads(), ForkSafeLock()
+        self._compiler: ModelCompiler | None = None
+        self.shelf = self._open_shelf()
+        stored = self.shelf and self.shelf.signature()
+        self.signature = stored or imported("splice.model.ports").signature_of(model.source())
+        if self.shelf:
+            self.closing.writer = Writer(self.shelf, self.signature, lineup.members, chores, log)
+
+    def services(self) -> Services:
+        return Services(self._lineup.members, self._uploads, self)
+
+    def compiler(self) -> ModelCompiler:
+        with self._lock, few_collections():
+            if self._compiler is None:
+                source, members = self.model.source(), self._lineup.members
+                preparer = imported("splice.prepare.pipeline").Preparer(self.settings, members, self._lineup.folder)
+                made = imported("splice.plan.compiler").ModelCompiler
+                self.closing.preparer = preparer
+                self._compiler = made(source, preparer, members, self._registry.partition, self._log, self._uploads)
+            return self._compiler
+
+    def compile(self, request: PlanRequest, warn: Warn) -> Plan:
+        shelf, writer = self.shelf, self.closing.writer
+        if shelf is None or writer is None:
+            return self.compiler().do(request, Job(self.services(), warn))
+        began, changes = time.perf_counter(), _Changes(writer)
+        job, state = Job(self.services(), warn, changes.note), shelf.state(request_name(request))
+        loader = Loader(self.settings, job, self._log)
+        if state and shelf.keys.settled and all(each is not None for each in saved_kernels(state)):
+            try:
+                plan = loader.plan(state, request, _Rebuilding(self, job))
+            except NotLoaded:
+                pass
+            else:
+                self._log(logging.INFO, f"Loaded a stored plan in {time.perf_counter() - began:.2f} s.")
+                return changes.of(plan)
+        elif state:
+            job = job._replace(recall=partial(loader.recall, state, request))
+        plan = changes.of(self.compiler().do(request, job))
+        changes.note()
+        return plan
+
+    def _open_shelf(self) -> Shelf | None:
+        model, root = self.model, self.settings.cache_dir
+        if root is None or model.files is None or not model.may_be_stored():
+            return None
+        keys = keys_of(model.identity(), self.settings, self._lineup, self._registry)
+        return keys and Shelf(root, keys, model.files, self.settings.portable, self._log)
+
+
+class _Changes:
+    """Tells the writer which plan a kernel belongs to, without keeping the plan alive."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._plan: weakref.ref[Plan] | None = None
+
+    def of(self, plan: Plan) -> Plan:
+        self._plan = weakref.ref(plan)
+        return plan
+
+    def note(self) -> None:
+        if self._plan and (plan := self._plan()):
+            self._writer.note(plan)
+
+
+class _Rebuilding:
+    """The `Rebuild` of one stored plan."""
+
+    def __init__(self, planner: Planner, job: Job) -> None:
+        self._planner, self._job = planner, job
+        self._rebuilder: Rebuilder | None = None
+        self._lock = ForkSafeLock()
+
+    def __call__(self, request: PlanRequest, planned: PlannedPartition) -> tuple[Partition, Context]:
+        with self._lock, few_collections():
+            if self._rebuilder is None:
+                self._rebuilder = imported("splice.plan.rebuild").Rebuilder(self._planner.compiler(), self._job)
+            return self._rebuilder.partition(request, planned)
