@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Protocol, TypeVar, get_type_hints
 
-from llvmlite import ir
-
-from splice_fused.generate.typed import POINTER, Operand, Pointer, Val, intrinsic, iota, literal, llvm_type
+from splice_fused.generate.assembly import VOID, Function, constant, constants, llvm_type
+from splice_fused.generate.typed import Operand, Pointer, Val, iota, literal
 from splice_fused.native.abi import Status
 from splice_fused.native.target import Target
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
-_I64 = llvm_type("int64")
 _hints = cache(get_type_hints)
 
 
@@ -42,16 +40,17 @@ class Var:
     """A mutable value. LLVM turns it into a register."""
 
     def __init__(self, k: Code, initial: Val) -> None:
-        self._like, self._slot = initial, k.allocate(initial.raw.type)
+        self._like, self._slot = initial, k.builder.allocate(initial.raw.type)
         self.set(initial)
 
     @property
     def get(self) -> Val:
         like = self._like
-        return Val(like.builder, like.builder.load(self._slot, typ=like.raw.type), like.dtype, like.lanes)
+        raw = like.builder.value(like.raw.type, f"load {like.raw.type}, {self._slot}")
+        return Val(like.builder, raw, like.dtype, like.lanes)
 
     def set(self, value: Operand) -> None:
-        self._like.builder.store(self._like.like(value).raw, self._slot)
+        self._like.builder.do(f"store {self._like.like(value).raw}, {self._slot}")
 
     def add(self, value: Operand) -> None:
         self.set(self.get + value)
@@ -62,20 +61,14 @@ class Code:
 
     def __init__(self, name: str, parameters: int, target: Target) -> None:
         self.target, self.lanes = target, target.lanes
-        self.module = ir.Module(name)
-        self._function = ir.Function(self.module, ir.FunctionType(_I64, [_I64] * parameters), name)
-        self._function.attributes.add("nounwind")
-        self._entry = ir.IRBuilder(self._function.append_basic_block())
-        self._body = self._function.append_basic_block()
-        self.builder = ir.IRBuilder(self._body)
-        self.parameters = [Val(self.builder, raw, "int64") for raw in self._function.args]
+        self.builder = Function(name, parameters)
+        self.parameters = [Val(self.builder, raw, "int64") for raw in self.builder.parameters]
         self._taken = 0
 
     def finish(self) -> str:
         """End the function, and return its module as LLVM IR."""
-        self._entry.branch(self._body)
-        self.builder.ret(_I64(Status.OK))
-        return str(self.module)
+        self.builder.do(f"ret i64 {Status.OK.value}")
+        return self.builder.text()
 
     @property
     def task(self) -> Val:
@@ -106,22 +99,14 @@ class Code:
 
     def numbers(self, values: list[Any]) -> Val:
         """A constant vector of int64."""
-        return Val(self.builder, ir.Constant(llvm_type("int64", len(values)), values), "int64", len(values))
+        return Val(self.builder, constants(values, "int64"), "int64", len(values))
 
     def var(self, initial: Operand) -> Var:
         return Var(self, self.int(initial))
 
-    def allocate(self, kind: Any) -> Any:
-        """A slot on the stack for one value of an LLVM type."""
-        slot = self._entry.alloca(kind)
-        slot.type = POINTER
-        return slot
-
     def stack(self, count: Any, dtype: str = "float32") -> Pointer:
         """An array on the stack, aligned to a cache line."""
-        slot = self.allocate(ir.ArrayType(llvm_type(dtype), count))
-        slot.align = 64
-        return Pointer(self.builder, slot, dtype)
+        return Pointer(self.builder, self.builder.allocate(f"[{count} x {llvm_type(dtype)}]", 64), dtype)
 
     def first_lanes(self, count: Val) -> Val:
         """A mask of the first `count` lanes. The count may be negative or above the number of lanes."""
@@ -129,14 +114,14 @@ class Code:
 
     @contextmanager
     def while_(self, condition: Callable[[], Val]) -> Iterator[None]:
-        head, body, end = (self._function.append_basic_block() for _ in range(3))
-        self.builder.branch(head)
-        self.builder.position_at_end(head)
-        self.builder.cbranch(condition().raw, body, end)
-        self.builder.position_at_end(body)
-        yield
-        self.builder.branch(head)
-        self.builder.position_at_end(end)
+        builder = self.builder
+        head, body, end = (builder.new_block() for _ in range(3))
+        builder.do(f"br {head.label}")
+        builder.block = head
+        builder.branch(condition().raw, body, end)
+        with builder.filling(body, then=head):
+            yield
+        builder.block = end
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
@@ -160,19 +145,26 @@ class Code:
 
     @contextmanager
     def when(self, condition: Val) -> Iterator[None]:
-        with self.builder.if_then(condition.raw):
+        body, end = self.builder.new_block(), self.builder.new_block()
+        self.builder.branch(condition.raw, body, end)
+        with self.builder.filling(body, then=end):
             yield
+        self.builder.block = end
 
     def either(self, condition: Val, yes: Callable[[], None], no: Callable[[], None]) -> None:
-        with self.builder.if_else(condition.raw) as (then, otherwise):
-            with then:
-                yes()
-            with otherwise:
-                no()
+        first, second, end = (self.builder.new_block() for _ in range(3))
+        self.builder.branch(condition.raw, first, second)
+        for block, write in ((first, yes), (second, no)):
+            with self.builder.filling(block, then=end):
+                write()
+        self.builder.block = end
 
     def return_if(self, condition: Val, result: Operand) -> None:
-        with self.builder.if_then(condition.raw, likely=False):
-            self.builder.ret(self.int(result).raw)
+        leave, end = self.builder.new_block(), self.builder.new_block()
+        self.builder.branch(condition.raw, leave, end, unlikely=True)
+        self.builder.block = leave
+        self.builder.do(f"ret {self.int(result).raw}")
+        self.builder.block = end
 
     def vectors(self, start: Operand, stop: Val, body: Callable[[Val, Val | None], None]) -> None:
         """Call `body(index, mask)` for each vector of a range. Only a last, partial one has a mask."""
@@ -217,15 +209,15 @@ class Code:
     def call(self, address: Val, *args: Operand | Pointer) -> Val:
         """Call the function at an address."""
         raws = [(arg.address() if isinstance(arg, Pointer) else self.int(arg)).raw for arg in args]
-        function = self.builder.inttoptr(address.raw, ir.FunctionType(_I64, [_I64] * len(raws)).as_pointer())
-        return Val(self.builder, self.builder.call(function, raws), "int64")
+        call = f"call i64 {address.pointer().raw.name}({', '.join(map(str, raws))})"
+        return Val(self.builder, self.builder.value("i64", call), "int64")
 
     def pause(self) -> None:
         """Tell the core that this is a spin loop."""
         if self.target.triple.startswith("x86"):
-            intrinsic(self.builder, "llvm.x86.sse2.pause", ir.VoidType())
+            self.builder.intrinsic("llvm.x86.sse2.pause", VOID)
         elif self.target.triple.startswith(("aarch64", "arm64")):
-            intrinsic(self.builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
+            self.builder.intrinsic("llvm.aarch64.isb", VOID, constant(15, "int32"))
 
 
 def unravel(index: Val, extents: Sequence[Val]) -> list[Val]:

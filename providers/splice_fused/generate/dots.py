@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from splice_fused.generate.typed import Val, intrinsic, llvm_type
+from splice_fused.generate.assembly import bit_width, llvm_type
+from splice_fused.generate.typed import Val
 from splice_fused.native.target import Target
 
 _MADD_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
@@ -43,8 +44,7 @@ def as_halves(words: Val) -> Val:
 
 def as_words(halves: Val) -> Val:
     """A vector of 16-bit numbers, two to a word."""
-    lanes = halves.lanes // 2
-    return Val(halves.builder, halves.builder.bitcast(halves.raw, llvm_type("float32", lanes)), "float32", lanes)
+    return _as(halves, "float32")
 
 
 def _field(words: Val, start: int, bits: int, signed: bool) -> Val:
@@ -54,16 +54,15 @@ def _field(words: Val, start: int, bits: int, signed: bool) -> Val:
 
 
 def _lanes_of(vector: Val, dtype: str) -> int:
-    """How many integers of the type a register like this holds."""
-    bits = 32 if vector.dtype == "float32" else llvm_type(vector.dtype).width
-    return vector.lanes * bits // llvm_type(dtype).width
+    """How many numbers of the type a register like this holds."""
+    return vector.lanes * bit_width(vector.dtype) // bit_width(dtype)
 
 
 def _as(vector: Val, dtype: str) -> Val:
     lanes = _lanes_of(vector, dtype)
-    return Val(vector.builder, vector.builder.bitcast(vector.raw, llvm_type(dtype, lanes)), dtype, lanes)
+    return Val(vector.builder, vector.builder.convert("bitcast", vector.raw, llvm_type(dtype, lanes)), dtype, lanes)
 
 
 def _call(name: str, dtype: str, *vectors: Val) -> Val:
     builder, lanes = vectors[0].builder, _lanes_of(vectors[0], dtype)
-    return Val(builder, intrinsic(builder, name, llvm_type(dtype, lanes), *(x.raw for x in vectors)), dtype, lanes)
+    return Val(builder, builder.intrinsic(name, llvm_type(dtype, lanes), *(x.raw for x in vectors)), dtype, lanes)

@@ -83,7 +83,7 @@ class Measure:
     def _checked(self, name: str, a: Val, b: Val) -> Val:
         """The sum or the product. One with the neutral number needs no instruction."""
         for one, other in ((a, b), (b, a)):
-            if getattr(one.raw, "constant", None) == (1 if name == "smul" else 0):
+            if one.raw.name == ("1" if name == "smul" else "0"):
                 return other
         result, overflowed = a.checked(name, b)
         self._stop_if(overflowed)
