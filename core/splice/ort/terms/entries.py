@@ -12,7 +12,7 @@ _SAVED_DATA_MIN_BYTES = "session.optimized_model_external_initializers_min_size_
 
 NO_ORT_FORMAT = "Splice does not read or write .ort files. Use the .onnx file."
 _EXACT = "Splice does not lower the precision of results."
-_NO_COMPILED = "Splice has no compiled model files; it keeps generated code in a cache."
+_NO_COMPILED = "Splice has no compiled model files. It stores plans in a cache, which `splice compile` can fill."
 REFUSED = {
     "session.load_model_format": ("ORT", NO_ORT_FORMAT),
     "session.save_model_format": ("ORT", NO_ORT_FORMAT),
