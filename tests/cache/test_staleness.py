@@ -118,6 +118,42 @@ def test_a_later_compile_refuses_a_mapped_model_that_was_rewritten(warm, monkeyp
         opened.resize({"x": [3, 200]})
 
 
+def test_a_later_compile_takes_a_mapped_model_that_was_copied_over_itself(warm, monkeypatch):
+    monkeypatch.setattr(mapped, "MIN_FILE_BYTES", 1000)
+    opened = session(warm)
+    warm.write_bytes(warm.read_bytes())
+    os.utime(warm, (1, 1))
+    opened.resize({"x": [3, 200]})
+    assert_close(opened.run(None, FEEDS), [X @ W])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows maps no models")
+@pytest.mark.parametrize("provider", ["fused", "numpy"])
+def test_a_mapped_model_that_is_cut_off_while_its_plan_is_written(path, provider):
+    script = """if True:
+        import os, sys, numpy, xxhash, splice, splice.runtime.mapped as mapped
+        mapped.MIN_FILE_BYTES, hasher = 1000, xxhash.xxh3_128
+        opened = splice.InferenceSession(sys.argv[1], providers=[sys.argv[2]])
+        opened.run(None, {"x": numpy.ones((3, 200), "f")})
+
+        class Cutting:
+            def __init__(self):
+                self.hashed = hasher()
+                self.hexdigest = self.hashed.hexdigest
+
+            def update(self, piece):
+                if len(piece) > 10_000:
+                    os.truncate(sys.argv[1], 0)
+                self.hashed.update(piece)
+
+        xxhash.xxh3_128 = Cutting
+        opened.close()
+    """
+    subprocess.run([sys.executable, "-c", script, path, provider], check=True)
+    assert path.stat().st_size == 0
+    assert not list(path.parent.glob("cache/plans/*.plan"))
+
+
 def test_what_is_compiled_of_a_rewritten_model_is_not_stored_for_the_old_one(path, monkeypatch):
     monkeypatch.setattr(mapped, "MIN_FILE_BYTES", 1000)
     with session(path) as opened:
@@ -210,6 +246,57 @@ def test_a_change_to_splices_own_source(path):
         with (site / file).open("a") as source:
             source.write("# Changed.\n")
         assert compiles()
+
+
+PROVIDER = """
+import numpy as np, splice
+class Scaler:
+    def claim(self, free, ctx): return [splice.Claim([node]) for node in free]
+    def compile(self, partition, ctx): return self.load(factor(), ctx)
+    def fingerprints(self): return ["1"]
+    def save(self, kernel): return kernel.args[0]
+    def load(self, saved, ctx): return __import__("functools").partial(lambda f, inputs: [inputs[0] * f], saved)
+def answer():
+    opened = splice.InferenceSession("neg.onnx", providers=[splice.ProviderSpec("scaler", 1, Scaler)])
+    print(int(opened.run(None, {"x": np.float32([1])})[0][0]))
+    opened.close()
+"""
+
+
+@pytest.fixture
+def python(path):
+    """Runs a script beside a package `acme`, whose provider multiplies by a factor from its other subpackage."""
+    folder = path.parent
+    (folder / "neg.onnx").write_bytes(model("(float[1] x) => (float[1] y) { y = Neg(x) }"))
+    (folder / "acme/backend").mkdir(parents=True)
+    (folder / "acme/__init__.py").touch()
+    (folder / "acme/backend/__init__.py").write_text("from acme.packing import factor\n" + PROVIDER)
+    (folder / "acme/packing.py").write_text("def factor(): return 2")
+    return lambda script: subprocess.check_output([sys.executable, "-B", "-c", script], cwd=folder, text=True).split()
+
+
+ANSWER = "import acme.backend; acme.backend.answer()"
+EDIT = "open('acme/packing.py', 'w').write('def factor(): return 30')"
+
+
+def test_a_change_anywhere_in_a_providers_package(python):
+    assert python(ANSWER) == ["2"]
+    python(EDIT)
+    assert python(ANSWER) == ["30"]
+
+
+def test_a_providers_package_that_changes_after_its_import(python):
+    assert python(f"import acme.backend, time; time.sleep(0.05); {EDIT}; {ANSWER}") == ["2"]
+    assert python(ANSWER) == ["30"]
+
+
+def test_a_provider_that_is_edited_and_reloaded(python):
+    reload = "from importlib import reload; reload(acme.packing); reload(acme.backend)"
+    assert python(f"{ANSWER}; {EDIT}; {reload}; {ANSWER}") == ["2", "30"]
+
+
+def test_a_provider_without_a_file(python):
+    assert [python(f"{PROVIDER}\nfactor = lambda: {factor}\nanswer()") for factor in (2, 3)] == [["2"], ["3"]]
 
 
 @pytest.mark.parametrize("secret", ["bytes", "weights", "unnamed"])

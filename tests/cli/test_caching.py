@@ -103,7 +103,7 @@ def test_cache_lists_and_clears_only_its_own_files(path, capsys):
     assert main(["cache"]) == 0 and "holds 0" in capsys.readouterr().out
     assert compiles(path) and main(["compile", "m.onnx", "--provider", "numpy"]) == 0
     (path.parent / "own/code").mkdir(exist_ok=True)
-    (mine := path.parent / "own/code/main.py").write_text("mine")
+    (mine := path.parent / f"own/code/backup_{'0' * 40}").write_text("mine")
     capsys.readouterr()
     assert main(["cache", "list"]) == 0
     _, ahead, used, _ = capsys.readouterr().out.splitlines()

@@ -19,7 +19,7 @@ PLANS = "plans"
 COMPILED = "compiled"
 """The folder of what `splice compile` stores. Nothing is evicted from it."""
 CODE = "code"
-"""The folder in which providers keep pieces that all models share, in files whose names end in 40 hex digits."""
+"""The folder in which providers keep pieces that all models share, in files named `*.splice-code`."""
 
 DEFAULT_LIMIT = 10 << 30
 MAX_FILES = 10_000  # Each start lists the folder, and each write looks at all of its files.
@@ -28,7 +28,7 @@ _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 
 # The user may name a folder that holds other things. Only files with these names are ever removed.
 _STORED = r"[0-9a-f]{32}(-[0-9a-f]{32}\.plan|\.weights)"
-_NAMES = {PLANS: _STORED, COMPILED: _STORED, CODE: r"\w*[0-9a-f]{40}"}
+_NAMES = {PLANS: _STORED, COMPILED: _STORED, CODE: r"\w+\.splice-code"}
 
 
 class CacheFile(NamedTuple):

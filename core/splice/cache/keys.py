@@ -41,15 +41,24 @@ def keys_of(model: Any, settings: Settings, lineup: Lineup, registry: Registry) 
     if lineup.folder and all(member is not lineup.folder for member in members):
         members.append(lineup.folder)
     prints = {member.name: found for member in members if (found := _fingerprints(member))}
+    sources = {each.name: source_digest(type(each.provider).__module__) for each in members if each.name in prints}
+    prints = {name: found for name, found in prints.items() if sources[name]}
     saving = frozenset(member.name for member in lineup.members if member.name in prints)
     if not saving or (lineup.folder and lineup.folder.name not in prints):
         return None
     partitioner = registry.built_in_partitioner()
-    software = [VERSION, source_digest("splice"), partitioner and source_digest(partitioner), sys.version_info[:2]]
+    software = [
+        VERSION,
+        source_digest("splice"),
+        source_digest(partitioner) if partitioner else "",
+        sys.version_info[:2],
+    ]
+    if None in software:
+        return None
     common = [model, software, list(map(release_of, _LIBRARIES)), settings.optimization_level]
     common += [[member.name for member in lineup.members], lineup.folder and lineup.folder.name]
     known = [member for member in members if member.name in prints]
-    providers = [_described(member, registry) for member in known]
+    providers = [[each.name, each.device.name, registry.version_of(each.name), sources[each.name]] for each in known]
     running = settings.threads, settings.bind_threads, settings.arena, settings.memory_limit
     options = [dict(sorted(member.options.items())) for member in known]
     base = _hashed([common, providers])
@@ -72,11 +81,6 @@ def _fingerprints(member: Member) -> Sequence[str]:
     if not isinstance(found, list | tuple) or not all(isinstance(each, str) for each in found):
         raise PluginError(f"The method fingerprints of provider {member.name!r} must return a list of strings.")
     return found
-
-
-def _described(member: Member, registry: Registry) -> list[str]:
-    source = source_digest(type(member.provider).__module__)
-    return [member.name, member.device.name, registry.version_of(member.name), source]
 
 
 def _without_target(options: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from splice.cache.plain import Block
-from splice.runtime.mapped import reading
+from splice.runtime.mapped import file_behind
 from splice.system.files import atomic_write
 
 SUFFIX = ".weights"
@@ -55,8 +55,17 @@ def opened(path: Path) -> Block:
 
 
 def digest_of(block: Block) -> str:
-    with reading(block):
-        return xxhash.xxh3_128_hexdigest(block.data)
+    hashed = xxhash.xxh3_128()
+    for piece in _pieces_of(block):
+        hashed.update(piece)
+    return hashed.hexdigest()
+
+
+def _pieces_of(block: Block) -> Iterator[bytes | memoryview]:
+    """The block's bytes. If they lie in the model's file, the user may be saving another model over it just now."""
+    if file := file_behind(block):
+        return file.pieces(block.ctypes.data - file.start, len(block))
+    return (block[start : start + _PIECE].data for start in range(0, len(block), _PIECE))
 
 
 class NewPack:
@@ -94,7 +103,5 @@ class NewPack:
 
     def _pieces(self) -> Iterator[bytes | memoryview]:
         for block in self._blocks:
-            for start in range(0, len(block), _PIECE):
-                with reading(piece := block[start : start + _PIECE]):
-                    yield piece.data
+            yield from _pieces_of(block)
             yield bytes(-len(block) % _ALIGNMENT)

@@ -77,7 +77,7 @@ class Shelf:
         entry = Entry(
             key=self.keys.portable[0] if self._portable else self.keys.own,
             external={location: self._files.digest(location) for location in self._files.used},
-            model=os.path.abspath(self._files.name) if self._files.is_named else "",
+            model=self._files.full_name,
             providers=providers,
             signature=encoded(signature_state(signature))[0],
             records=_newest({request: each for request, each in kept.items() if request not in new} | new, main),
@@ -107,8 +107,10 @@ class Shelf:
             folder.evict(self._root, self._limit)
 
     def _make_home(self) -> None:
-        self._existing.stat()  # A temporary folder that has been removed is not made again.
-        self._home.mkdir(0o755 if self._portable else 0o700, parents=True, exist_ok=True)
+        # Only what was missing at the start is made, so a temporary folder that has been removed stays so.
+        for missing in reversed(self._home.parents[: self._home.parents.index(self._existing)]):
+            missing.mkdir(exist_ok=True)
+        self._home.mkdir(0o755 if self._portable else 0o700, exist_ok=True)
         if reason := folder.distrust(self._home):
             raise InvalidArgument(f"Code is not stored there, since {reason}. Choose another folder.")
         if self._home not in self._trusted:
@@ -120,7 +122,7 @@ class Shelf:
         with contextlib.suppress(OSError):
             if not (reason := folder.distrust(place)):
                 return True
-            self._log(logging.WARNING, f"Stored plans are not used, since {reason}. Choose another cache_dir.")
+            self._log(logging.WARNING, f"The plans in one folder are not used: {reason}. Choose another cache_dir.")
         return False
 
     def _matching(self) -> Iterator[Entry]:

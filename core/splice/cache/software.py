@@ -6,20 +6,35 @@ import contextlib
 import importlib.util
 import os
 import sys
+import time
 from functools import cache
+from itertools import accumulate
 
 import xxhash
 
-from splice.system.imports import importing
+from splice.system.imports import IMPORTED_AT, importing
+
+
+def source_digest(module: str) -> str | None:
+    """A hash of the Python files of the outermost package that the module lies in, or of the module if it has none.
+
+    None if they may not be the code that runs: there is no file, or one has changed since Splice was imported.
+    """
+    names = accumulate(module.split("."), "{}.{}".format)  # A namespace package has no file.
+    path, in_package = next((found for found in map(_location, names) if found[0]), ("", False))
+    files = tuple(_python_files(os.path.dirname(path)) if in_package else [path])
+    with contextlib.suppress(OSError):
+        times, now = [os.stat(file).st_mtime for file in files], time.time()
+        if files and not any(IMPORTED_AT < each <= now for each in times):
+            return _digest(files)
+    return None
 
 
 @cache
-def source_digest(module: str) -> str:
-    """A hash of the Python files of the package that the module is or lies in, or of the module if it has none."""
-    path, in_package = _location(module)
+def _digest(files: tuple[str, ...]) -> str:
     hashed = xxhash.xxh3_128()
-    for file in _python_files(os.path.dirname(path)) if in_package else [path]:
-        with contextlib.suppress(OSError), open(file, "rb", buffering=0) as source:
+    for file in files:
+        with open(file, "rb", buffering=0) as source:
             hashed.update(source.readall() + b"\0")
     return hashed.hexdigest()
 
@@ -49,7 +64,7 @@ def _python_files(folder: str) -> list[str]:
     found = []
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in sorted(entries, key=lambda each: each.name):
-            if entry.name.endswith((".py", ".pyc")):
+            if entry.name.endswith((".py", ".pyc")) and entry.is_file():
                 found.append(entry.path)
             elif entry.name != "__pycache__" and entry.name.isidentifier() and entry.is_dir(follow_symlinks=False):
                 found += _python_files(entry.path)

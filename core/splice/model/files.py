@@ -30,8 +30,8 @@ class ModelFiles:
     """
 
     def __init__(self, model: ModelArgument, folder: str = "") -> None:
-        self.is_named = False
-        """Whether the model is an ordinary file with a name: not bytes, a pipe, or a file that only a process holds."""
+        self.full_name = ""
+        """The absolute path of an ordinary file. "" for bytes, a pipe, or a file that only a process holds."""
         if isinstance(model, bytes | bytearray | memoryview):
             self.name, self.path = "The data", Path(folder, "model.onnx") if folder else None
             contents: Contents = bytes(model)
@@ -39,7 +39,8 @@ class ModelFiles:
         elif isinstance(model, str | os.PathLike):
             self.path = Path(os.fsdecode(model))
             self.name = str(self.path)
-            contents, self.is_named = _read_model(self.path)
+            contents, is_named = _read_model(self.path)
+            self.full_name = os.path.abspath(self.path) if is_named else ""
         else:
             raise _NotAModel(
                 f"The model must be a path or bytes, but got {type(model).__name__}. "
@@ -79,8 +80,10 @@ class ModelFiles:
     def check(self) -> None:
         """Raise if a mapped file no longer has its digest. That notices a rewrite which has kept its size and time."""
         for path, contents in list(self._contents.items()):
-            if isinstance(contents, MappedFile) and path in self._digests and _digest(contents) != self._digests[path]:
-                raise written_over(contents.path)
+            if isinstance(contents, MappedFile) and path in self._digests:
+                with contents.comparing():
+                    if _digest(contents) != self._digests[path]:
+                        raise written_over(contents.path)
 
     def release(self) -> None:
         """Let go of the files that are in memory, once they are parsed. If the model has a digest, all get one."""

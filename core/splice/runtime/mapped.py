@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import mmap
 import os
@@ -19,6 +20,7 @@ from splice.errors import InvalidModel
 MIN_FILE_BYTES = 16 << 20
 MIN_TENSOR_BYTES = 64 << 10
 _COPY_STEP = 8 << 20
+_READ_STEP = 120 << 10  # It stays in the CPU's cache, and malloc asks the system for no new pages.
 
 
 class MappedFile(mmap.mmap):
@@ -50,11 +52,21 @@ class MappedFile(mmap.mmap):
         if self._now() != self._stamp:
             raise written_over(self.path)
 
-    def pieces(self) -> Iterator[memoryview]:
-        """The whole file, of which only one piece is in this process's memory at a time."""
-        for start in range(0, len(self), _COPY_STEP):
-            with reading(piece := self.bytes(start, min(_COPY_STEP, len(self) - start))):
-                yield piece.data
+    def pieces(self, offset: int = 0, size: int | None = None) -> Iterator[builtins.bytes]:
+        """A part of the file, read and not mapped: touching a mapped page that was just cut off ends the process."""
+        end = len(self) if size is None else offset + size
+        while offset < end:
+            if not (piece := os.pread(self._handle, min(_READ_STEP, end - offset), offset)):
+                raise written_over(self.path)
+            offset += len(piece)
+            yield piece
+
+    @contextlib.contextmanager
+    def comparing(self) -> Iterator[None]:
+        """Surround a check that raises unless the file has its old bytes. A new time of change then does not count."""
+        stamp = self._now()
+        yield
+        self._stamp = stamp
 
     def _now(self) -> tuple[int, int]:
         status = os.fstat(self._handle)

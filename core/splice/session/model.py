@@ -48,7 +48,7 @@ class Model:
         options = self._options
         if self.files is None or not self.files.can_be_hashed():
             return False
-        return bool(options.cache_dir) or (self.files.is_named and not options._weights and not options._files)
+        return bool(options.cache_dir or (self.files.full_name and not options._weights and not options._files))
 
     def identity(self) -> Any:
         """A plain value that tells the model, but for its external files, and what the options do to it."""

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import time
 from types import ModuleType
 
 from splice.system.locks import ForkSafeLock
+
+IMPORTED_AT = time.time()
+"""When this process imported Splice."""
 
 # Two threads that import a package's modules at once can each see the other's half made, and a child that is forked
 # meanwhile would wait for ever for the import's lock.

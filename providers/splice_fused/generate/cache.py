@@ -20,11 +20,11 @@ MAGIC = b"splice-code-1\n"
 def read(cache_dir: Path | None, key: str) -> bytes | None:
     """The code stored under the key, or None if there is no whole entry."""
     with contextlib.suppress(OSError):
-        entry = (_folder(cache_dir) / key).read_bytes()
+        entry = (path := _path(cache_dir, key)).read_bytes()
         code = entry[len(MAGIC) + hashlib.sha256().digest_size :]
         if entry == _entry(key, code):
             with contextlib.suppress(OSError):
-                os.utime(_folder(cache_dir) / key)  # The cache evicts what was used longest ago.
+                os.utime(path)  # The cache evicts what was used longest ago.
             return code
     return None
 
@@ -33,7 +33,7 @@ def write(cache_dir: Path | None, key: str, code: bytes) -> None:
     """Store an entry, if that is possible. It need not reach the disk, since `read` notices a torn one."""
     with (
         contextlib.suppress(OSError, InvalidArgument),
-        atomic_write(_folder(cache_dir) / key, mode=0o600, durable=False) as file,
+        atomic_write(_path(cache_dir, key), mode=0o600, durable=False) as file,
     ):
         file.write(_entry(key, code))
 
@@ -42,8 +42,8 @@ def _entry(key: str, code: bytes) -> bytes:
     return MAGIC + hashlib.sha256(key.encode() + code).digest() + code
 
 
-def _folder(cache_dir: Path | None) -> Path:
-    """The cache's folder, made if need be. Raises OSError if it is turned off or cannot be trusted."""
+def _path(cache_dir: Path | None, key: str) -> Path:
+    """The entry's file. Its folder is made if need be. Raises OSError if that is turned off or cannot be trusted."""
     if cache_dir is None:
         raise FileNotFoundError("the cache is turned off")
     folder = cache_dir / "code"
@@ -51,4 +51,4 @@ def _folder(cache_dir: Path | None) -> Path:
     status = folder.stat()
     if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
         raise PermissionError(f"others can write to {folder}")
-    return folder
+    return folder / f"{key}.splice-code"  # The core evicts files with this suffix.

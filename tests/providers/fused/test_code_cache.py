@@ -66,7 +66,7 @@ def test_it_works_without_a_cache(compiles, monkeypatch, folder):
 def test_an_entry_of_format_1_is_read(tmp_path):
     digest = bytes.fromhex("ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad")  # Of "abc".
     (tmp_path / "code").mkdir(0o700)
-    (tmp_path / "code/a").write_bytes(b"splice-code-1\n" + digest + b"bc")
+    (tmp_path / "code/a.splice-code").write_bytes(b"splice-code-1\n" + digest + b"bc")
     assert cache.read(tmp_path, "a") == b"bc"
 
 
