@@ -133,6 +133,15 @@ class Trace:
         if relation == "==" and holds:
             self._solve(self.simplified(size))
 
+    def other_extents(self) -> Iterator[tuple[int, int, int]]:
+        """A feed, its axis and a number, for each guard that the one's size is not the other."""
+        for (relation, _), (size, holds) in self.guards.items():
+            atoms = [each for each in size.terms if each]
+            if relation == "==" and not holds and len(atoms) == len(atoms[0]) == abs(size.terms[atoms[0]]) == 1:
+                template, place = self._atoms[atoms[0][0]]
+                if template == EXTENT:
+                    yield hint(place[0]), hint(place[1]), -size.terms.get((), 0) * size.terms[atoms[0]]
+
     def _solve(self, zero: Size) -> None:
         """Solve `zero == 0` for the newest atom that occurs only once, alone, and with a factor of 1 or -1."""
         terms = _terms(zero)

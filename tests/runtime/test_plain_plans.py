@@ -58,7 +58,7 @@ def test_a_copy_of_a_plans_data_runs_and_explains_the_same():
     opened = session(BRANCHING, "fused")
     engine = opened._opened.engine
     copy = replace(pickle.loads(pickle.dumps(without_kernels(engine.plan))), kernels=engine.plan.kernels)
-    services = replace(engine.services, compiler=None)
+    services = engine.services._replace(compiler=None)
     np.testing.assert_allclose(Runner(copy, services, pytest.fail).run(FEEDS)[0], WANT, rtol=1e-6)
     assert splice.Explanation(copy, ()).to_dict() == opened.explain().to_dict()
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from splice.cache.plans import State, partition_from, plan_from
 from splice.contract import Body, Context, Kernel, Partition
@@ -60,8 +60,7 @@ class _Values(Sequence[Any]):
         return imported("onnx_ir").serde.deserialize_value_info_proto(info, None)
 
 
-@dataclass(frozen=True)
-class Loader:
+class Loader(NamedTuple):
     """Loads the kernels of one request."""
 
     settings: Settings

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from splice.errors import ProviderUnavailable
 from splice.plugins.registry import Registry
 from splice.plugins.start import resolve, start
 
 
-@dataclass(frozen=True)
-class Catalogue:
+class Catalogue(NamedTuple):
     registry: Registry
 
     def on_cpu(self) -> list[str]:

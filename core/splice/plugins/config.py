@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from splice.errors import NoSuchFile, PluginError
 from splice.system.text import encoding_of
@@ -44,8 +44,7 @@ class Entry:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     """A plugins file. docs/providers.md says what each key means."""
 
     path: Path

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from splice.contract import HOST, Device, ProviderSpec
 from splice.errors import InvalidArgument
@@ -16,8 +16,7 @@ from splice.plugins.start import resolve, start
 from splice.runtime.members import Member
 
 
-@dataclass(frozen=True)
-class Lineup:
+class Lineup(NamedTuple):
     members: Sequence[Member]
     named: Mapping[str, Mapping[str, Any]]
     """The providers' options, under the names by which they were asked for."""

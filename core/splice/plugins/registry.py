@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pluggy
 
@@ -24,8 +23,7 @@ from splice.version import VERSION
 _importing = ForkSafeLock(delays_forks=True)
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     """A provider, a plugin that is broken, or one that has only a partitioner."""
 
     name: str
@@ -35,8 +33,7 @@ class Listing:
     problem: str = ""
 
 
-@dataclass(frozen=True)
-class _Plugin:
+class _Plugin(NamedTuple):
     name: str
     origin: str
     version: str
@@ -82,7 +79,7 @@ class Registry:
         taken: dict[str, str] = {}
         for _, each in sorted(offers, key=lambda offer: offer[0]):
             if each.spec and each.name in taken:
-                each = replace(each, spec=None, problem=f"Its name is taken by a provider ({taken[each.name]}).")
+                each = each._replace(spec=None, problem=f"Its name is taken by a provider ({taken[each.name]}).")
             elif each.spec or each.name in self._configured:
                 taken.setdefault(each.name, each.origin)
             listings.append(each)
@@ -184,20 +181,20 @@ class Registry:
         bare = Listing(plugin.name, plugin.origin, VERSION if plugin.origin == BUILT_IN else plugin.version)
         configured = self._configured.get(plugin.name) is plugin
         if not self.is_enabled(plugin.name):
-            return [replace(bare, problem=f"It is disabled in {self.config.path}.")]
+            return [bare._replace(problem=f"It is disabled in {self.config.path}.")]
         try:
             hooks = (_built_in_manager if plugin.origin == BUILT_IN else _manager)(plugin.load()).hook
             specs = [spec for offered in hooks.splice_providers() for spec in offered]
         except (Exception, SystemExit) as error:  # A stranger's import may raise anything. It must not break others.
-            return [replace(bare, problem=_described(error))]
+            return [bare._replace(problem=_described(error))]
         if not all(isinstance(spec, ProviderSpec) for spec in specs):
-            return [replace(bare, problem="Its splice_providers must return a list of ProviderSpec.")]
+            return [bare._replace(problem="Its splice_providers must return a list of ProviderSpec.")]
         if configured and plugin.name not in (names := [spec.name for spec in specs]):
-            return [replace(bare, problem=f"Its module offers {listed(names)}.{suggestion(plugin.name, names)}")]
+            return [bare._replace(problem=f"Its module offers {listed(names)}.{suggestion(plugin.name, names)}")]
         if not specs and not hooks.splice_partition.get_hookimpls():
-            return [replace(bare, problem="It offers nothing. Decorate splice_providers with @splice.hookimpl.")]
+            return [bare._replace(problem="It offers nothing. Decorate splice_providers with @splice.hookimpl.")]
         return [
-            replace(bare, name=spec.name, spec=None if spec_problem(spec) else spec, problem=spec_problem(spec))
+            bare._replace(name=spec.name, spec=None if spec_problem(spec) else spec, problem=spec_problem(spec))
             for spec in specs
             if not configured or spec.name == plugin.name
         ] or [bare]

@@ -7,7 +7,6 @@ import html
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from splice.report.fallback import expected_to_dominate
@@ -23,7 +22,7 @@ class Explanation:
         self._title, self._providers = title, list(providers)
         self._wiring = _edges(plan)
         self._steps: list[dict[str, Any]] = [
-            asdict(step.action) if isinstance(step.action, Move) else _partition(plan.partitions[step.action])
+            step.action._asdict() if isinstance(step.action, Move) else _partition(plan.partitions[step.action])
             for step in Wiring(plan).steps
         ]
         self._declined = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from splice.contract import HOST, Device
 from splice.errors import Unsupported
@@ -21,8 +21,7 @@ from splice.system.wording import listed
 MAX_WIRINGS = 16  # Kept for each plan. A program binds its tensors in few ways.
 
 
-@dataclass(frozen=True)
-class Services:
+class Services(NamedTuple):
     """What all the plans of a session run with."""
 
     members: Sequence[Member]

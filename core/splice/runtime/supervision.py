@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from splice.contract import HOST
 from splice.errors import Terminated
@@ -17,8 +16,7 @@ from splice.runtime.steps import Compute, Transfer
 RunStep = Callable[[Transfer | Compute, list[Any]], Sequence[Any]]
 
 
-@dataclass(frozen=True)
-class Supervision:
+class Supervision(NamedTuple):
     """Runs each step of one run, and looks after it."""
 
     options: RunOptions | None

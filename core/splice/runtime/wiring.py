@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from splice.contract import HOST
 from splice.runtime.plan import Plan
@@ -11,8 +12,7 @@ from splice.runtime.plan import Plan
 EMPTY_SLOT = 0  # It always holds None.
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(NamedTuple):
     """A copy of a tensor between the host and a device."""
 
     tensor: str

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,8 +42,7 @@ class Producer(NamedTuple):
     reads: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(NamedTuple):
     """An open session's state. It is replaced whole, so a run in another thread never sees half a change."""
 
     lineup: Lineup
@@ -61,7 +59,7 @@ class Opened:
         return {name: port.shape for name, port in self.engine.resized.items()}
 
     def resized(self, shapes: Shapes) -> Opened:
-        opened = replace(self, engine=self.engine.with_shapes(shapes))
+        opened = self._replace(engine=self.engine.with_shapes(shapes))
         opened.announce()
         return opened
 

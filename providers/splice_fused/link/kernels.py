@@ -59,8 +59,7 @@ class Compiler:
         inputs = [(port.position, np.dtype(np.int64) if port.dtype == object else port.dtype) for port in recipe.inputs]
         facts = Facts(inputs, any(call.op_type == "If" for call in recipe.calls), self._winograd)
         kernel = FusedKernel(facts, runtime, lambda: maker, ctx.changed)
-        if guessed := maker.guessed(self._winograd):
-            listing, origin = guessed
+        for listing, origin in maker.guessed(self._winograd):
             kernel.add(listing, self._winograd, origin)
         border = Border(
             entering=[port.position for port in recipe.inputs if port.dtype == object],

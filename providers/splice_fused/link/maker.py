@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -32,6 +32,7 @@ from splice_fused.run.runtime import Runtime
 from splice_fused.sizes import THREADS, Size, Trace
 
 _ASSUMED_SIZE = 64  # For an open dimension, until a run shows a real one.
+_MAX_GUESSES = 4
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,33 @@ class RecipeMaker:
                 raise
             raise UnsupportedShapes(str(refusal)) from refusal
 
-    def guessed(self, winograd: bool) -> tuple[Listing, object] | None:
-        """A program for shapes that are likely to come. None if they cannot be guessed, or do not work."""
+    def guessed(self, winograd: bool) -> list[tuple[Listing, object]]:
+        """Programs for shapes that are likely to come, if those can be guessed.
+
+        What a lowering has compared an open size with corrects the guess: if it failed, the size may have to be that.
+        If it took another way for a batch of one, that gets a program too.
+        """
         dims = [port.dims for port in self._recipe.inputs]
-        shapes = [tuple(d if isinstance(d, int) and d >= 0 else _ASSUMED_SIZE for d in each or ()) for each in dims]
-        try:
-            return None if None in dims else self._compile(Trace(), shapes, [None] * len(shapes), winograd)[:2]
-        except (InvalidArgument, Unsupported):
-            return None
+        if None in dims:
+            return []
+        names = [[_open_name(dim, (i, axis)) for axis, dim in enumerate(each or ())] for i, each in enumerate(dims)]
+        assumed: dict[Hashable, int] = {}
+        made: list[tuple[Listing, object]] = []
+        for _ in range(_MAX_GUESSES):
+            trace = Trace()
+            shapes = [tuple(n if isinstance(n, int) else assumed.get(n, _ASSUMED_SIZE) for n in each) for each in names]
+            try:
+                made.append(self._compile(trace, shapes, [None] * len(shapes), winograd)[:2])
+                others = [each for each in trace.other_extents() if each[1:] == (0, 1)]
+            except Unsupported:
+                break
+            except InvalidArgument:
+                others = [] if made else [each for each in trace.other_extents() if each[2] > 1][-1:]
+            new = {names[i][axis]: size for i, axis, size in others if not isinstance(names[i][axis], int)}
+            if len(made) > 1 or new.keys() <= assumed.keys():
+                break
+            assumed |= new
+        return made
 
     def loop(self, program: Program, feeds: Feeds, how: Repetition) -> Loop | None:
         assert isinstance(program.origin, _Origin)
@@ -141,3 +161,8 @@ class RecipeMaker:
             for (rank, own), t in zip(listing.outputs, declared, strict=True)
         ]
         return listing._replace(outputs=outputs), _Origin(trace, sizes, constants), schedule.steps
+
+
+def _open_name(dim: int | str | None, place: tuple[int, int]) -> Hashable:
+    """A fixed size as it is, and for an open one its name, or else its place."""
+    return place if dim is None or (isinstance(dim, int) and dim < 0) else dim

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from splice.errors import InvalidArgument
 from splice_fused.native import cpu
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """A CPU as LLVM names it, and the vector registers that kernels are sized to."""
 
     triple: str
@@ -85,6 +84,6 @@ def host_target(name: str | None = None) -> Target:
     triple, model, features = cpu.llvm().host()
     if name is not None:
         check_runnable(name)
-        return replace(TARGETS[name], triple=triple)
+        return TARGETS[name]._replace(triple=triple)
     widest = TARGETS[next(iter(runnable_targets()), "sse2")]  # LLVM splits vectors that a CPU does not have.
-    return replace(widest, triple=triple, cpu=model, features=features)
+    return widest._replace(triple=triple, cpu=model, features=features)

@@ -69,6 +69,25 @@ def test_sizes_and_indices_that_do_not_fit_are_errors_and_the_session_survives(f
     assert_close(opened.run(None, tokens(2, 5)), oracle(ENCODER, tokens(2, 5)))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "body", "w", "shapes"),
+    [
+        ("float[n, k] x", "y = MatMul(x, w)", (200, 8), [(1, 200), (5, 200)]),
+        ("float[n, c, h, w] x", "y = Conv(x, w)", (4, 3, 3, 3), [(1, 3, 9, 8)]),
+        ("float[n, 2, d, h, w] x", "y = Conv(x, w)", (4, 2, 3, 3, 3), [(1, 2, 5, 6, 7), (2, 2, 5, 6, 7)]),
+    ],
+    ids=["depth", "channels", "volumes"],
+)
+def test_shapes_that_can_be_guessed_are_compiled_at_load_time(inputs, body, w, shapes):
+    data = model(f"({inputs}) => (y) {{ {body} }}", w=normal(*w))
+    opened = fused(data)
+    before = programs(opened)
+    for shape in shapes:
+        feeds = {"x": normal(*shape)}
+        assert_close(opened.run(None, feeds), oracle(data, feeds))
+    assert programs(opened) == before
+
+
 def test_a_deep_model_with_an_open_size_needs_no_recursion():
     body = "v0 = Neg(x)" + "".join(f" v{i + 1} = MatMul(v{i}, w)" for i in range(1200))
     feeds = {"x": normal(3, 4)}
