@@ -6,7 +6,6 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,8 +31,7 @@ _PROVIDER_KEYS = {"name": str, "module": str, "enabled": bool, "options": dict}
 _TYPE_NAMES = {int: "a number", str: "a quoted string", list: "a list", bool: "true or false", dict: "a table"}
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One [[provider]] table."""
 
     name: str
@@ -41,7 +39,7 @@ class Entry:
     """The file that names its module, or else the one that lists it."""
     module: str = ""
     enabled: bool = True
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = {}
 
 
 class Config(NamedTuple):
@@ -73,7 +71,7 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     for name, entry in own.entries.items():
         known = base.entries.get(name)
         entries[name] = (
-            replace(entry, module=known.module, origin=known.origin) if known and not entry.module else entry
+            entry._replace(module=known.module, origin=known.origin) if known and not entry.module else entry
         )
     order = own.order or tuple(dict.fromkeys([*own.entries, *base.order]))
     enabled = tuple(name for name in order if name not in entries or entries[name].enabled)

@@ -13,7 +13,6 @@ from splice.contract import HOST, Device
 from splice.errors import InvalidArgument, SessionClosed
 from splice.model.files import ModelArgument
 from splice.options import ProviderArgument, Request, RunOptions, SessionOptions, check_options, read_requests
-from splice.ort.terms import assignment
 from splice.ort.terms.adapters import with_adapters
 from splice.ort.terms.devices import OrtDevice, OrtMemoryInfo, memory_of
 from splice.ort.terms.entries import check_assignment_recorded
@@ -37,8 +36,11 @@ from splice.system.locks import ForkSafeLock
 from splice.system.once import once
 
 if TYPE_CHECKING:
+    from splice.ort.terms.assignment import OrtEpAssignedSubgraph
     from splice.report.explanation import Explanation
     from splice.report.trace import Profiler
+
+_ASSIGNMENT = "splice.ort.terms.assignment"
 
 Result = TypeVar("Result")
 Feeds = Mapping[str, Any]
@@ -117,7 +119,7 @@ class InferenceSession(SessionExtras):
         """The options that each provider was asked for with."""
         return {name: dict(options) for name, options in self._open().lineup.named.items()}
 
-    def get_provider_graph_assignment_info(self) -> list[assignment.OrtEpAssignedSubgraph]:
+    def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
         """The nodes by provider, as objects with `ep_name` and `get_nodes()`. `explain()` tells more.
 
         As in onnxruntime, the config entry `session.record_ep_graph_assignment_info` must be "1".
@@ -126,15 +128,15 @@ class InferenceSession(SessionExtras):
         check_assignment_recorded(self._sess_options._entries)
         graphs = imported("splice.model.source").all_graphs(opened.source.skeleton)
         names = {node.name for graph in graphs for node in graph.node}
-        return list(assignment.assigned_subgraphs(opened.engine.plan, self.get_providers(), names))
+        return list(imported(_ASSIGNMENT).assigned_subgraphs(opened.engine.plan, self.get_providers(), names))
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         """For each input, the memory in which it is first read. A feed that lies there is not copied."""
-        return self._memory_infos(self.get_inputs(), assignment.input_devices(self._open().engine.plan))
+        return self._memory_infos(self.get_inputs(), imported(_ASSIGNMENT).input_devices(self._open().engine.plan))
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
         """For each output, the memory in which it is made."""
-        return self._memory_infos(self.get_outputs(), assignment.output_devices(self._open().engine.plan))
+        return self._memory_infos(self.get_outputs(), imported(_ASSIGNMENT).output_devices(self._open().engine.plan))
 
     def set_providers(
         self,

@@ -21,10 +21,10 @@ from splice.runtime.ports import resized_ports
 from splice.runtime.settings import Settings
 from splice.session.model import Model
 from splice.session.planner import Planner
+from splice.system.garbage import few_collections
 from splice.system.imports import imported
 from splice.system.log import Log
 from splice.system.machine import usable_cores
-from splice.system.memory import few_collections
 
 if TYPE_CHECKING:
     from splice.model.source import Source

@@ -23,10 +23,10 @@ from splice.runtime.runner import Services
 from splice.runtime.settings import Settings
 from splice.runtime.uploads import Uploads
 from splice.session.model import Model
+from splice.system.garbage import few_collections
 from splice.system.imports import imported
 from splice.system.locks import ForkSafeLock
 from splice.system.log import Log
-from splice.system.memory import few_collections
 
 if TYPE_CHECKING:
     from splice.plan.compiler import ModelCompiler

@@ -6,6 +6,7 @@ import importlib
 import time
 from types import ModuleType
 
+from splice.system.garbage import few_collections
 from splice.system.locks import ForkSafeLock
 
 IMPORTED_AT = time.time()
@@ -18,5 +19,5 @@ importing = ForkSafeLock(delays_forks=True)
 
 def imported(name: str) -> ModuleType:
     """A module of the core or of a library. Not a plugin: a thread that imports it too would need this lock."""
-    with importing:
+    with importing, few_collections():
         return importlib.import_module(name)

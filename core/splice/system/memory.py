@@ -1,29 +1,10 @@
-"""Collect garbage at the right times, and hand freed memory back to the operating system."""
+"""Ask the operating system for room, and hand freed memory back to it."""
 
 import ctypes
-import gc
 import mmap
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-_RARELY = 200_000  # New objects between collections.
 _LOADING_BYTES = 16 << 20  # A few times what onnx's schemas take.
-
-
-@contextmanager
-def few_collections() -> Iterator[None]:
-    """Collect garbage seldom. While a graph is built nearly every new object stays, so collecting is wasted time."""
-    before = gc.get_threshold()
-    young, _, oldest = before
-    changed = 0 < young < _RARELY
-    if changed:
-        gc.set_threshold(_RARELY, _RARELY, oldest)
-    try:
-        yield
-    finally:
-        if changed:
-            gc.set_threshold(*before)
 
 
 def check_room_to_load() -> None:

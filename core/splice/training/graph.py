@@ -35,8 +35,8 @@ from splice.runtime.results import owned
 from splice.runtime.runner import Runner
 from splice.runtime.uploads import Uploads
 from splice.session.opening import allows_fallback, registry_of, settings_of
+from splice.system.garbage import few_collections
 from splice.system.log import Log
-from splice.system.memory import few_collections
 from splice.system.recent import Recent
 from splice.system.wording import listed, suggestion
 from splice.training.normalise import keep_only

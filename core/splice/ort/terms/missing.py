@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from splice.errors import NotOffered
 
@@ -54,8 +53,7 @@ def absent(owner: str, name: str) -> AttributeError:
     return _Absent(f"Splice does not have onnxruntime's {name}. {MISSING[owner][name]}")
 
 
-@dataclass(frozen=True)
-class _Gap:
+class _Gap(NamedTuple):
     """Stands where a missing method would be, and raises when it is looked up."""
 
     owner: str
