@@ -4,11 +4,11 @@ import splice
 from splice_fused.native.imports import importing
 
 
-def _create(*, target: str | None = None, guard_pages: bool = False) -> splice.Provider:
+def _create(*, target: str | None = None, guard_pages: bool = False, precision: str = "float32") -> splice.Provider:
     with importing:
         from splice_fused.provider import FusedProvider
 
-    return FusedProvider(target, guard_pages)
+    return FusedProvider(target, guard_pages, precision)
 
 
 @splice.hookimpl

@@ -12,6 +12,8 @@ from splice import WindowAxis
 from splice_fused.expr import RESULT, Expr
 from splice_fused.sizes import Shape, Size, hint, same_shape
 
+_EXACT = ("uint8", "int8", "int16")  # A uint16 holds the bits of a 16-bit float.
+
 
 @dataclass(eq=False)
 class Tensor:
@@ -110,7 +112,7 @@ class Product(Computation):
     @property
     def exact(self) -> bool:
         """Whether the factors are integers, and RESULT the bits of an int32. `integers.py` chooses their types."""
-        return "int" in self.inputs[0].dtype
+        return self.inputs[0].dtype in _EXACT
 
 
 @dataclass(eq=False)
@@ -126,7 +128,7 @@ class Conv(Computation):
     @property
     def exact(self) -> bool:
         """As for a Product."""
-        return "int" in self.inputs[0].dtype
+        return self.inputs[0].dtype in _EXACT
 
     @property
     def is_depthwise(self) -> bool:

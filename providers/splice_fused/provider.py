@@ -28,16 +28,19 @@ if TYPE_CHECKING:
 
     from splice_fused.link.kernels import Compiler
 
+_PRECISIONS = ["float32", "bfloat16"]
 _NOT_EXECUTABLE = "this process may not make memory executable"
 
 
 class FusedProvider:
     """One session's fused provider. Its threads start when the first partition is compiled or loaded."""
 
-    def __init__(self, target: str | None, guard_pages: bool) -> None:
+    def __init__(self, target: str | None, guard_pages: bool, precision: str) -> None:
+        if precision not in _PRECISIONS:
+            raise splice.errors.InvalidArgument(f"The option precision is {precision!r}. Use one of {_PRECISIONS}.")
         if target is not None:
             check_runnable(target)
-        self._target, self._guarded = target, guard_pages
+        self._target, self._guarded, self._precision = target, guard_pages, precision
         self._runtime: Runtime | None = None
         self._compiler: Compiler | None = None
         self._loaded_constants: list[NDArray[Any]] = []
@@ -93,7 +96,7 @@ class FusedProvider:
         if self._compiler is None:
             with importing:
                 from splice_fused.link.kernels import Compiler
-            self._compiler = Compiler(ctx, self._target, self._guarded)
+            self._compiler = Compiler(ctx, self._target, self._guarded, self._precision)
         constants, self._loaded_constants = self._loaded_constants, []
         self._compiler.share(constants)
         return self._compiler

@@ -78,7 +78,7 @@ class Blocking:
         sums_offset = list_length * 6
         block_stride = block_rows * width if chunk < depth else 0
         widened_offset = sums_offset + max(block_stride * ceil_div(panels, column_blocks), self.tile_rows * width)
-        widened = min(group, panels) * chunk * width if self.narrow and rows > FEW_ROWS else 0
+        widened = min(group, panels) * chunk * width if self.narrow and (rows > FEW_ROWS or self.windows) else 0
         return Blocks(
             tasks=batches * row_blocks * column_blocks,
             scratch=self.itemsize * (widened_offset + widened),

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splice_fused.generate import functions
+from splice_fused.generate import bfloats, functions
 from splice_fused.generate.code import Code, KernelRoutine, share, unravel
 from splice_fused.generate.epilogue import Epilogue, Sink
 from splice_fused.generate.tile import RowTiles
@@ -45,6 +45,7 @@ class AttentionArguments(NamedTuple):
     score_row: Val  # Scratch holds a tile's rows of scores, then K transposed and V, both in panels.
     keys_offset: Val
     values_offset: Val
+    queries_offset: Val  # And a tile's queries, if they are rounded.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Attention(KernelRoutine):
 
     scores: Epilogue
     zeroed: str
+    paired: bool
+    """Whether the tiles take pairs of bfloat16. Scores and their softmax are floats all the same."""
     epilogue: Epilogue
 
     def emit(self, k: Code) -> None:
@@ -63,7 +66,9 @@ class Attention(KernelRoutine):
         scores, sink = self.scores.bind(k), self.epilogue.bind(k)
         batch, head, block = unravel(k.task, [a.heads, a.blocks])
         q, keys, values = (each._replace(data=each.at(batch, head)) for each in (q, keys, values))
-        task = _Task(k, a, q, keys, values, tiles, scores.at(batch, head), sink.at(batch, head), self.zeroed)
+        task = _Task(
+            k, a, q, keys, values, tiles, scores.at(batch, head), sink.at(batch, head), self.zeroed, self.paired
+        )
         k.either(a.queries > FEW_QUERIES, lambda: task.in_tiles(block), lambda: task.directly(block))
 
 
@@ -80,6 +85,7 @@ class _Task:
     scores: Sink
     sink: Sink
     zeroed: str
+    paired: bool
 
     def directly(self, block: Val) -> None:
         """Attend one query at a time, reading K and V where they lie."""
@@ -96,7 +102,7 @@ class _Task:
                 row[key] = total.get.across(operator.add).lane(0)
             statistics = k.stack(k.lanes)
             self._score(query, k.int(0), self.a.keys, row, row, statistics)
-            self._softmax(k.int(1), statistics)
+            self._softmax(k.int(1), statistics, rounding=False)
             scale, width = statistics.load(), k.target.tile_vectors * k.lanes
             with k.loop(0, values.size, width) as start:
                 columns = [start + offset for offset in range(0, width, k.lanes)]
@@ -117,6 +123,7 @@ class _Task:
         packed_keys, packed_values = k.scratch + a.keys_offset, k.scratch + a.values_offset
         self._pack_keys(packed_keys, width)
         self._pack_values(packed_values, width)
+        depth, length = self._words(self.q.size), self._words(a.keys)
         max_rows = k.target.tile_rows(k.target.tile_vectors)
         tiles, table = RowTiles.of(a.queries, max_rows), k.stack(TABLE_WIDTH, "int64")
         sums, statistics = k.stack(max_rows * width), k.stack(max_rows * k.lanes)
@@ -128,12 +135,10 @@ class _Task:
                 table.store(iota(k.builder, TABLE_WIDTH) * (stride * 4) + rows.address())
                 k.call(self.tiles[columns // k.lanes], count, table, 1, depth, panel, sums, 0, panel, 0)
 
+            queries, stride = self._queries(first, count)
             with k.loop(0, a.keys, width) as start:
                 columns, stop = self._panel_width(a.keys - start, width), (start + width).at_most(a.keys)
-                queries = self.q.data + first * self.q.position
-                multiply(
-                    queries, self.q.position, self.q.size, packed_keys + start * self._padded(self.q.size), columns
-                )
+                multiply(queries, stride, depth, packed_keys + start * self._padded(depth), columns)
                 with k.loop(0, count) as i:
                     self._score(
                         first + i,
@@ -143,10 +148,10 @@ class _Task:
                         k.scratch + i * a.score_row,
                         statistics + i * k.lanes,
                     )
-            self._softmax(count, statistics)
+            self._softmax(count, statistics, self.paired)
             with k.loop(0, self.values.size, width) as start:
                 columns = self._panel_width(self.values.size - start, width)
-                multiply(k.scratch, a.score_row, a.keys, packed_values + start * a.keys, columns)
+                multiply(k.scratch, a.score_row, length, packed_values + start * length, columns)
                 with k.loop(0, count) as i:
                     self._store(
                         first + i,
@@ -163,22 +168,53 @@ class _Task:
         """The width of a panel with `left` columns to go. The last is no wider than it has to be."""
         return self._padded(left).at_most(width)
 
+    def _words(self, count: Val) -> Val:
+        """The words that so many numbers of a factor take."""
+        return count.ceil_div(2) if self.paired else count
+
+    def _vector(self, row: Pointer, size: Val, at: Val) -> Val:
+        """A row of `size` floats as a factor, from the word `at` on. Zeros follow its end."""
+        k = self.k
+        if not self.paired:
+            return (row + at).load(k.lanes, k.first_lanes(size - at))
+        floats = [(row + i).load(k.lanes, k.first_lanes(size - i)) for i in (at * 2, at * 2 + k.lanes)]
+        return bfloats.one_after_another(k.target, *floats)
+
+    def _queries(self, first: Val, count: Val) -> tuple[Pointer, Val]:
+        """A tile's queries as a left factor, and the stride of its rows."""
+        k, q = self.k, self.q
+        rows = q.data + first * q.position
+        if not self.paired:
+            return rows, q.position
+        target, stride = k.scratch + self.a.queries_offset, self._padded(self._words(q.size))
+        with k.loop(0, count) as i, k.loop(0, stride, k.lanes) as at:
+            (target + i * stride + at).store(self._vector(rows + i * q.position, q.size, at))
+        return target, stride
+
     def _pack_keys(self, target: Pointer, width: int) -> None:
-        k, keys, count = self.k, self.keys, self.a.keys
-        with k.loop(0, count, k.lanes) as first, k.loop(0, keys.size, k.lanes) as at:
-            start, mask = first & -width, k.first_lanes(keys.size - at)
-            rows = [keys.data + (first + i).at_most(count - 1) * keys.position + at for i in range(k.lanes)]
+        k, keys, count, depth = self.k, self.keys, self.a.keys, self._words(self.keys.size)
+        with k.loop(0, count, k.lanes) as first, k.loop(0, depth, k.lanes) as at:
+            start = first & -width
+            rows = [keys.data + (first + i).at_most(count - 1) * keys.position for i in range(k.lanes)]
             columns = self._panel_width(count - start, width)
-            where = target + start * self._padded(keys.size) + at * columns + (first - start)
-            for i, vector in enumerate(woven([row.load(k.lanes, mask) for row in rows])):
+            where = target + start * self._padded(depth) + at * columns + (first - start)
+            for i, vector in enumerate(woven([self._vector(row, keys.size, at) for row in rows])):
                 (where + columns * i).store(vector)
 
     def _pack_values(self, target: Pointer, width: int) -> None:
-        k, values = self.k, self.values
-        with k.loop(0, self.a.keys) as key, k.loop(0, values.size, k.lanes) as at:
-            start = at & -width
-            where = target + start * self.a.keys + key * self._panel_width(values.size - start, width) + (at - start)
-            where.store((values.data + key * values.position + at).load(k.lanes, k.first_lanes(values.size - at)))
+        k, values, length = self.k, self.values, self._words(self.a.keys)
+        with k.loop(0, length) as word, k.loop(0, values.size, k.lanes) as at:
+            start, key = at & -width, word * 2 if self.paired else word
+            row = values.data + key * values.position + at
+            vector = row.load(k.lanes, k.first_lanes(values.size - at))
+            if self.paired:
+                left = (key + 1 < self.a.keys).select(values.size - at, 0)
+                vector = bfloats.side_by_side(
+                    k.target, vector, (row + values.position).load(k.lanes, k.first_lanes(left))
+                )
+            (target + start * length + word * self._panel_width(values.size - start, width) + (at - start)).store(
+                vector
+            )
 
     def _score(self, query: Val, start: Val, stop: Val, products: Pointer, row: Pointer, peak: Pointer) -> None:
         """Store a query's scores for the keys from `start` to `stop` in `row`, and keep their running maximum in
@@ -200,8 +236,8 @@ class _Task:
         k.unrolled(start, stop, k.target.tile_vectors, store)
         peak.store(highest.get)
 
-    def _softmax(self, count: Val, statistics: Pointer) -> None:
-        """Turns scores into exponentials, and each row's vector of peaks into one over their sum.
+    def _softmax(self, count: Val, statistics: Pointer, rounding: bool) -> None:
+        """Turns scores into exponentials, perhaps rounded, and each row's vector of peaks into one over their sum.
 
         The loops are apart so that the rows' long chains of dependent steps overlap.
         """
@@ -217,9 +253,9 @@ class _Task:
         with rows() as (row, own):
             highest, total = own.load(k.lanes), k.var(k.floats(0))
             with k.loop(0, self.a.keys, k.lanes) as at:
-                where = row + at
                 power = functions.exp_nonpositive((row + at).load(k.lanes) - highest)
-                where.store(power)
+                stored = bfloats.rounded(k.target, power) if rounding else power
+                (row.view(stored.dtype) + at).store(stored)
                 total.add(power)
             own.store(total.get)
         with rows() as (row, own):

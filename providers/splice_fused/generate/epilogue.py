@@ -10,7 +10,7 @@ from functools import partial
 from typing import Literal
 
 from splice_fused.expr import Formula
-from splice_fused.generate import doubles, functions
+from splice_fused.generate import bfloats, doubles, functions
 from splice_fused.generate.code import Code
 from splice_fused.generate.typed import Pointer, Val, literal
 from splice_fused.native.abi import Status
@@ -115,6 +115,8 @@ class Sink:
                 values.append(args[0].bits(line.dtype))
             elif line.op == "quantize":
                 values.append(functions.quantized(args[0], args[1], line.dtype))
+            elif line.op == "to_operand":
+                values.append(bfloats.rounded(k.target, args[0]))
             elif line.op in _HALF_CONVERSIONS:
                 values.append(_HALF_CONVERSIONS[line.op](args[0], k.target.reads_float16))
             elif line.dtype == "float64" and line.op in doubles.FUNCTIONS:

@@ -1,4 +1,4 @@
-"""How a panel of weights is stored. Whatever is narrower than float32 loses nothing."""
+"""How a panel of weights is stored. Unless the user asks for bfloat16, a narrower format loses nothing."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from splice_fused.generate.bfloats import add_products
 from splice_fused.generate.code import Code, Var
 from splice_fused.generate.dots import add_dot, as_words, byte_pairs, widened_pairs
 from splice_fused.generate.typed import Pointer, Val
@@ -28,9 +29,12 @@ class Format:
     halves: likewise, with two 16-bit numbers to a word on both sides. If it is narrow, the weights lie as bytes.
     pairs: like quads, where no two neighbouring products may overflow 16 bits. A unit is two words and a flag, which
     is set if the two words' pairs can also be added in 16 bits.
+    bfloats: a word is two bfloat16 numbers along the depth, on both sides. Sums are float32.
     """
 
-    kind: Literal["float32", "float64", "bfloat16", "float16", "blocks", "quads", "signed_quads", "halves", "pairs"]
+    kind: Literal[
+        "float32", "float64", "bfloat16", "float16", "blocks", "quads", "signed_quads", "halves", "pairs", "bfloats"
+    ]
     unit: int = 1
     bits: int = 32
     """What one step of the depth takes in one column."""
@@ -113,7 +117,11 @@ class Format:
                 for offset in range(0, step_bytes, 64):
                     (unit + i * step_bytes + (offset + distance)).prefetch(nearest=True)
 
-        multiply_add = partial(add_dot, k.target, self.kind) if self.is_integer else Val.fma
+        multiply_add: Callable[[Val, Val, Val], Val] = Val.fma
+        if self.is_integer:
+            multiply_add = partial(add_dot, k.target, self.kind)
+        elif self == BFLOATS:
+            multiply_add = partial(add_products, k.target)
 
         def step(i: Val | int, columns: list[Val]) -> None:
             prefetch(i)
@@ -142,4 +150,4 @@ class Format:
         k.either(flag > 0, lambda: octets(together=True), lambda: octets(together=False))
 
 
-PLAIN, DOUBLE = Format("float32"), Format("float64", bits=64)
+PLAIN, DOUBLE, BFLOATS = Format("float32"), Format("float64", bits=64), Format("bfloats")

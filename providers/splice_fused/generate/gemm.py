@@ -144,7 +144,7 @@ class Gemm(KernelRoutine):
             return depth // self.format.unit * self.format.unit_bytes(width)
 
         first_sums = k.scratch.view(self.format.word) + a.sums_offset
-        panel_size, many = size(a.taps * a.run), a.rows > FEW_ROWS
+        panel_size, many = size(a.taps * a.run), a.rows > (0 if self.windows else FEW_ROWS)
         step_bytes = math.ceil(self.format.unit_bytes(width) / self.format.unit)
         pace = k.int(step_bytes).ceil_div((end_tile - first_tile).at_least(1))
 

@@ -12,6 +12,7 @@ from typing import Any
 from splice_fused import primitives as p
 from splice_fused.layout import attention, branches, convs, movement, products, rows, selection, sequential, windows
 from splice_fused.layout.maps import emit_copy
+from splice_fused.layout.rounding import round_factors
 from splice_fused.layout.schedule import Machine, Schedule
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import dense
@@ -52,6 +53,8 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
 
 def lay_out(flow: p.Flow, machine: Machine) -> Schedule:
     """The steps that compute a flow. A result that could not be written in its place is copied there at the end."""
+    if machine.rounding == "operands":
+        round_factors(flow, lambda op: products.takes_pairs(machine, op) or convs.takes_pairs(machine, op))
     stage, paths = Stage(flow, machine), branches.paths(flow)
     for primitive in flow.primitives:
         stage.node, stage.primitive = primitive.node, primitive

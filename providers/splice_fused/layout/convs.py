@@ -15,30 +15,41 @@ from splice_fused.generate import depthwise
 from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.panels import constant_panels
 from splice_fused.layout.products import emit_gemm
-from splice_fused.layout.schedule import Argument
+from splice_fused.layout.schedule import Argument, Machine
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last, emit_strips, emit_window, padding
 from splice_fused.layout.winograd import best_transform, emit_winograd
-from splice_fused.layout.words import as_words, numbers_per_unit, word_panels
+from splice_fused.layout.words import as_words, clear_rest, numbers_per_unit, pair_panels, word_panels
 from splice_fused.sizes import ceil_div, fixed, product, round_up, same
 
 _NARROW = 32  # Bytes of a pixel. With fewer, a tap is too short a loop, and a whole row of the window is taken as one.
 
 
 def emit_conv(stage: Stage, op: p.Conv) -> None:
-    source = op.inputs[1].constant
-    assert source is not None
-    weights = source.reshape(*source.shape[:2], *(axis.kernel for axis in op.axes))
+    weights = _weights(op)
     if op.is_depthwise and op.inputs[0].dtype != "int16":
         if op.axes[1].kernel <= depthwise.MAX_TAPS:
             _emit_depthwise(stage, op, weights)
         else:
             _emit_long_depthwise(stage, op, weights)
-    elif transform := best_transform(stage, op, weights):
+    elif transform := best_transform(stage.machine, op, weights):
         emit_winograd(stage, op, weights, transform)
     else:
         _emit_direct(stage, op, weights)
+
+
+def takes_pairs(machine: Machine, op: p.Primitive) -> bool:
+    """Whether it is a direct convolution of floats, with channels enough to fill words."""
+    if not isinstance(op, p.Conv) or op.inputs[0].dtype != "float32" or op.inputs[1].shape[1] < 2:
+        return False
+    return best_transform(machine, op, _weights(op)) is None
+
+
+def _weights(op: p.Conv) -> NDArray[Any]:
+    source = op.inputs[1].constant
+    assert source is not None
+    return source.reshape(*source.shape[:2], *(axis.kernel for axis in op.axes))
 
 
 def _emit_depthwise(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
@@ -71,11 +82,14 @@ def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
     down, across = op.axes
     rows = op.output.shape[0] * down.output * across.output
     factor = weights.reshape(1, groups, filters // groups, *weights.shape[1:]).transpose(0, 1, 4, 5, 3, 2)
-    panels = word_panels(stage, factor, dtype) if op.exact else constant_panels(stage, "direct", [factor])
+    if dtype == "uint16":
+        panels = pair_panels(stage, [factor])
+    else:
+        panels = word_panels(stage, factor, dtype) if op.exact else constant_panels(stage, "direct", [factor])
     depth = weights.shape[1]
     by_rows = groups == 1 and depth * np.dtype(dtype).itemsize < _NARROW and across.dilation == 1 and across.kernel > 1
     image = _padded(stage, op) if by_rows else channels_last(stage, op.inputs[0])
-    if op.exact:
+    if image.itemsize < 4:
         image = _by_words(stage, image, groups)
     run = fixed(image.shape[3]) // groups
     if by_rows:
@@ -112,7 +126,7 @@ def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
 
 
 def _by_words(stage: Stage, image: View, groups: int) -> View:
-    """An image of integers as [n, y, x, word], in which each group has words of its own."""
+    """An image of narrow numbers as [n, y, x, word], in which each group has words of its own."""
     channels = fixed(image.shape[3])
     strides = (*image.strides[:3], channels // groups, 1)
     words = as_words(stage, replace(image, shape=(*image.shape[:3], groups, channels // groups), strides=strides))
@@ -120,11 +134,11 @@ def _by_words(stage: Stage, image: View, groups: int) -> View:
 
 
 def _padded(stage: Stage, op: p.Conv) -> View:
-    """A dense copy of the image as [n, y, x, channel], with its padding written out and integers in whole units."""
+    """A dense copy of the image as [n, y, x, channel], with its padding written out and narrow numbers in words."""
     image = stage.view(op.inputs[0]).transpose(CHANNELS_LAST)
     n, height, width, channels = image.shape
     down, across = op.axes
-    room = round_up(channels, numbers_per_unit(stage.target, image.dtype)) if op.exact else channels
+    room = round_up(channels, numbers_per_unit(stage.target, image.dtype)) if image.itemsize < 4 else channels
     sides = down.before + height + down.after, across.before + width + across.after
     whole = stage.fresh((n, *sides, room), image.dtype)
     lines = whole.slice(1, down.before, height)
@@ -139,4 +153,5 @@ def _padded(stage: Stage, op: p.Conv) -> View:
             emit_copy(stage, padding(stage, op, image.itemsize).expand(border.shape), border)
     if product(image.shape) != 0:
         emit_copy(stage, image, lines.slice(2, across.before, width).slice(3, 0, channels))
+        clear_rest(stage, lines.slice(2, across.before, width), channels)
     return whole

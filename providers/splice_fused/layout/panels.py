@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,6 +23,7 @@ from splice_fused.native.target import Target
 from splice_fused.sizes import Size, ceil_div, product, same
 
 _MIN_NARROWED = 1 << 16  # Elements. Fewer stay in the cache anyway.
+_ROUNDED = "rounded to bfloat16"
 _HALVES = {"bfloat16": Format("bfloat16", bits=16), "float16": Format("float16", bits=16)}
 
 
@@ -57,18 +59,21 @@ class _Inexact(Exception):
 def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]], narrow: bool = False) -> Panels:
     """Pack constant `factors` side by side. Each is [outer][inner][depth, in any number of axes][column].
 
-    With `narrow`, weights that all fit 16 bits are stored so.
+    With `narrow`, weights that all fit 16 bits are stored so. If the user asks for bfloat16, any are.
     """
     first, columns = factors[0], sum(factor.shape[-1] for factor in factors)
     plain = DOUBLE if first.dtype == np.float64 else PLAIN
     vectors = panel_vectors(stage.target, columns, plain)
     width = vectors * stage.target.lanes
     shape = (*first.shape[:2], ceil_div(columns, width), int(np.prod(first.shape[2:-1])), width)
+    weights = stage.machine.weights
+    if stage.machine.rounding != "nothing" and plain == PLAIN and first.size >= _MIN_NARROWED:
+        buffer = weights.packed(factors, (form, _ROUNDED), shape, partial(_fill, weights, factors, _ROUNDED), "uint16")
+        return Panels(dense(buffer, shape, "uint16"), vectors, columns, _HALVES["bfloat16"])
     options = [(plain, plain.word)]
     if narrow and plain == PLAIN and first.size >= _MIN_NARROWED:
         kinds = ["bfloat16", "float16"] if stage.target.reads_float16 else ["bfloat16"]
         options = [(_HALVES[kind], "uint16") for kind in kinds] + options
-    weights = stage.machine.weights
     known = [(format_, dtype) for format_, dtype in options if weights.known(factors, (form, format_), shape, dtype)]
     candidates = known or [(format_, dtype) for format_, dtype in options if _may_fit(first, format_.kind)]
     for format_, dtype in candidates:
@@ -94,6 +99,8 @@ def _may_fit(factor: NDArray[Any], kind: str) -> bool:
 
 def _narrowed(part: NDArray[Any], kind: str) -> NDArray[Any]:
     """The weights as panels of this kind store them. Raises _Inexact if that would change one."""
+    if kind == _ROUNDED:
+        return as_bfloat16(part)
     if kind not in _HALVES:
         return part
     if part.dtype.name == kind:
@@ -110,9 +117,14 @@ def _narrowed(part: NDArray[Any], kind: str) -> NDArray[Any]:
     return halves.view(np.uint16)
 
 
-def _fill(store: Weights, factors: Sequence[NDArray[Any]], kind: str, panels: NDArray[Any]) -> None:
-    """Copy the factors' columns into the panels."""
-    width, start = panels.shape[-1], 0
+def as_bfloat16(numbers: NDArray[Any]) -> NDArray[np.uint16]:
+    """The bits of the nearest bfloat16 numbers."""
+    return numbers.astype(np.float32, copy=False).astype(ml_dtypes.bfloat16).view(np.uint16)
+
+
+def by_panels(factors: Sequence[NDArray[Any]], width: int) -> Iterator[tuple[int, slice, NDArray[Any]]]:
+    """The factors' columns in parts, each with its panel and its lanes there."""
+    start = 0
     for factor in factors:
         columns = factor.shape[-1]
         by_columns = factor.strides[-1] == max(factor.strides)  # Then a range of columns is one piece of the file.
@@ -122,10 +134,16 @@ def _fill(store: Weights, factors: Sequence[NDArray[Any]], kind: str, panels: ND
                 while at < stop:
                     panel, lane = divmod(start + at, width)
                     part = factor[..., at : min(at + width - lane, stop)]
-                    target = panels[:, :, panel].reshape(*part.shape[:-1], width)
-                    target[..., lane : lane + part.shape[-1]] = _narrowed(part, kind)
+                    yield panel, slice(lane, lane + part.shape[-1]), part
                     at += part.shape[-1]
         start += columns
+
+
+def _fill(store: Weights, factors: Sequence[NDArray[Any]], kind: str, panels: NDArray[Any]) -> None:
+    """Copy the factors' columns into the panels."""
+    width = panels.shape[-1]
+    for panel, lanes, part in by_panels(factors, width):
+        panels[:, :, panel].reshape(*part.shape[:-1], width)[..., lanes] = _narrowed(part, kind)
     if kind == "float32":
         store.flush(panels)
 

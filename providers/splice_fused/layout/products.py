@@ -11,10 +11,10 @@ from splice_fused.generate.tile import Tile
 from splice_fused.layout.arguments import named
 from splice_fused.layout.panels import Panels, block_panels, constant_panels, packed_at_run_time
 from splice_fused.layout.rows import emit_dots
-from splice_fused.layout.schedule import Argument
+from splice_fused.layout.schedule import Argument, Machine
 from splice_fused.layout.stage import Stage, with_dense_rows
 from splice_fused.layout.views import View
-from splice_fused.layout.words import as_words, word_format, word_panels
+from splice_fused.layout.words import as_words, pair_panels, word_format, word_panels
 from splice_fused.native.abi import FEW_ROWS
 from splice_fused.sizes import Size, computed, product, same
 
@@ -43,13 +43,22 @@ def emit_product(stage: Stage, op: p.Product) -> None:
         right = stage.view(factors[0])
         right = right if same(outer * inner, 1) else right.expand((*batch, depth, columns))
         panels = _packed(stage, stage.arranged(right, lambda view: view.reshape((outer, inner, depth, columns))))
+    elif left.dtype == "uint16":
+        panels = pair_panels(stage, arrays)
     elif op.exact:
         panels = word_panels(stage, arrays[0], left.dtype, narrow=True)
     else:
         panels = constant_panels(stage, "matrix", arrays, narrow=True)
-    left = as_words(stage, left) if op.exact else left
+    left = as_words(stage, left) if left.itemsize < 4 else left
     epilogue = stage.epilogue(op, order, lambda view: view.reshape((outer, inner, rows, columns)))
     emit_gemm(stage, left, panels, epilogue)
+
+
+def takes_pairs(machine: Machine, op: p.Primitive) -> bool:
+    """Whether it is a product of floats by constant matrices, which the register tile computes."""
+    if not isinstance(op, p.Product) or op.inputs[0].dtype != "float32" or _is_slim(op, machine.target.lanes):
+        return False
+    return op.inputs[1].constant is not None and all(same(size, 1) for size in op.inputs[1].shape[:-2])
 
 
 def _is_slim(op: p.Product, lanes: int) -> bool:

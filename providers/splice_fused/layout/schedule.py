@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from splice_fused.generate.code import Routine
 from splice_fused.layout.views import Buffer, View
@@ -15,6 +15,8 @@ from splice_fused.sizes import Size, Sym
 
 Argument: TypeAlias = "Size | View | Routine"
 """A view or a routine stands for its address."""
+Rounding: TypeAlias = Literal["nothing", "weights", "operands"]
+"""What is rounded to bfloat16: the weights alone if the CPU multiplies only floats, and else both factors."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Machine:
     threads: Size
     """It is open in a program that is to serve any number."""
     winograd: bool
+    rounding: Rounding
     weights: Weights
 
 

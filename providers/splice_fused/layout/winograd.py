@@ -16,6 +16,7 @@ from splice_fused.generate.tile import Tile
 from splice_fused.generate.transforms import MAX_EXACT_INPUT, Transform
 from splice_fused.layout.arguments import named
 from splice_fused.layout.panels import panel_vectors
+from splice_fused.layout.schedule import Machine
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
 from splice_fused.layout.windows import CHANNELS_LAST, as_pixels, channels_last
@@ -28,16 +29,16 @@ _CYCLES_PER_WEIGHT = 1.0  # Reading a float from main memory, at 10 GB/s and 2.5
 _CYCLES_PER_POINT = 5.0  # Transforming one vector of one point, in or out, with its passage through the cache.
 
 
-def best_transform(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> Transform | None:
+def best_transform(machine: Machine, op: p.Conv, weights: NDArray[Any]) -> Transform | None:
     """The cheapest of F(4,3), F(2,3) and direct (None) for one image, with weights that are not in any cache."""
     plain = all(axis.kernel == 3 and axis.stride == axis.dilation == 1 for axis in op.axes)
     filters, channels = len(weights), _words(op, weights)
-    if not stage.machine.winograd or not plain or op.groups != 1 or channels < 8:
+    if not machine.winograd or not plain or op.groups != 1 or channels < 8:
         return None
     if op.exact and op.inputs[0].dtype != "int16":  # The CPU multiplies bytes at twice the rate.
         return None
     height, width = (axis.output if isinstance(axis.output, int) else _ASSUMED_SIDE for axis in op.axes)
-    lanes = stage.target.lanes
+    lanes = machine.target.lanes
     per_cycle = (1.5 if op.exact else 2) * lanes  # Integers take a second instruction to add.
 
     def cycles(size: int) -> float:
@@ -45,6 +46,8 @@ def best_transform(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> Transform
             ((size + 2) ** 2, ceil_div(height, size) * ceil_div(width, size)) if size else (9, height * width)
         )
         multiply, fetch = tiles * channels * filters / per_cycle, channels * filters * _CYCLES_PER_WEIGHT
+        if not size and machine.rounding == "operands" and not op.exact:
+            multiply, fetch = multiply / 2, fetch / 2
         transform = tiles * (channels + filters) / lanes * _CYCLES_PER_POINT if size else 0
         return points * (max(multiply, fetch) + 0.25 * min(multiply, fetch) + transform)  # They overlap, but not fully.
 

@@ -1,32 +1,35 @@
-"""The factors of integer products, as words: each holds the four bytes or two 16-bit numbers that follow in depth."""
+"""Narrow factors of products, as words: each holds the four bytes or two 16-bit numbers that follow in depth."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splice import reading
-from splice_fused.generate.formats import Format
+from splice_fused.generate.formats import BFLOATS, Format
 from splice_fused.layout.maps import emit_copy
-from splice_fused.layout.panels import Panels, panel_vectors
+from splice_fused.layout.panels import Panels, as_bfloat16, by_panels, panel_vectors
 from splice_fused.layout.stage import Stage
 from splice_fused.layout.views import View, dense
 from splice_fused.native.target import Target
-from splice_fused.sizes import ceil_div, product, round_up, same
+from splice_fused.sizes import Size, ceil_div, product, round_up, same
 
 
 def word_format(target: Target, left: str) -> Format:
     """The format of the weights that a left factor of this type is multiplied by."""
+    if left == "uint16":
+        return BFLOATS
     if left == "uint8":
         return Format("pairs", 2) if target.byte_products == "pairs" else Format("quads")
     return Format("signed_quads" if left == "int8" else "halves")
 
 
 def numbers_per_unit(target: Target, left: str) -> int:
-    """What the depth is padded to a multiple of. The weights there are 0, so the left factor may hold anything."""
+    """What the depth is padded to a multiple of. The weights there are 0, so integers on the left may be anything."""
     return 4 // np.dtype(left).itemsize * word_format(target, left).unit
 
 
@@ -40,8 +43,41 @@ def as_words(stage: Stage, view: View) -> View:
         source, view = view, stage.fresh((*lead, padded), view.dtype)
         if product(source.shape) != 0:
             emit_copy(stage, source, view.slice(len(lead), 0, depth))
+            clear_rest(stage, view, depth)
     strides = (*(stride // per_word for stride in view.strides[:-1]), 1)
     return View(view.buffer, "float32", (*lead, padded // per_word), strides, view.offset // per_word)
+
+
+def clear_rest(stage: Stage, view: View, depth: Size) -> None:
+    """Zero the last axis from `depth` on if it holds bfloat16, since a NaN there would survive a weight of 0."""
+    if view.dtype == "uint16" and view.shape[-1] != depth:
+        rest = view.slice(len(view.shape) - 1, depth, view.shape[-1] - depth)
+        emit_copy(stage, dense(stage.machine.weights.filled(1, 0, "uint16"), (1,), "uint16").expand(rest.shape), rest)
+
+
+def pair_panels(stage: Stage, factors: Sequence[NDArray[Any]]) -> Panels:
+    """Round constant factors to bfloat16, and pack them side by side. Each is shaped as for `word_panels`."""
+    *lead, run, _ = factors[0].shape
+    columns = sum(factor.shape[-1] for factor in factors)
+    vectors = panel_vectors(stage.target, columns)
+    width, words = vectors * stage.target.lanes, ceil_div(run, 2)
+    shape = (*lead[:2], ceil_div(columns, width), math.prod(lead[2:]) * words, width)
+
+    def fill(panels: NDArray[Any]) -> None:
+        for panel, lanes, part in by_panels(factors, width):
+            target = panels[:, :, panel].reshape(*lead, words, width)[..., lanes]
+            target[...] = paired(part)
+
+    buffer = stage.machine.weights.packed(factors, BFLOATS, shape, fill, "uint32")
+    return Panels(dense(buffer, shape, "uint32"), vectors, columns, BFLOATS)
+
+
+def paired(numbers: NDArray[Any]) -> NDArray[np.uint32]:
+    """Floats as [..., depth, column], rounded to bfloat16 and made into words."""
+    halves = as_bfloat16(numbers)
+    words = halves[..., ::2, :].astype(np.uint32)
+    words[..., : numbers.shape[-2] // 2, :] |= halves[..., 1::2, :].astype(np.uint32) << 16
+    return words
 
 
 def word_panels(stage: Stage, factor: NDArray[Any], left: str, narrow: bool = False) -> Panels:

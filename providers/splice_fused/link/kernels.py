@@ -14,6 +14,7 @@ from splice_fused import lower
 from splice_fused.generate.walk import Lead, Serve
 from splice_fused.layout.weights import Weights
 from splice_fused.link.maker import RecipeMaker, Workshop
+from splice_fused.link.precision import rounding
 from splice_fused.native.target import host_target
 from splice_fused.run.borders import Border, Bordered, Staged, bordered
 from splice_fused.run.kernel import Facts, FusedKernel
@@ -23,10 +24,12 @@ from splice_fused.run.runtime import Entries, Runtime
 class Compiler:
     """Compiles the partitions of one session."""
 
-    def __init__(self, ctx: splice.Context, target: str | None, guarded: bool) -> None:
+    def __init__(self, ctx: splice.Context, target: str | None, guarded: bool, precision: str) -> None:
         fusing = ctx.optimization_level >= Level.ORT_ENABLE_EXTENDED
         weights = Weights(guarded, flushing=fusing)
-        self._shop = Workshop(host_target(target), ctx.threads, ctx.portable, fusing, guarded, weights, ctx.cache_dir)
+        cpu = host_target(target)
+        rounded = rounding(precision, cpu, ctx.cache_dir)
+        self._shop = Workshop(cpu, ctx.threads, ctx.portable, fusing, guarded, rounded, weights, ctx.cache_dir)
         self._winograd = ctx.optimization_level >= Level.ORT_ENABLE_ALL
 
     def entries(self) -> Entries:

@@ -18,7 +18,7 @@ from splice_fused.generate.code import Routine
 from splice_fused.generate.measure import fits_natively
 from splice_fused.generate.trips import TripInput, TripOutput, Trips
 from splice_fused.layout import lay_out
-from splice_fused.layout.schedule import Machine, Step
+from splice_fused.layout.schedule import Machine, Rounding, Step
 from splice_fused.layout.views import Buffer
 from splice_fused.layout.weights import Weights
 from splice_fused.link.listing import link
@@ -45,6 +45,7 @@ class Workshop:
     """Whether programs are to serve any number of threads."""
     fusing: bool
     guarded: bool
+    rounding: Rounding
     weights: Weights
     cache_dir: Path | None
 
@@ -150,7 +151,7 @@ class RecipeMaker:
         if shop.fusing:
             fuse(flow)
         try:
-            schedule = lay_out(flow, Machine(shop.target, threads, winograd, shop.weights))
+            schedule = lay_out(flow, Machine(shop.target, threads, winograd, shop.rounding, shop.weights))
             names = shop.loaded(each for step in schedule.steps for each in step.routines())
             listing, sizes, constants = link(flow, schedule, trace, names, threads, shop.guarded)
         except OverflowError:

@@ -41,6 +41,13 @@ class Target(NamedTuple):
         return "pairs" if self.has("avx2") or self.has("avx512bw") else ""
 
     @property
+    def bfloat_dot(self) -> str:
+        """LLVM's name for its instruction that multiplies pairs of bfloat16, or "" if it has none."""
+        if self.lanes == 16 and self.has("avx512bf16"):
+            return "llvm.x86.avx512bf16.dpbf16ps.512"
+        return "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if self.has("bf16") else ""
+
+    @property
     def has_cheap_masks(self) -> bool:
         """Whether a masked store costs what a whole one does. Otherwise it costs ten times that, or more for bytes."""
         return self.lanes == 16
