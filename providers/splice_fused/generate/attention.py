@@ -17,6 +17,8 @@ from splice_fused.generate.typed import Pointer, Val, iota, woven
 from splice_fused.native.abi import TABLE_WIDTH
 
 _LOWEST = -3.4028234663852886e38
+_LINE = 16  # Floats in a cache line.
+_MAX_PREFETCHED = 1 << 15  # Floats of one head's keys.
 FEW_QUERIES = 2
 """Up to this many, as in decoding, K and V are read where they lie. More repay packing them."""
 
@@ -33,6 +35,9 @@ class Heads(NamedTuple):
 
     def at(self, batch: Val, head: Val) -> Pointer:
         return self.data + batch * self.batch + head // self.sharing * self.head
+
+    def of_next_head(self) -> Heads:
+        return self._replace(data=self.data + self.head)
 
 
 class AttentionArguments(NamedTuple):
@@ -127,6 +132,8 @@ class _Task:
         max_rows = k.target.tile_rows(k.target.tile_vectors)
         tiles, table = RowTiles.of(a.queries, max_rows), k.stack(TABLE_WIDTH, "int64")
         sums, statistics = k.stack(max_rows * width), k.stack(max_rows * k.lanes)
+        # Packing would wait for memory, so the next head's K and V are fetched bit by bit, if the cache has room.
+        next_keys = (a.keys * self.keys.size > _MAX_PREFETCHED).select(k.int(0), a.keys)
         with k.loop(*share(tiles.count, a.blocks, block)) as tile:
             first = tiles.start(tile)
             count = tiles.start(tile + 1) - first
@@ -136,6 +143,8 @@ class _Task:
                 k.call(self.tiles[columns // k.lanes], count, table, 1, depth, panel, sums, 0, panel, 0)
 
             queries, stride = self._queries(first, count)
+            self._prefetch(self.q, first + count, first + count + max_rows)
+            coming = share(next_keys, tiles.count, tile)
             with k.loop(0, a.keys, width) as start:
                 columns, stop = self._panel_width(a.keys - start, width), (start + width).at_most(a.keys)
                 multiply(queries, stride, depth, packed_keys + start * self._padded(depth), columns)
@@ -148,7 +157,9 @@ class _Task:
                         k.scratch + i * a.score_row,
                         statistics + i * k.lanes,
                     )
+            self._prefetch(self.keys.of_next_head(), *coming)
             self._softmax(count, statistics, self.paired)
+            self._prefetch(self.values.of_next_head(), *coming)
             with k.loop(0, self.values.size, width) as start:
                 columns = self._panel_width(self.values.size - start, width)
                 multiply(k.scratch, a.score_row, length, packed_values + start * length, columns)
@@ -160,6 +171,10 @@ class _Task:
                         sums + i * columns,
                         statistics[i * k.lanes],
                     )
+
+    def _prefetch(self, heads: Heads, first: Val, end: Val) -> None:
+        with self.k.loop(first, end) as position, self.k.loop(0, heads.size, _LINE) as at:
+            (heads.data + position * heads.position + at).prefetch(nearest=True)  # Zen 5 drops a burst of others.
 
     def _padded(self, size: Val) -> Val:
         return (size + (self.k.lanes - 1)) & -self.k.lanes
