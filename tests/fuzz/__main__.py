@@ -1,6 +1,6 @@
 """The long runs. From the folder `tests`:
 
-    python -m fuzz graphs|stored|files|text FIRST_SEED END_SEED [--failures DIR]
+    python -m fuzz graphs|stored|rounded|files|text FIRST_SEED END_SEED [--failures DIR]
 
 Seeds run in child processes, so that a crash or a hang is a finding like any other. Each finding is a line, and a
 failing graph is shrunk and saved in the layout that `splice conform NAME --cases DIR` reads.
@@ -39,7 +39,7 @@ def work(check, seeds, progress, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("kind", choices=["graphs", "stored", "files", "text"])
+    parser.add_argument("kind", choices=["graphs", "stored", "rounded", "files", "text"])
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int)
     parser.add_argument("--failures", type=Path, default=Path("fuzz-failures"))

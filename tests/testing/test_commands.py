@@ -88,6 +88,17 @@ def test_compare_names_the_first_node_that_goes_wrong(monkeypatch, capsys, tanh,
     assert code == status and message in printed
 
 
+def test_compare_shows_what_a_lower_precision_costs(capsys):
+    w = np.zeros((512, 256), np.float32)
+    w[0] = 1 + 2.0**-9  # bfloat16 holds 1.
+    w[0, 7] = 1 + 2.0**-8.5
+    Path("m.onnx").write_bytes(graph("y = MatMul(x, w)", {"x": normal(3, 512)}, w=w))
+    np.save("x.npy", np.ones((3, 512), np.float32))
+    assert main(["compare", "m.onnx", "--provider", "fused:precision=bfloat16", "--input", "x.npy"]) == 0
+    cost = "'y' is off by 0.2% (root mean square), and by 0.00276 at most. Its highest value stays in place in 0 of 3"
+    assert cost in capsys.readouterr().out
+
+
 def test_compare_finds_a_fault_that_shows_only_while_nodes_are_fused(monkeypatch, capsys):
     right = table(np.tanh)
 

@@ -115,5 +115,7 @@ def compare(arguments: Namespace) -> bool:
         InferenceSession(arguments.model, SessionOptions(log_severity_level=3), arguments.provider) as subject,
         reference_session(arguments.model) as reference,
     ):
-        comparison = Comparison(subject, reference, _feeds(arguments, subject), arguments.tolerance)
+        asked = subject._open().lineup.members[0].options.get("precision")
+        lowered = asked if asked in ("float16", "bfloat16") else None
+        comparison = Comparison(subject, reference, _feeds(arguments, subject), arguments.tolerance, lowered)
         return report(comparison, subject.get_providers()[0])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, SpliceError
 from splice.session import InferenceSession
@@ -31,6 +33,8 @@ class Comparison:
     reference: InferenceSession
     feeds: Mapping[str, Any]
     tolerance: float | None
+    lowered: str | None
+    """The 16-bit type that the provider was asked to compute in, if any."""
 
     def first_fault(self) -> Fault | None:
         """The fault in the earliest tensor that is wrong, or None if all agree."""
@@ -55,6 +59,19 @@ class Comparison:
             name = earlier
         alone = self._fault([name])
         return Fault(name, alone.problem) if alone else Fault(whole.tensor or name, whole.problem)
+
+    def costs(self) -> Iterator[str]:
+        """How far each output of floats is from the reference's."""
+        names = [output.name for output in self.subject.get_outputs()]
+        pairs = zip(self.subject.run(names, self.feeds), self.reference.run(names, self.feeds), strict=True)
+        for name, (got, want) in zip(names, pairs, strict=True):
+            if (
+                isinstance(want, np.ndarray)
+                and "float" in want.dtype.name
+                and np.shape(got) == want.shape
+                and want.size
+            ):
+                yield f"Output {name!r} {_cost(got.astype(np.float64), want.astype(np.float64))}."
 
     def _batches(self, tensors: Sequence[str]) -> list[Sequence[str]]:
         """The tensors in groups that are small enough to fetch in one run."""
@@ -81,7 +98,7 @@ class Comparison:
             return Fault("", f"error: {error}")
         for name, got, want in zip(names, results, wanted, strict=True):
             precision = PRECISION.get(getattr(want, "dtype", np.dtype(np.float32)).name, 1)
-            slack = (self.tolerance or max(1e-3, 10 * precision)) / precision
+            slack = (self.tolerance or max(1e-3, 10 * precision, 3 * PRECISION.get(self.lowered or "", 0))) / precision
             if found := difference(got, want, Tolerance(slack)):
                 return Fault(name, f"{found.kind}: {found.detail}{_largest_error(got, want, found.kind)}")
         return None
@@ -97,6 +114,18 @@ def _largest_error(got: Any, want: Any, kind: str) -> str:
     return f". The largest error is {error:.3g}, among values of up to {np.abs(expected[finite]).max(initial=0):.3g}"
 
 
+def _cost(got: NDArray[np.float64], want: NDArray[np.float64]) -> str:
+    finite = np.isfinite(want)
+    with np.errstate(all="ignore"):
+        errors = np.abs(got - want)[finite]
+        share = np.linalg.norm(errors) / np.linalg.norm(want[finite]) if errors.any() else 0
+    said = f"is off by {100 * share:.2g}% (root mean square), and by {errors.max(initial=0):.3g} at most"
+    if want.ndim == 0 or want.shape[-1] == 1:
+        return said
+    same = got.argmax(-1) == want.argmax(-1)
+    return f"{said}. Its highest value stays in place in {same.sum()} of {same.size} rows"
+
+
 def report(comparison: Comparison, provider: str) -> bool:
     """Print where the provider first goes wrong, and return whether it agrees with the reference."""
     partitions = comparison.subject.explain().to_dict()["partitions"]
@@ -107,6 +136,10 @@ def report(comparison: Comparison, provider: str) -> bool:
         print("There is nothing to compare. `splice explain` gives its reasons.")
         return False
     fault = comparison.first_fault()
+    if comparison.lowered:
+        with contextlib.suppress(SpliceError):  # That is the fault.
+            for line in comparison.costs():
+                print(line)
     if fault is None:
         print("Every output and inner tensor agrees with the reference.")
         return True

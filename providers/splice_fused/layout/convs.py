@@ -84,8 +84,10 @@ def _emit_direct(stage: Stage, op: p.Conv, weights: NDArray[Any]) -> None:
     factor = weights.reshape(1, groups, filters // groups, *weights.shape[1:]).transpose(0, 1, 4, 5, 3, 2)
     if dtype == "uint16":
         panels = pair_panels(stage, [factor])
+    elif op.exact:
+        panels = word_panels(stage, factor, dtype)
     else:
-        panels = word_panels(stage, factor, dtype) if op.exact else constant_panels(stage, "direct", [factor])
+        panels = constant_panels(stage, "direct", [factor], roundable=True)
     depth = weights.shape[1]
     by_rows = groups == 1 and depth * np.dtype(dtype).itemsize < _NARROW and across.dilation == 1 and across.kernel > 1
     image = _padded(stage, op) if by_rows else channels_last(stage, op.inputs[0])

@@ -56,10 +56,12 @@ class _Inexact(Exception):
     """A weight does not fit the narrower type."""
 
 
-def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]], narrow: bool = False) -> Panels:
+def constant_panels(
+    stage: Stage, form: object, factors: Sequence[NDArray[Any]], *, narrow: bool = False, roundable: bool = False
+) -> Panels:
     """Pack constant `factors` side by side. Each is [outer][inner][depth, in any number of axes][column].
 
-    With `narrow`, weights that all fit 16 bits are stored so. If the user asks for bfloat16, any are.
+    With `narrow`, weights that all fit 16 bits are stored so. So are `roundable` ones, if the user asks for bfloat16.
     """
     first, columns = factors[0], sum(factor.shape[-1] for factor in factors)
     plain = DOUBLE if first.dtype == np.float64 else PLAIN
@@ -67,7 +69,7 @@ def constant_panels(stage: Stage, form: object, factors: Sequence[NDArray[Any]],
     width = vectors * stage.target.lanes
     shape = (*first.shape[:2], ceil_div(columns, width), int(np.prod(first.shape[2:-1])), width)
     weights = stage.machine.weights
-    if stage.machine.rounding != "nothing" and plain == PLAIN and first.size >= _MIN_NARROWED:
+    if roundable and stage.machine.rounding != "nothing" and plain == PLAIN and first.size >= _MIN_NARROWED:
         buffer = weights.packed(factors, (form, _ROUNDED), shape, partial(_fill, weights, factors, _ROUNDED), "uint16")
         return Panels(dense(buffer, shape, "uint16"), vectors, columns, _HALVES["bfloat16"])
     options = [(plain, plain.word)]

@@ -48,7 +48,7 @@ def emit_product(stage: Stage, op: p.Product) -> None:
     elif op.exact:
         panels = word_panels(stage, arrays[0], left.dtype, narrow=True)
     else:
-        panels = constant_panels(stage, "matrix", arrays, narrow=True)
+        panels = constant_panels(stage, "matrix", arrays, narrow=True, roundable=True)
     left = as_words(stage, left) if left.itemsize < 4 else left
     epilogue = stage.epilogue(op, order, lambda view: view.reshape((outer, inner, rows, columns)))
     emit_gemm(stage, left, panels, epilogue)
