@@ -11,7 +11,7 @@ _SAVED_DATA_FILE = "session.optimized_model_external_initializers_file_name"
 _SAVED_DATA_MIN_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
 
 NO_ORT_FORMAT = "Splice does not read or write .ort files. Use the .onnx file."
-_EXACT = "Splice does not lower the precision of results."
+_EXACT = "Splice does not lower the precision in this way."
 _NO_COMPILED = "Splice has no compiled model files. It stores plans in a cache, which `splice compile` can fill."
 REFUSED = {
     "session.load_model_format": ("ORT", NO_ORT_FORMAT),
@@ -19,7 +19,7 @@ REFUSED = {
     "session.set_denormal_as_zero": ("1", _EXACT),
     "optimization.enable_gelu_approximation": ("1", _EXACT),
     "optimization.enable_cast_chain_elimination": ("1", "Splice rounds wherever the model casts."),
-    "mlas.enable_gemm_fastmath_arm64_bfloat16": ("1", _EXACT),
+    "mlas.enable_gemm_fastmath_arm64_bfloat16": ("1", 'Use append_provider("fused", precision="bfloat16").'),
     "session.strict_shape_type_inference": ("1", "Splice reports such conflicts as warnings, in session.explain()."),
     "session.compile_only": ("1", _NO_COMPILED),
     "ep.context_enable": ("1", _NO_COMPILED),
