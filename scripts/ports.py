@@ -26,17 +26,17 @@ ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 TEST_TOOLS = ("gevent", "hypothesis", "onnxruntime", "pytest", "pytest-xdist")
-KERNELS = ("attention", "convolution", "elementwise", "layers", "products", "quantised", "rows")
+KERNELS = ("attention", "bfloat16", "convolution", "elementwise", "layers", "products", "quantised", "rows")
 KERNEL_TESTS = tuple(f"tests/providers/fused/test_{name}.py" for name in KERNELS)
 WIDER_TESTS = ("tests/providers/fused", "tests/cli", "tests/system")
 SPLICE = ("-c", "import sys, splice.cli; sys.exit(splice.cli.main())")
 STEP_SECONDS = 3 * 3600
-NEOVERSE_N1 = """\
-Features : fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp
+NEOVERSE_V1 = """\
+Features : fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp i8mm bf16
 CPU implementer : 0x41
 CPU architecture: 8
 CPU variant : 0x4
-CPU part : 0xd0c
+CPU part : 0xd40
 CPU revision : 1
 """
 
@@ -76,12 +76,12 @@ def arm64(folder: Path) -> Port:
         for package in sorted(apt.glob("archives/*.deb")):
             call(["dpkg-deb", "--extract", package, root])
         # Python takes this script for its own executable, so the processes that a test starts are emulated too.
-        qemu = shlex.join(["qemu-aarch64", "-cpu", "neoverse-n1", "-L", str(root), "-0", str(python), f"{python}3"])
+        qemu = shlex.join(["qemu-aarch64", "-cpu", "max,sve=off", "-L", str(root), "-0", str(python), f"{python}3"])
         python.write_text(f'#!/bin/sh\nexec {qemu} "$@"\n')
         python.chmod(0o755)
     # qemu would show the host's /proc/cpuinfo, on which onnxruntime crashes. A file under its root takes that place.
     (root / "proc").mkdir(exist_ok=True)
-    (root / "proc/cpuinfo").write_text("".join(f"processor : {i}\n{NEOVERSE_N1}\n" for i in range(os.cpu_count() or 1)))
+    (root / "proc/cpuinfo").write_text("".join(f"processor : {i}\n{NEOVERSE_V1}\n" for i in range(os.cpu_count() or 1)))
     return Port([python], "aarch64-manylinux_2_28", KERNEL_TESTS)
 
 

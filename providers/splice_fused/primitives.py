@@ -12,6 +12,7 @@ from splice import WindowAxis
 from splice_fused.expr import RESULT, Expr
 from splice_fused.sizes import Shape, Size, hint, same_shape
 
+_MIN_ROUNDED_DEPTH = 8
 _EXACT = ("uint8", "int8", "int16")  # A uint16 holds the bits of a 16-bit float.
 
 
@@ -109,10 +110,19 @@ class Map(Computation):
 class Product(Computation):
     """[..., M, K] times [..., K, N], with the leading axes broadcast. Several constant matrices lie side by side."""
 
+    precise: bool = field(default=False, kw_only=True)
+    """Whether it stays in float32 at any precision, because its terms cancel."""
+
     @property
     def exact(self) -> bool:
         """Whether the factors are integers, and RESULT the bits of an int32. `integers.py` chooses their types."""
         return self.inputs[0].dtype in _EXACT
+
+    @property
+    def roundable(self) -> bool:
+        """Whether bfloat16 may serve. A shallow product would gain nothing, and is often one of positions."""
+        depth = self.inputs[1].shape[-2]
+        return not self.precise and isinstance(depth, int) and depth >= _MIN_ROUNDED_DEPTH
 
 
 @dataclass(eq=False)

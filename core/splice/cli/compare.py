@@ -119,8 +119,9 @@ def _cost(got: NDArray[np.float64], want: NDArray[np.float64]) -> str:
     with np.errstate(all="ignore"):
         errors = np.abs(got - want)[finite]
         share = np.linalg.norm(errors) / np.linalg.norm(want[finite]) if errors.any() else 0
-    said = f"is off by {100 * share:.2g}% (root mean square), and by {errors.max(initial=0):.3g} at most"
-    if want.ndim == 0 or want.shape[-1] == 1:
+    said = f"is off by {float(f'{100 * share:.2g}'):g}% (root mean square), and by {errors.max(initial=0):.3g} at most"
+    got, want = got.squeeze(), want.squeeze()
+    if want.ndim == 0:
         return said
     same = got.argmax(-1) == want.argmax(-1)
     return f"{said}. Its highest value stays in place in {same.sum()} of {same.size} rows"

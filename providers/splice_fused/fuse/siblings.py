@@ -50,6 +50,7 @@ def merge_siblings(flow: p.Flow) -> None:
         whole = Tensor((*left.shape[:-1], len(bias)), "float32")
         epilogue = RESULT + Tensor(bias.shape, "float32", bias).load()
         merged = p.Product([left, *(op.inputs[1] for op, _ in family)], whole, epilogue=epilogue, node=first.node)
+        merged.precise = any(op.precise for op, _ in family)
         for op, own in family:
             part = p.Slice([whole], op.output, [*[0] * (rank - 1), start], [1] * rank, node=op.node)
             replacements[op] = [merged, part] if op is first else [part]

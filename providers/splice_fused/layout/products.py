@@ -48,7 +48,7 @@ def emit_product(stage: Stage, op: p.Product) -> None:
     elif op.exact:
         panels = word_panels(stage, arrays[0], left.dtype, narrow=True)
     else:
-        panels = constant_panels(stage, "matrix", arrays, narrow=True, roundable=True)
+        panels = constant_panels(stage, "matrix", arrays, narrow=True, roundable=op.roundable)
     left = as_words(stage, left) if left.itemsize < 4 else left
     epilogue = stage.epilogue(op, order, lambda view: view.reshape((outer, inner, rows, columns)))
     emit_gemm(stage, left, panels, epilogue)
@@ -58,7 +58,7 @@ def takes_pairs(machine: Machine, op: p.Primitive) -> bool:
     """Whether it is a product of floats by constant matrices, which the register tile computes."""
     if not isinstance(op, p.Product) or op.inputs[0].dtype != "float32" or _is_slim(op, machine.target.lanes):
         return False
-    return op.inputs[1].constant is not None and all(same(size, 1) for size in op.inputs[1].shape[:-2])
+    return op.roundable and op.inputs[1].constant is not None and all(same(size, 1) for size in op.inputs[1].shape[:-2])
 
 
 def _is_slim(op: p.Product, lanes: int) -> bool:

@@ -15,7 +15,7 @@ import splice
 from splice_fused import primitives as p
 from splice_fused.lower.builder import Builder, constant, number, require
 from splice_fused.lower.features import listed, per_feature
-from splice_fused.lower.products import matmul
+from splice_fused.lower.products import precise_product
 from splice_fused.lower.rows import position_of
 from splice_fused.lower.rules import ML, NUMBERS, rule
 from splice_fused.primitives import Tensor
@@ -60,7 +60,7 @@ def _affine(b: Builder, x: Tensor, coefficients: Sequence[float], intercepts: Se
     width = fixed(x.shape[1])
     require(bool(coefficients) and len(coefficients) % width == 0, f"its coefficients do not suit {width} features")
     weights = b.reshape(b.once("coefficients", lambda: _floats(coefficients)), (len(coefficients) // width, width))
-    y = matmul(b, x, b.transpose(weights, (1, 0)))
+    y = precise_product(b, x, b.transpose(weights, (1, 0)))
     return b.map(y.load() + per_feature(y, intercepts or [0]).load())
 
 
@@ -130,7 +130,7 @@ def _kernel_values(b: Builder, x: Tensor, vectors: NDArray[np.float64], attribut
     if kind == "RBF":  # Measured from the middle, the squares cancel least.
         middle = vectors.mean(0).astype(np.float32)
         x, vectors = b.map(x.load() - _floats(middle).load()), vectors - middle
-    dots = matmul(b, x, b.once("vectors", lambda: _floats(vectors.T)))
+    dots = precise_product(b, x, b.once("vectors", lambda: _floats(vectors.T)))
     if kind == "LINEAR":
         return dots
     if kind == "RBF":
@@ -173,11 +173,11 @@ def svm_classifier(b: Builder, x: Tensor, *, post_transform: str, **attributes: 
         owner, duals = np.arange(count).repeat(sizes), np.reshape(attributes["coefficients"], (count - 1, -1))
         return _floats((duals[second - 1] * (owner == first[:, None]) + duals[first] * (owner == second[:, None])).T)
 
-    scores = matmul(b, _kernel_values(b, _rows(b, x), vectors, attributes), b.once("pairs", by_pair))
+    scores = precise_product(b, _kernel_values(b, _rows(b, x), vectors, attributes), b.once("pairs", by_pair))
     scores = b.map(scores.load() + per_feature(scores, attributes["rho"]).load())
     # The second of each pair has its vote, unless the first wins it.
     swings = b.once("swings", lambda: _floats(np.eye(count)[first] - np.eye(count)[second]))
-    votes = matmul(b, b.map((scores.load().like(0) < scores.load()).cast("float32")), swings)
+    votes = precise_product(b, b.map((scores.load().like(0) < scores.load()).cast("float32")), swings)
     label = labelled(b, b.map(votes.load() + _floats(np.arange(count)).load()), labels)
     if attributes.get("prob_a"):
         slope, offset = (per_feature(scores, attributes.get(name, ())).load() for name in ("prob_a", "prob_b"))

@@ -13,12 +13,17 @@ from splice_fused.lower.rules import MICROSOFT, REALS, rule
 from splice_fused.primitives import Tensor
 
 
-def _product(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+def _product(b: Builder, x: Tensor, y: Tensor, precise: bool = False) -> Tensor:
     require(x.shape[-1] == y.shape[-2], f"the shapes {list(x.shape)} and {list(y.shape)} cannot be multiplied")
     shape = (*broadcast(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
     if x.shape[-1] == 0:
         return b.map(result_of(x.dtype).like(0), shape)
-    return b.add(p.Product([x, y], Tensor(shape, x.dtype), epilogue=result_of(x.dtype)))
+    return b.add(p.Product([x, y], Tensor(shape, x.dtype), epilogue=result_of(x.dtype), precise=precise))
+
+
+def precise_product(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    """The product of two matrices, whose factors are never rounded."""
+    return _product(b, x, y, precise=True)
 
 
 @rule("MatMul", REALS)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from splice_fused.native.exclusive import in_llvm
+
+_CPU_INFO = Path("/proc/cpuinfo")
+_ARM_FEATURES = {"asimddp": "+dotprod", "bf16": "+bf16"}
 
 
 def host() -> tuple[str, str, str]:
@@ -19,7 +24,17 @@ def host() -> tuple[str, str, str]:
             features = llvm.get_host_cpu_features().flatten()
         except RuntimeError:  # LLVM cannot list them on every system.
             features = ""
-        return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+        triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    return triple, name, ",".join(filter(None, [features, *_unlisted_features(triple)]))
+
+
+def _unlisted_features(triple: str) -> list[str]:
+    """The instructions for dot products of an ARM CPU, which Linux lists and LLVM does not."""
+    with contextlib.suppress(OSError):
+        if triple.startswith("aarch64"):
+            words = _CPU_INFO.read_text(errors="replace").split()
+            return [feature for word, feature in _ARM_FEATURES.items() if word in words]
+    return []
 
 
 def can_execute() -> bool:

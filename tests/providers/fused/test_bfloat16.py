@@ -8,6 +8,7 @@ from splice_fused.generate import bfloats, jit
 from splice_fused.generate.formats import BFLOATS
 from splice_fused.generate.tile import Tile
 from splice_fused.link import precision
+from splice_fused.native import llvm
 from splice_fused.native.target import TARGETS, host_target, runnable_targets
 from support.models import Level, alone, assert_close, constants, graph, kernels, normal, oracle, programs
 from support.rounding import WAYS, forced, rounded
@@ -34,7 +35,7 @@ def assert_factors_are_rounded(way, body, x, w):
     assert_close(run(way, data, {"x": x}, graph_optimization_level=Level.ORT_ENABLE_EXTENDED), want)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 5), (2, 33, 70), (29, 64, 17), (13, 1301, 130)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 9, 5), (2, 33, 70), (29, 64, 17), (13, 1301, 130)])
 @pytest.mark.parametrize("transposed", ["", "transA = 1", "transB = 1"])
 def test_products(way, rows, depth, columns, transposed):
     x, w = normal(rows, depth), normal(depth, columns, seed=1)
@@ -93,9 +94,30 @@ def test_attention(way, queries, keys, size):
     assert np.median(np.abs(got - want)) < 1e-5
 
 
+def test_positions_are_not_rounded(way):
+    feeds = {"x": np.arange(2048, dtype=np.float32)[:, None]}
+    data = graph("y = MatMul(x, w)", feeds, w=normal(1, 32))
+    assert_close(run(way, data, feeds), oracle(data, feeds))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "LinearRegressor<targets = 4, coefficients = {w}>",
+        'SVMRegressor<kernel_type = "LINEAR", n_supports = 4, support_vectors = {w}, rho = [0.0],'
+        " kernel_params = [1.0, 0.0, 1.0], coefficients = [1.0, 2.0, 3.0, 4.0]>",
+    ],
+    ids=["linear", "svm"],
+)
+def test_classical_models_are_not_rounded(way, node):
+    feeds = {"x": normal(5, 12) + 2000}
+    data = graph(f"y = ai.onnx.ml.{node.format(w=normal(48).round(3).tolist())}(x)", feeds)
+    assert_close(run(way, data, feeds), oracle(data, feeds))
+
+
 def test_a_recurrence_keeps_its_own_weights_in_float32(way):
-    feeds = {"x": rounded(normal(5, 2, 6))}
-    data = graph("y = GRU<hidden_size = 20>(x, w, r)", feeds, w=rounded(normal(1, 60, 6)), r=normal(1, 60, 20) / 4)
+    feeds = {"x": rounded(normal(5, 2, 9))}
+    data = graph("y = GRU<hidden_size = 20>(x, w, r)", feeds, w=rounded(normal(1, 60, 9)), r=normal(1, 60, 20) / 4)
     assert_close(run(way, data, feeds), oracle(data, feeds))
 
 
@@ -104,7 +126,7 @@ def test_what_is_not_finite_reaches_only_its_own_results(way, special):
     x, w = normal(1, 3, 6, 6), np.abs(normal(4, 3, 3, 3))
     x[0, 2, 3, 3] = special
     assert_factors_are_rounded(way, "y = Conv(x, w)", x, w)
-    assert_factors_are_rounded(way, "y = MatMul(x, w)", x[0, :, :, 1:], w.reshape(-1, 9)[:5])
+    assert_factors_are_rounded(way, "y = MatMul(x, w)", x.reshape(12, 9), w.reshape(9, 12))
 
 
 @pytest.mark.parametrize(
@@ -150,3 +172,10 @@ def test_the_tiles_of_other_cpus_compile(name, feature):
     target = TARGETS[name]._replace(features=f"{TARGETS[name].features},{feature}")
     tile = Tile(target.tile_vectors, BFLOATS)
     assert len(jit.object_code(tile, target, "tile")) < len(jit.object_code(tile, TARGETS[name], "tile"))
+
+
+def test_an_arm_cpus_instructions_are_found(tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text("processor : 0\nFeatures : fp asimd asimddp svebf16 bf16\n")
+    monkeypatch.setattr(llvm, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(llvm.llvm, "get_process_triple", lambda: TARGETS["neon"].triple)
+    assert llvm.host()[2].endswith("+dotprod,+bf16")
