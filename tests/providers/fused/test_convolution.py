@@ -74,7 +74,7 @@ def test_a_special_value_reaches_only_the_outputs_whose_window_holds_it(special,
 @pytest.mark.parametrize("size", [2, 4])
 def test_an_outlier_does_not_spoil_the_outputs_beside_its_window(size, target, monkeypatch):
     transform = Transform(size, exact=False)
-    monkeypatch.setattr(convs, "best_transform", lambda stage, *_: transform if stage.machine.winograd else None)
+    monkeypatch.setattr(convs, "best_transform", lambda machine, *_: transform if machine.winograd else None)
     clean = normal(1, 20, 13, 13)
     data = graph("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": clean}, w=normal(40, 20, 3, 3) / 13)
     opened = fused(data, target)
