@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from fuzz import files, graphs, rounded, text
+from fuzz import files, graphs, rounded, stored, text
 from fuzz.shrink import shrink
 from splice.testing.case import GRAPHS, Case
 from support.models import PROVIDERS, alone, assert_close, graph, normal, placement, session
@@ -13,6 +13,10 @@ from support.models import PROVIDERS, alone, assert_close, graph, normal, placem
 @pytest.mark.parametrize("first", range(0, 120, 20))
 def test_generated_graphs(first, tmp_path):
     assert [finding for seed in range(first, first + 20) for finding in graphs.findings(seed, tmp_path)] == []
+
+
+def test_generated_graphs_from_stored_plans():
+    assert [finding for seed in range(24) for finding in stored.findings(seed, None)] == []
 
 
 def test_generated_graphs_in_bfloat16():

@@ -1,14 +1,5 @@
 """The vector targets that this CPU can run."""
 
-from splice.errors import InvalidArgument
-from splice_fused.native.target import TARGETS, host_target
+from splice_fused.native.target import runnable_targets
 
-
-def _runs(name):
-    try:
-        return bool(host_target(name))
-    except InvalidArgument:
-        return False
-
-
-RUNNABLE = list(filter(_runs, TARGETS)) or [None]
+RUNNABLE = runnable_targets() or [None]

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-import xxhash
-
 from splice.cache.plain import NotPlain, encoded
 from splice.cache.software import release_of, source_digest
 from splice.errors import PluginError
@@ -16,6 +14,7 @@ from splice.plugins.lineup import Lineup
 from splice.plugins.registry import Registry
 from splice.runtime.members import Member, blaming
 from splice.runtime.settings import Settings
+from splice.system.hashing import digest_of_pieces
 from splice.version import VERSION
 
 TARGET = "target"
@@ -68,7 +67,7 @@ def keys_of(model: Any, settings: Settings, lineup: Lineup, registry: Registry) 
 
 
 def _fingerprints(member: Member) -> Sequence[str]:
-    """The provider's fingerprints. None if it saves no kernels, or has options that cannot be written down."""
+    """The provider's fingerprints: none if it saves no kernels, or has options that cannot be written down."""
     provider: Any = member.provider
     if not all(callable(getattr(provider, name, None)) for name in ("fingerprints", "save", "load")):
         return ()
@@ -89,7 +88,4 @@ def _without_target(options: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, 
 
 def _hashed(value: Any) -> str:
     text, blocks = encoded(value)
-    hashed = xxhash.xxh3_128(text.encode())
-    for block in blocks:
-        hashed.update(block.data)
-    return hashed.hexdigest()
+    return digest_of_pieces([text.encode(), *(block.data for block in blocks)])

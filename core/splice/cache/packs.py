@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import xxhash
 from splice.cache.plain import Block
 from splice.runtime.mapped import file_behind
 from splice.system.files import atomic_write
+from splice.system.hashing import digest_of_pieces
 
 SUFFIX = ".weights"
 _ALIGNMENT = 64  # A cache line, and the widest vector.
@@ -55,10 +57,7 @@ def opened(path: Path) -> Block:
 
 
 def digest_of(block: Block) -> str:
-    hashed = xxhash.xxh3_128()
-    for piece in _pieces_of(block):
-        hashed.update(piece)
-    return hashed.hexdigest()
+    return digest_of_pieces(_pieces_of(block))
 
 
 def _pieces_of(block: Block) -> Iterator[bytes | memoryview]:
@@ -73,10 +72,7 @@ class NewPack:
 
     def __init__(self, blocks: dict[str, Block]) -> None:
         self._blocks: Sequence[Block] = list(blocks.values())
-        hashed = xxhash.xxh3_128()
-        for piece in self._pieces():
-            hashed.update(piece)
-        self.name, self.size = hashed.hexdigest() + SUFFIX, 0
+        self.name, self.size = digest_of_pieces(self._pieces()) + SUFFIX, 0
         self.places = {}
         for digest, block in blocks.items():
             self.places[digest] = Place(digest, self.name, self.size, len(block))
@@ -84,11 +80,8 @@ class NewPack:
 
     def is_in(self, folder: Path) -> bool:
         """Whether the folder has it whole already, as from another process."""
-        hashed = xxhash.xxh3_128()
         with contextlib.suppress(OSError), (folder / self.name).open("rb") as file:
-            while piece := file.read(_PIECE):
-                hashed.update(piece)
-            return hashed.hexdigest() + SUFFIX == self.name
+            return digest_of_pieces(iter(partial(file.read, _PIECE), b"")) + SUFFIX == self.name
         return False
 
     def write(self, folder: Path, mode: int, durable: bool) -> None:

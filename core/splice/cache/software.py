@@ -10,8 +10,7 @@ import time
 from functools import cache
 from itertools import accumulate
 
-import xxhash
-
+from splice.system.hashing import digest_of_pieces
 from splice.system.imports import IMPORTED_AT, importing
 
 
@@ -32,11 +31,12 @@ def source_digest(module: str) -> str | None:
 
 @cache
 def _digest(files: tuple[str, ...]) -> str:
-    hashed = xxhash.xxh3_128()
-    for file in files:
-        with open(file, "rb", buffering=0) as source:
-            hashed.update(source.readall() + b"\0")
-    return hashed.hexdigest()
+    return digest_of_pieces(map(_terminated, files))
+
+
+def _terminated(file: str) -> bytes:
+    with open(file, "rb", buffering=0) as source:
+        return source.readall() + b"\0"
 
 
 @cache

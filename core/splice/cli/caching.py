@@ -14,19 +14,17 @@ from splice.cache import folder
 from splice.cache.entry import SUFFIX, read_entry
 from splice.cache.keys import TARGET
 from splice.cache.packs import Damaged
-from splice.cli.inputs import read_feeds
-from splice.cli.samples import sample_feeds
+from splice.cli.feeds import check_feed_flags, chosen_feeds
 from splice.errors import InvalidArgument, SpliceError
 from splice.options import Request, SessionOptions, check_options, read_requests
 from splice.plugins.start import resolve
 from splice.session.model import Model
 from splice.session.opening import Opened, open_model, registry_of
-from splice.system.wording import listed, size_text
+from splice.system.wording import listed, size_text, table_text
 
 
 def compile_model(arguments: Namespace) -> None:
-    if arguments.input and arguments.dim:
-        raise InvalidArgument("--dim shapes made-up feeds, and --input gives real ones. Use one of them.")
+    check_feed_flags(arguments)
     root = _root(arguments.cache)
     options = SessionOptions(cache_dir=root)
     check_options(options)
@@ -65,12 +63,10 @@ def _with_target(requests: list[Request], target: str | None, options: SessionOp
 
 def _run_once(opened: Opened, arguments: Namespace) -> None:
     """Have the kernels compile what a first run would. Feeds that nobody asked for may well not fit the model."""
-    ports, asked = opened.engine.inputs, bool(arguments.input or arguments.dim)
     try:
-        feeds = read_feeds(arguments.input, ports) if arguments.input else sample_feeds(ports, arguments.dim)
-        opened.engine.run(None, feeds)
+        opened.engine.run(None, chosen_feeds(arguments, opened.engine.inputs))
     except SpliceError as error:
-        if asked:
+        if arguments.input or arguments.dim:
             raise
         advice = "Give --dim or --input, or the first run may still compile."
         print(f"The model did not run on made-up feeds. {advice} ({error})", file=sys.stderr)
@@ -88,12 +84,8 @@ def manage(arguments: Namespace) -> None:
                 raise InvalidArgument(f"{each.path} cannot be removed: {error.strerror}.") from None
         print(f"Removed {total} from {root}.")
         return
-    rows = list(_rows(found))
-    if rows:
-        rows.insert(0, ("LAST USED", "SIZE", "PLANS", "PROVIDERS", "MODEL"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+    if rows := list(_rows(found)):
+        print(table_text([("LAST USED", "SIZE", "PLANS", "PROVIDERS", "MODEL"), *rows]))
     print(f"{root} holds {total}. The limit is {size_text(folder.size_limit())}.")
 
 

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any
 
 from splice.cli import inputs, outputs, scaffold
+from splice.cli.feeds import chosen_feeds
 from splice.cli.profile import measure, remarks, save_trace, table
-from splice.cli.samples import sample_feeds
 from splice.errors import InvalidArgument
 from splice.options import SessionOptions
 from splice.session import InferenceSession
@@ -19,10 +19,7 @@ from splice.system.wording import shape_text
 
 
 def _feeds(arguments: Namespace, session: InferenceSession) -> dict[str, Any]:
-    ports = session._open().engine.inputs
-    if arguments.input and arguments.dim:
-        raise InvalidArgument("--dim shapes made-up feeds, and --input gives real ones. Use one of them.")
-    return inputs.read_feeds(arguments.input, ports) if arguments.input else sample_feeds(ports, arguments.dim)
+    return chosen_feeds(arguments, session._open().engine.inputs)
 
 
 def run(arguments: Namespace) -> None:

@@ -8,6 +8,7 @@ import inspect
 from splice.errors import SpliceError
 from splice.plugins.registry import Listing, Registry
 from splice.plugins.start import resolve, start
+from splice.system.wording import table_text
 
 
 def show(_: argparse.Namespace) -> None:
@@ -17,9 +18,7 @@ def show(_: argparse.Namespace) -> None:
     for listing in registry.listings():
         device, status = _state(registry, listing)
         rows.append((listing.name, device, listing.origin, listing.version or "-", " ".join(status.split())))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(table_text(rows))
 
 
 def _state(registry: Registry, listing: Listing) -> tuple[str, str]:

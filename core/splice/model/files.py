@@ -6,11 +6,10 @@ import os
 import stat
 from pathlib import Path
 
-import xxhash
-
 from splice.errors import InvalidArgument, InvalidModel, InvalidProtobuf, NoSuchFile, SpliceError
 from splice.model import diagnose
 from splice.runtime.mapped import MappedFile, written_over
+from splice.system.hashing import digest_of_pieces
 from splice.system.wording import listed
 
 ModelArgument = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -145,10 +144,7 @@ def _check_head(head: bytes, name: str) -> None:
 
 
 def _digest(contents: Contents) -> str:
-    hashed = xxhash.xxh3_128()
-    for piece in contents.pieces() if isinstance(contents, MappedFile) else [contents]:
-        hashed.update(piece)
-    return hashed.hexdigest()
+    return digest_of_pieces(contents.pieces() if isinstance(contents, MappedFile) else [contents])
 
 
 def _own_folders(model: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import time
 from types import ModuleType
 
@@ -19,5 +20,8 @@ importing = ForkSafeLock(delays_forks=True)
 
 def imported(name: str) -> ModuleType:
     """A module of the core or of a library. Not a plugin: a thread that imports it too would need this lock."""
-    with importing, few_collections():
-        return importlib.import_module(name)
+    with importing:
+        if name in sys.modules:  # Some callers ask once for each node.
+            return importlib.import_module(name)
+        with few_collections():
+            return importlib.import_module(name)

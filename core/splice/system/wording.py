@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from splice.errors import SpliceError
@@ -24,6 +24,12 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     spelled = {each.lower(): each for each in known}
     close = imported("difflib").get_close_matches(str(name).lower(), spelled, 1)
     return "".join(f" Did you mean {spelled[near]!r}?" for near in close)
+
+
+def table_text(rows: Sequence[Sequence[str]]) -> str:
+    """The rows as lines, with their cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def shape_text(shape: Iterable[object]) -> str:

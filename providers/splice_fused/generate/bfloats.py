@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from splice_fused.generate import functions
-from splice_fused.generate.assembly import Raw, constants, llvm_type, vector_of
+from splice_fused.generate.assembly import constants, llvm_type, vector_of
 from splice_fused.generate.code import Code
+from splice_fused.generate.dots import as_words
 from splice_fused.generate.typed import Val
 from splice_fused.native.target import Target
 
@@ -40,43 +41,46 @@ def rounded(target: Target, x: Val) -> Val:
 
 def one_after_another(target: Target, first: Val, second: Val) -> Val:
     """A vector of words with the numbers of `first`, and then those of `second`."""
-    builder, lanes = first.builder, first.lanes
-    if _converts(target):
-        name, kind = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", vector_of("bfloat", 2 * lanes)
-        return _words(first, builder.intrinsic(name, kind, second.raw, first.raw))
-    halves, order = [rounded(target, x).raw for x in (first, second)], constants(range(2 * lanes), "int32")
-    return _words(
-        first, builder.value(llvm_type("uint16", 2 * lanes), "shufflevector {}, {}, {}".format(*halves, order))
-    )
+    return as_words(_joined(target, first, second))
 
 
 def side_by_side(target: Target, first: Val, second: Val) -> Val:
     """A vector of words, each with a number of `first` and the same lane's of `second`."""
-    builder, lanes = first.builder, first.lanes
-    halves = builder.convert("bitcast", one_after_another(target, first, second).raw, llvm_type("uint16", 2 * lanes))
-    order = constants([i // 2 + i % 2 * lanes for i in range(2 * lanes)], "int32")
-    return _words(first, builder.shuffle(halves, halves, order))
+    halves = _joined(target, first, second)
+    order = constants([i // 2 + i % 2 * first.lanes for i in range(halves.lanes)], "int32")
+    return as_words(replace(halves, raw=first.builder.shuffle(halves.raw, halves.raw, order)))
+
+
+def _joined(target: Target, first: Val, second: Val) -> Val:
+    """The rounded numbers of both, as one vector of uint16."""
+    builder, lanes = first.builder, 2 * first.lanes
+    kind = llvm_type("uint16", lanes)
+    if _converts(target):
+        name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+        raw = builder.convert(
+            "bitcast", builder.intrinsic(name, vector_of("bfloat", lanes), second.raw, first.raw), kind
+        )
+    else:
+        low, high = (rounded(target, x).raw for x in (first, second))
+        raw = builder.value(kind, f"shufflevector {low}, {high}, {constants(range(lanes), 'int32')}")
+    return Val(builder, raw, "uint16", lanes)
 
 
 def _converts(target: Target) -> bool:
     return target.lanes == 16 and bool(target.bfloat_dot)
 
 
-def _words(like: Val, halves: Raw) -> Val:
-    return Val(like.builder, like.builder.convert("bitcast", halves, like.raw.type), like.dtype, like.lanes)
-
-
 @dataclass(frozen=True)
 class BothWays:
     """Adds the products of two vectors of words to two vectors of sums: by the instruction, and by its twin.
 
-    Its parameter is the address of those four vectors.
+    Its parameters are the addresses of the words and of the sums.
     """
 
-    parameters: ClassVar[int] = 1
+    parameters: ClassVar[int] = 2
 
     def emit(self, k: Code) -> None:
-        left, weights, native, portable = (k.parameters[0].pointer() + i * k.lanes for i in range(4))
+        left, weights, native, portable = (start.pointer() + at for start in k.parameters for at in (0, k.lanes))
         factors = left.load(k.lanes), weights.load(k.lanes)
         native.store(add_products(k.target, *factors, native.load(k.lanes)))
         portable.store(_portable_products(*factors, portable.load(k.lanes)))

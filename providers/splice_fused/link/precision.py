@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 from functools import cache
 from pathlib import Path
@@ -31,7 +30,7 @@ def _agrees_with_twin(target: Target, cache_dir: Path | None) -> bool:
     numbers[[2, 5]] = np.inf, np.nan
     vectors = np.full((4, target.lanes), 0.75, np.float32)
     vectors[:2].view(np.uint16)[...] = numbers.view(np.uint32).reshape(2, -1) >> 16
-    ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(loader.address(name))(vectors.ctypes.data)
+    loader.function(name)(vectors[:2].ctypes.data, vectors[2:].ctypes.data)
     if not (agrees := np.array_equal(vectors[2], vectors[3], equal_nan=True)):
         logging.getLogger("splice").warning("This CPU's bfloat16 instruction gives wrong sums, so it is not used.")
     return agrees
