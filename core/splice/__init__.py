@@ -47,6 +47,9 @@ if TYPE_CHECKING:
     from splice.operators.match import NodeMatch as NodeMatch
     from splice.operators.match import NodePattern as NodePattern
     from splice.operators.match import find_matches as find_matches
+    from splice.operators.quantized_groups import QuantizedGroup as QuantizedGroup
+    from splice.operators.quantized_groups import QuantizedValue as QuantizedValue
+    from splice.operators.quantized_groups import find_quantized_groups as find_quantized_groups
     from splice.operators.sampling import ResizeAxis as ResizeAxis
     from splice.operators.sampling import resize_axes as resize_axes
     from splice.operators.table import OpTable as OpTable
@@ -115,6 +118,9 @@ _HOMES = {
     "NodeMatch": "operators.match",
     "NodePattern": "operators.match",
     "find_matches": "operators.match",
+    "QuantizedGroup": "operators.quantized_groups",
+    "QuantizedValue": "operators.quantized_groups",
+    "find_quantized_groups": "operators.quantized_groups",
     "ResizeAxis": "operators.sampling",
     "resize_axes": "operators.sampling",
     "OpTable": "operators.table",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import splice
 from splice_partitioner.grants import Grants
 from splice_partitioner.islands import hand_back_islands
+from splice_partitioner.overlap import overlap
 from splice_partitioner.schedule import schedule
 
 
@@ -18,6 +19,6 @@ def splice_partition(graph: splice.Subgraph, claims: Sequence[splice.Claimant]) 
         runs = schedule(grants)
     return [
         splice.Partition(claims[run[0].provider].name, [node for vertex in run for node in vertex.nodes])
-        for run in runs
+        for run in overlap(grants, runs)
         if run[0].claim
     ]

@@ -13,4 +13,4 @@ def _create(*, target: str | None = None, guard_pages: bool = False, precision: 
 
 @splice.hookimpl
 def splice_providers() -> list[splice.ProviderSpec]:
-    return [splice.ProviderSpec("fused", splice.API_VERSION, _create, reentrant=True)]
+    return [splice.ProviderSpec("fused", splice.API_VERSION, _create, reentrant=True, preview=False)]

@@ -13,4 +13,4 @@ def _create() -> splice.Provider:
 
 @splice.hookimpl
 def splice_providers() -> list[splice.ProviderSpec]:
-    return [splice.ProviderSpec("numpy", splice.API_VERSION, _create, reentrant=True)]
+    return [splice.ProviderSpec("numpy", splice.API_VERSION, _create, reentrant=True, preview=False)]

@@ -27,4 +27,6 @@ def _create(
 
 @splice.hookimpl
 def splice_providers() -> list[splice.ProviderSpec]:
-    return [splice.ProviderSpec("torch", splice.API_VERSION, _create, reentrant=True, device_kinds=("cuda",))]
+    return [
+        splice.ProviderSpec("torch", splice.API_VERSION, _create, reentrant=True, device_kinds=("cuda",), preview=False)
+    ]

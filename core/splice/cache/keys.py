@@ -11,7 +11,7 @@ from splice.cache.plain import NotPlain, encoded
 from splice.cache.software import release_of, source_digest
 from splice.errors import PluginError
 from splice.plugins.lineup import Lineup
-from splice.plugins.registry import Registry
+from splice.plugins.registry import Registry, Rewriter
 from splice.runtime.members import Member, blaming
 from splice.runtime.settings import Settings
 from splice.system.hashing import digest_of_pieces
@@ -34,7 +34,9 @@ class Keys(NamedTuple):
     """Whether the keys cover where each node runs. If not, the graph is placed anew and only kernels are loaded."""
 
 
-def keys_of(model: Any, settings: Settings, lineup: Lineup, registry: Registry) -> Keys | None:
+def keys_of(
+    model: Any, settings: Settings, lineup: Lineup, registry: Registry, rewriters: Sequence[Rewriter]
+) -> Keys | None:
     """None if nothing can be stored. `model` is a plain value that tells the model, and what the options do to it."""
     members = list(lineup.members)
     if lineup.folder and all(member is not lineup.folder for member in members):
@@ -51,11 +53,13 @@ def keys_of(model: Any, settings: Settings, lineup: Lineup, registry: Registry) 
         source_digest("splice"),
         source_digest(partitioner) if partitioner else "",
         sys.version_info[:2],
+        *(each.module and source_digest(each.module) for each in rewriters),
     ]
     if None in software:
         return None
     common = [model, software, list(map(release_of, _LIBRARIES)), settings.optimization_level]
     common += [[member.name for member in lineup.members], lineup.folder and lineup.folder.name]
+    common += [[each.name for each in rewriters], list(map(_traits, lineup.members))]
     known = [member for member in members if member.name in prints]
     providers = [[each.name, each.device.name, registry.version_of(each.name), sources[each.name]] for each in known]
     running = settings.threads, settings.bind_threads, settings.arena, settings.memory_limit
@@ -64,6 +68,13 @@ def keys_of(model: Any, settings: Settings, lineup: Lineup, registry: Registry) 
     own = _hashed([base, options, [each[0] for each in prints.values()], running])
     portable = [_hashed([base, list(_without_target(options)), each]) for each in product(*prints.values())]
     return Keys(own, portable, saving, bool(partitioner) and len(saving) == len(lineup.members))
+
+
+def _traits(member: Member) -> list[Any]:
+    """What the core itself heeds in placing nodes, beside the provider's claims."""
+    device = member.device
+    capacity = None if device.capacity is None else float(device.capacity)
+    return [member.static_shapes, member.precision, member.preview, member.restriction, capacity, bool(device.wait)]
 
 
 def _fingerprints(member: Member) -> Sequence[str]:

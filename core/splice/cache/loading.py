@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from splice.cache.plans import State, partition_from, plan_from
+from splice.cache.plans import State, partition_from, plan_from, settled_request
 from splice.contract import Body, Context, Kernel, Partition
 from splice.errors import PluginError, Unsupported
 from splice.runtime.bodies import RunnableBody
@@ -69,6 +69,7 @@ class Loader(NamedTuple):
 
     def plan(self, state: State, request: PlanRequest, rebuild: Rebuild) -> Plan:
         """The whole plan, all of whose kernels were saved. Raises NotLoaded."""
+        request = settled_request(request, state)
         bodies = {
             key: self.plan(each, replace(request, body=(*request.body, key), handover=None), rebuild)
             for key, each in state["bodies"].items()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from typing import Any
 
 from splice.cache.plain import encoded
 from splice.contract import Kernel
-from splice.runtime.plan import BodyPorts, Plan, PlannedNode, PlannedPartition, PlanRequest
+from splice.runtime.plan import BodyPorts, Choice, Plan, PlannedNode, PlannedPartition, PlanRequest, Withheld
 from splice.runtime.ports import ModelMetadata, Port, Signature
 
 State = dict[str, Any]
@@ -16,7 +16,21 @@ State = dict[str, Any]
 
 
 def request_name(request: PlanRequest) -> str:
-    return encoded(astuple(request))[0]
+    """What the compiler settles is part of the answer, and is stored with it."""
+    return encoded(astuple(request if request.handover else replace(request, settled=())))[0]
+
+
+def choice_name(request: PlanRequest) -> str:
+    return f"choice for {request_name(request)}"
+
+
+def choice_from(state: Any) -> Choice:
+    withheld, candidates, steps = state
+    return Choice(tuple(Withheld(*each) for each in withheld), candidates, steps)
+
+
+def settled_request(request: PlanRequest, state: State) -> PlanRequest:
+    return replace(request, settled=tuple(Withheld(*each) for each in state["settled"]))
 
 
 def main_request(signature: Signature) -> PlanRequest:
@@ -44,6 +58,7 @@ def plan_state(plan: Plan, save: Callable[[PlannedPartition, Kernel], Any]) -> S
         "bodies": {key: plan_state(body, save) for key, body in plan.bodies.items()},
         "ports": list(map(_port_state, plan.ports)),
         "declines": [[*key, reason] for key, reason in plan.declines.items()],
+        "settled": plan.request.settled,
     }
 
 
@@ -59,7 +74,7 @@ def plan_from(
         "declines": {(node, provider): reason for node, provider, reason in state["declines"]},
         "as_body": state["as_body"] and BodyPorts(*state["as_body"]),
     }
-    return Plan(request, **state | converted)
+    return Plan(request, **{key: each for key, each in (state | converted).items() if key != "settled"})
 
 
 def saved_kernels(state: State) -> Iterator[Any]:

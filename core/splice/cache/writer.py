@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from splice.cache.plain import NotPlain, encoded
-from splice.cache.plans import plan_state, request_name, saved_kernels
+from splice.cache.plans import choice_name, plan_state, request_name, saved_kernels
 from splice.cache.shelf import Encoded, Shelf
 from splice.contract import Kernel
 from splice.errors import SpliceError
 from splice.runtime.members import Member
-from splice.runtime.plan import Plan, PlannedPartition, PlanRequest
+from splice.runtime.plan import Choice, Plan, PlannedPartition, PlanRequest
 from splice.runtime.ports import Signature
 from splice.system.locks import ForkSafeLock
 from splice.system.log import Log
@@ -46,9 +46,20 @@ class Writer:
         """The plan is new, or one of its kernels has more to save. A kernel may be running, so this takes no lock."""
         if not self._closed:
             self._unsaved[plan.request] = [plan]
-            _unfinished.add(self)
-            if self._start not in self._chores:
-                self._chores.append(self._start)
+            self._wake()
+
+    def note_choice(self, request: PlanRequest, choice: Choice) -> None:
+        if not self._closed:
+            self._unwritten[choice_name(request)] = encoded(choice)
+            self._wake()
+
+    def discard(self, plan: Plan) -> None:
+        self._unsaved.pop(plan.request, None)
+
+    def _wake(self) -> None:
+        _unfinished.add(self)
+        if self._start not in self._chores:
+            self._chores.append(self._start)
 
     def close(self) -> None:
         """Have the providers save their kernels now, before they close. The files are written in the background."""

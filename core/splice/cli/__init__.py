@@ -66,11 +66,12 @@ def _parser() -> argparse.ArgumentParser:
     command("demo", "demo.show", "classify a few digits with a bundled model")
 
     run = _model(command("run", "commands.run", "run a model on inputs from files"))
-    _inputs(run)
+    _inputs(_placed(run))
     run.add_argument("--top", type=_positive, metavar="K", help="print the K highest scores of each row")
     run.add_argument("--output", type=Path, metavar="OUT.npz", help="save all outputs")
 
     explain = _model(command("explain", "commands.explain", "show partitions, transfers and declined nodes"))
+    _inputs(_placed(explain))
     explain.add_argument("--json", action="store_true", help="print JSON")
     explain.add_argument("--html", type=Path, metavar="FILE", help="save a page that draws the graph")
 
@@ -90,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     ahead = _model(command("compile", "caching.compile_model", "store a model's plan ahead of time, to ship it"))
     ahead.add_argument("--cache", metavar="DIR", help="the folder to fill (default: the user's cache)")
     ahead.add_argument("--target", metavar="T", help="such as avx2, for any CPU with it (default: this model of CPU)")
-    _inputs(ahead, made_up=True)
+    _inputs(ahead)
 
     cache = command("cache", "caching.manage", "list or clear the stored plans")
     cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list", help="default: %(default)s")
@@ -111,8 +112,10 @@ def _parser() -> argparse.ArgumentParser:
     conform.add_argument("--timeout", type=_amount, default=20, metavar="S", help="per case (default: %(default)s)")
 
     compare = _model(command("compare", "commands.compare", "find the first node at which a provider goes wrong"))
-    _inputs(compare, made_up=True)
-    compare.add_argument("--tolerance", type=_amount, help="relative to a tensor's largest value (default: 0.001)")
+    _inputs(compare)
+    compare.add_argument(
+        "--tolerance", type=_amount, help="relative to a tensor's largest value (default: 0.001, or by precision)"
+    )
     return parser
 
 
@@ -197,13 +200,19 @@ def _pair(text: str) -> tuple[str, str]:
 
 def _timing(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add the arguments of a command that times a model."""
-    _inputs(_model(parser), made_up=True)
+    _inputs(_placed(_model(parser)))
     parser.add_argument("--threads", type=_positive, default=usable_cores(), metavar="N", help="default: %(default)s")
     return parser
 
 
-def _inputs(parser: argparse.ArgumentParser, made_up: bool = False) -> None:
-    """Add the arguments that give feeds. With `made_up`, the command can also do without files."""
+def _placed(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    purpose = "follow the providers' order, or time them and keep the fastest (default: %(default)s)"
+    parser.add_argument("--placement", choices=["ordered", "measured"], default="ordered", help=purpose)
+    return parser
+
+
+def _inputs(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that give feeds."""
     parser.add_argument(
         "--input",
         action="extend",
@@ -212,9 +221,8 @@ def _inputs(parser: argparse.ArgumentParser, made_up: bool = False) -> None:
         metavar="[NAME=]FILE",
         help=".npy, .npz, ONNX .pb, numbers as text, or CSV with a column per input; unnamed files go in order",
     )
-    if made_up:
-        purpose = "without --input, feeds are made up; this sets an open dimension of theirs"
-        parser.add_argument("--dim", action="extend", nargs="+", default=[], metavar="NAME=SIZE", help=purpose)
+    purpose = "the size of an open dimension; without --input, feeds are made up"
+    parser.add_argument("--dim", action="extend", nargs="+", default=[], metavar="NAME=SIZE", help=purpose)
 
 
 def _amount(text: str) -> float:

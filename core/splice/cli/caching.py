@@ -14,7 +14,7 @@ from splice.cache import folder
 from splice.cache.entry import SUFFIX, read_entry
 from splice.cache.keys import TARGET
 from splice.cache.packs import Damaged
-from splice.cli.feeds import check_feed_flags, chosen_feeds
+from splice.cli.feeds import chosen_feeds
 from splice.errors import InvalidArgument, SpliceError
 from splice.options import Request, SessionOptions, check_options, read_requests
 from splice.plugins.start import resolve
@@ -24,7 +24,6 @@ from splice.system.wording import listed, size_text, table_text
 
 
 def compile_model(arguments: Namespace) -> None:
-    check_feed_flags(arguments)
     root = _root(arguments.cache)
     options = SessionOptions(cache_dir=root)
     check_options(options)

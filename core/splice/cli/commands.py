@@ -3,28 +3,43 @@
 from __future__ import annotations
 
 import json
+import sys
 from argparse import Namespace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from splice.cli import inputs, outputs, scaffold
-from splice.cli.feeds import chosen_feeds
+from splice.cli.feeds import chosen_feeds, with_sizes
 from splice.cli.profile import measure, remarks, save_trace, table
+from splice.cli.samples import sample_feeds
+from splice.contract import PRECISIONS
 from splice.errors import InvalidArgument
 from splice.options import SessionOptions
 from splice.session import InferenceSession
 from splice.system.files import atomic_write
 from splice.system.wording import shape_text
 
+if TYPE_CHECKING:
+    from splice.report.explanation import Explanation
+
 
 def _feeds(arguments: Namespace, session: InferenceSession) -> dict[str, Any]:
     return chosen_feeds(arguments, session._open().engine.inputs)
 
 
+def _session(arguments: Namespace, **options: Any) -> InferenceSession:
+    settings = SessionOptions(placement=arguments.placement, **options)
+    return InferenceSession(arguments.model, settings, arguments.provider)
+
+
 def run(arguments: Namespace) -> None:
-    with InferenceSession(arguments.model, providers=arguments.provider) as session:
-        values = session.run(None, inputs.read_feeds(arguments.input, session._open().engine.inputs))
+    with _session(arguments) as session:
+        if arguments.input or arguments.dim:
+            feeds = _feeds(arguments, session)
+        else:  # Nothing is made up unasked.
+            feeds = inputs.read_feeds([], session._open().engine.inputs)
+        values = session.run(None, feeds)
         results = {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
         if arguments.output:
             outputs.save(results, arguments.output)
@@ -33,9 +48,8 @@ def run(arguments: Namespace) -> None:
 
 
 def explain(arguments: Namespace) -> None:
-    options = SessionOptions(log_severity_level=3)  # The explanation holds the warnings.
-    with InferenceSession(arguments.model, options, arguments.provider) as session:
-        explanation = session.explain()
+    with _session(arguments, log_severity_level=3) as session:  # The explanation holds the warnings.
+        explanation = _explanation(arguments, session)
     if arguments.html:
         with atomic_write(arguments.html) as file:
             file.write(explanation.to_html().encode())
@@ -45,8 +59,28 @@ def explain(arguments: Namespace) -> None:
         print(f"Wrote {arguments.html}" if arguments.html else explanation)
 
 
+def _explanation(arguments: Namespace, session: InferenceSession) -> Explanation:
+    """The model is run if there are feeds, if the page is to have times, or if the placement waits for a run."""
+    if arguments.input:
+        return session.explain(_feeds(arguments, session))
+    if arguments.dim:
+        ports = session._open().engine.inputs
+        sized = with_sizes(ports, arguments.dim)
+        session.resize({name: port.shape for name, port in sized.items() if port.shape and port != ports[name]})
+    engine = session._open().engine
+    if arguments.html or engine.awaits_measuring or engine.plan.request.outline:
+        try:
+            feeds = sample_feeds(engine.inputs)
+            if arguments.html or arguments.placement == "measured":
+                return session.explain(feeds)
+            engine.for_feeds(feeds)
+        except InvalidArgument as error:
+            print(f"The model did not run on made-up feeds. Give --input. ({error})", file=sys.stderr)
+    return session.explain()
+
+
 def _timed_session(arguments: Namespace) -> InferenceSession:
-    return InferenceSession(arguments.model, SessionOptions(intra_op_num_threads=arguments.threads), arguments.provider)
+    return _session(arguments, intra_op_num_threads=arguments.threads)
 
 
 def bench(arguments: Namespace) -> None:
@@ -112,7 +146,7 @@ def compare(arguments: Namespace) -> bool:
         InferenceSession(arguments.model, SessionOptions(log_severity_level=3), arguments.provider) as subject,
         reference_session(arguments.model) as reference,
     ):
-        asked = subject._open().lineup.members[0].options.get("precision")
-        lowered = asked if asked in ("float16", "bfloat16") else None
+        declared = [member.precision for member in subject._open().lineup.members if member.precision]
+        lowered = max(declared, key=PRECISIONS.index, default=None)
         comparison = Comparison(subject, reference, _feeds(arguments, subject), arguments.tolerance, lowered)
         return report(comparison, subject.get_providers()[0])

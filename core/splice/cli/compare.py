@@ -16,6 +16,8 @@ from splice.session import InferenceSession
 from splice.testing.judge import PRECISION, Tolerance, difference
 
 MAX_BYTES = 1 << 30  # Of inner tensors fetched in one run.
+_TOLERANCES: dict[str | None, float] = {"float16": 0.012, "bfloat16": 0.09, "int8": 0.09}
+_QUANTISED = (np.dtype(np.int8), np.dtype(np.uint8))  # A rounding error before them can change these too.
 
 
 class Fault(NamedTuple):
@@ -34,7 +36,7 @@ class Comparison:
     feeds: Mapping[str, Any]
     tolerance: float | None
     lowered: str | None
-    """The 16-bit type that the provider was asked to compute in, if any."""
+    """The lowest precision that one of the subject's providers has declared, if any."""
 
     def first_fault(self) -> Fault | None:
         """The fault in the earliest tensor that is wrong, or None if all agree."""
@@ -98,8 +100,11 @@ class Comparison:
             return Fault("", f"error: {error}")
         for name, got, want in zip(names, results, wanted, strict=True):
             precision = PRECISION.get(getattr(want, "dtype", np.dtype(np.float32)).name, 1)
-            slack = (self.tolerance or max(1e-3, 10 * precision, 3 * PRECISION.get(self.lowered or "", 0))) / precision
-            if found := difference(got, want, Tolerance(slack)):
+            allowed = self.tolerance or max(1e-3, 10 * precision, _TOLERANCES.get(self.lowered, 0))
+            if self.lowered and getattr(want, "dtype", None) in _QUANTISED and getattr(got, "dtype", 0) == want.dtype:
+                got, want, precision = got.astype(np.float32), want.astype(np.float32), PRECISION["float32"]
+                allowed = self.tolerance or _TOLERANCES[self.lowered]
+            if found := difference(got, want, Tolerance(allowed / precision)):
                 return Fault(name, f"{found.kind}: {found.detail}{_largest_error(got, want, found.kind)}")
         return None
 
@@ -129,9 +134,10 @@ def _cost(got: NDArray[np.float64], want: NDArray[np.float64]) -> str:
 
 def report(comparison: Comparison, provider: str) -> bool:
     """Print where the provider first goes wrong, and return whether it agrees with the reference."""
+    comparison.subject._open().engine.for_feeds(comparison.feeds)  # With fixed shapes, nothing is placed before.
     partitions = comparison.subject.explain().to_dict()["partitions"]
     homes = {node["name"]: each["provider"] for each in partitions for node in each["nodes"]}
-    share = sum(home == provider for home in homes.values())
+    share = sum(home == provider or home.startswith(f"{provider}@") for home in homes.values())
     print(f"{provider} runs {share} of {len(homes)} nodes.")
     if not share and "bodies" not in str(partitions):
         print("There is nothing to compare. `splice explain` gives its reasons.")

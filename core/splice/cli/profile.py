@@ -60,7 +60,9 @@ def table(records: Sequence[Record], top: int) -> Iterator[str]:
 def remarks(session: InferenceSession, records: Sequence[Record]) -> list[str]:
     """The lines that follow the table."""
     opened = session._open()
-    remark = measured_to_dominate(records, opened.engine.plan, [member.name for member in opened.lineup.members])
+    remark = measured_to_dominate(
+        records, opened.engine.current.plan, [member.name for member in opened.lineup.members]
+    )
     return ["", remark] if remark else []
 
 

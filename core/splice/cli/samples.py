@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from splice.errors import InvalidArgument
 from splice.runtime.ports import Port
-from splice.system.wording import listed, suggestion
 
 OPEN_SIZE = 32
 
 
-def sample_feeds(ports: Mapping[str, Port], settings: Sequence[str]) -> dict[str, Any]:
+def sample_feeds(ports: Mapping[str, Port]) -> dict[str, Any]:
     """A made-up feed for each input. Floats are normal noise; integers are 1, a valid mask, length and token alike.
 
-    `settings` are NAME=SIZE. Otherwise an open first axis gets 1, and a later one OPEN_SIZE.
+    An open first axis gets 1, and a later one OPEN_SIZE.
     """
-    names = {dim: None for port in ports.values() for dim in port.shape or () if isinstance(dim, str)}
     sizes: dict[str, int] = {}
-    for setting in settings:
-        name, _, size = setting.rpartition("=")
-        if not size.isdecimal() or name not in names:
-            hint = "" if name in names else suggestion(name, names)
-            raise InvalidArgument(
-                f"--dim takes NAME=SIZE, but got {setting!r}.{hint} The open dimensions are {listed(names)}."
-            )
-        sizes[name] = int(size)
     rng, feeds = np.random.default_rng(0), {}
     for name, port in ports.items():
         if port.dtype is None or port.shape is None or port.dtype.kind == "O":

@@ -7,6 +7,7 @@ from splice.contract.devices import HOST, Device
 from splice.contract.partitions import Claim, Claimant, Decline, Partition, Subgraph
 from splice.contract.provider import (
     API_VERSION,
+    PRECISIONS,
     Body,
     Branch,
     Context,
@@ -22,6 +23,7 @@ from splice.contract.provider import (
 __all__ = [
     "API_VERSION",
     "HOST",
+    "PRECISIONS",
     "Body",
     "Branch",
     "Claim",

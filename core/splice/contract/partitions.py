@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from splice.contract.devices import Device
 
@@ -25,6 +25,8 @@ class Claim:
     """False if the nodes are too cheap to justify a partition, and its transfers, on their own."""
     work: float = field(default=0, kw_only=True)
     """About how many elements the nodes compute, if not worthwhile. Enough of it outweighs the transfers."""
+    data: Any = field(default=None, compare=False, kw_only=True)
+    """Anything that `compile` is to find again in `Partition.claims`, such as a match."""
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,14 @@ from splice.contract.devices import HOST, Device
 from splice.contract.partitions import Claim, Decline, Partition, Subgraph
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
     from onnx_ir import Node, Value
 
 API_VERSION = 1
 """The version of the contract. A provider that was written for it works with every later release that has it."""
+
+PRECISIONS = ("float16", "bfloat16", "int8")
+"""The lower precisions that a provider may declare, from the finest to the coarsest."""
 
 Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 """Maps a partition's inputs to its outputs, both in the partition's order.
@@ -170,6 +174,12 @@ class Context(_Session, Protocol):
     def branch(self, node: Node, attribute: str) -> Branch:
         """One of the node's graphs, to look into. Call it inside `claim` or `compile`."""
 
+    def to_onnx(self, partition: Partition) -> ModelProto:
+        """The partition as a model of its own. Constants are initializers, and the other inputs keep their order."""
+
+    def fingerprint(self, partition: Partition) -> str:
+        """A hash of all that `to_onnx` gives, weights included. It is the same in every process."""
+
     def metered(self, node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, which computes the node from its inputs on the host, held to the session's memory limit."""
 
@@ -210,3 +220,9 @@ class ProviderSpec:
     """True if its kernels may run in several threads at once. Otherwise the core runs them one at a time."""
     device_kinds: tuple[str, ...] = field(default=(), kw_only=True)
     """The kinds of device, such as "cuda", that `create` opens when it is given the option `device="KIND:N"`."""
+    static_shapes: bool = field(default=False, kw_only=True)
+    """True if it compiles for fixed shapes only. The core then plans anew for each set of shapes that arrives."""
+    precision: str | None = field(default=None, kw_only=True)
+    """What it computes floats in, if "float16", "bfloat16" or "int8". An option named `precision` goes before it."""
+    preview: bool = field(default=True, kw_only=True)
+    """Whether it is offered the graph before DequantizeLinear is folded and functions are inlined, to claim them."""

@@ -135,9 +135,19 @@ class OpTable:
         """The first opset that is implemented, by domain and operator."""
         return {key: min(versions) for key, versions in self._entries.items()}
 
-    def spec(self, *, reentrant: bool = True) -> ProviderSpec:
+    def spec(
+        self, *, reentrant: bool = True, static_shapes: bool = False, precision: str | None = None
+    ) -> ProviderSpec:
         """The spec to return from `splice_providers` or to give to `append_provider`."""
-        return ProviderSpec(self._name, API_VERSION, self._itself, self.device, reentrant)
+        return ProviderSpec(
+            self._name,
+            API_VERSION,
+            self._itself,
+            self.device,
+            reentrant,
+            static_shapes=static_shapes,
+            precision=precision,
+        )
 
     def find(self, node: Node, ctx: Context) -> OpEntry:
         """The entry for the node's form of its operator. Every node that the table claims has one; else KeyError."""

@@ -24,6 +24,10 @@ def check_options(options: SessionOptions) -> None:
     for name in ("profile_file_prefix", "optimized_model_filepath"):
         if not isinstance(getattr(options, name) or "", str | os.PathLike):
             raise InvalidArgument(f"{name} must be a path, but got {getattr(options, name)!r}.")
+    if options.placement not in ("ordered", "measured"):
+        raise InvalidArgument(f"placement must be 'ordered' or 'measured', but got {options.placement!r}.")
+    if not isinstance(options.rewriters, list | tuple):
+        raise InvalidArgument(f"rewriters must be a list of plugins, but got {options.rewriters!r}.")
     check_saving(options.optimized_model_filepath, options._entries)
     if severity not in range(-1, 5):  # -1 is onnxruntime's "default".
         raise InvalidArgument(f"log_severity_level must be from 0 (debug) to 4 (fatal), but got {severity!r}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from splice.contract import ProviderSpec
 from splice.errors import InvalidArgument
 from splice.options.requests import Request
+from splice.options.restriction import read_restriction
 from splice.ort.terms.missing import naming_what_it_lacks
 from splice.ort.terms.options import SessionOptionsExtras
 from splice.system.defaults import defaults
@@ -58,6 +59,10 @@ class SessionOptions(SessionOptionsExtras):
     """A plugins.toml. None: the one that SPLICE_PLUGINS names, if any."""
     partitioner: object = None
     """A plugin with `splice_partition`: an entry point's name, a module's path, or the plugin itself."""
+    placement: str = "ordered"
+    """Either "ordered", by the providers' priority, or "measured": the first run times them and keeps the fastest."""
+    rewriters: Sequence[object] = ()
+    """Plugins with `splice_rewrite`, each given as `partitioner` is. They go before those of the providers."""
     cache_dir: str | os.PathLike[str] | None = None
     """Where plans are stored, even for bytes. "": nowhere. None: in SPLICE_CACHE_DIR, or else the user's cache."""
     enable_profiling: bool = False
@@ -68,6 +73,7 @@ class SessionOptions(SessionOptionsExtras):
     """Save the model there, with its constants folded and without dead nodes."""
 
     _providers: list[Request] = field(default_factory=list, init=False, repr=False)
+    _restrictions: Mapping[str, Mapping[str, Any]] = _private()
     _sizes: Mapping[str, int] = _private()
     _denoted_sizes: Mapping[str, int] = _private()
     _weights: Mapping[str, NDArray[Any]] = _private()
@@ -75,6 +81,31 @@ class SessionOptions(SessionOptionsExtras):
     def append_provider(self, provider: str | ProviderSpec, /, **options: Any) -> None:
         """Use a provider, after those appended before it. `options` are the provider's own."""
         self._providers = [*self._providers, (provider, options)]
+
+    def restrict_provider(
+        self,
+        name: str | ProviderSpec,
+        *,
+        nodes: Iterable[str] | None = None,
+        exclude_nodes: Iterable[str] | None = None,
+        exclude_ops: Iterable[str] | None = None,
+        min_nodes: int | None = None,
+    ) -> None:
+        """Keep nodes from a provider. What is given replaces that of an earlier call, and of the plugins file.
+
+        name: a provider's, or NAME@DEVICE for one of its devices.
+        nodes: the only nodes that it may get. A name also stands for those under NAME/, and may hold * and ?.
+        exclude_nodes: nodes that it may not get, named in the same way.
+        exclude_ops: operators that it may not get, such as "Softmax" or "com.microsoft.Gelu".
+        min_nodes: a partition with fewer nodes goes to the next provider.
+        """
+        name = name.name if isinstance(name, ProviderSpec) else name
+        if not isinstance(name, str):
+            raise InvalidArgument(f"restrict_provider takes a provider's name, but got {name!r}.")
+        settings = {"nodes": nodes, "exclude_nodes": exclude_nodes, "exclude_ops": exclude_ops, "min_nodes": min_nodes}
+        checked = read_restriction(settings)._asdict()
+        given = {key: checked[key] for key, setting in settings.items() if setting is not None}
+        self._restrictions = {**self._restrictions, name: {**self._restrictions.get(name, {}), **given}}
 
     def has_providers(self) -> bool:
         """Whether a provider was appended."""

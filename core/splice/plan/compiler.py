@@ -8,15 +8,19 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from onnx_ir import Node, Value, serde
 
-from splice.contract import Subgraph
+from splice.contract import Partition, Subgraph
 from splice.errors import UnsupportedOperator
 from splice.model.ports import declared_port
 from splice.model.source import Source
-from splice.plan.kernels import compile_partitions, described_whole, names, successors, type_texts
-from splice.plan.place import Declines, Partitioner
+from splice.options.restriction import Restriction
+from splice.plan.kernels import KernelMaker, described_whole, names, successors, type_texts
+from splice.plan.limits import first_excess, weights_on_devices
+from splice.plan.place import Declines, Partitioner, place
+from splice.plan.restrictions import idle_restrictions
 from splice.prepare.context import GraphContext
 from splice.prepare.draft import Prepared
 from splice.prepare.functions import inline
@@ -27,7 +31,7 @@ from splice.prepare.unclaimed import unclaimed_functions
 from splice.runtime.bodies import RunnableBody
 from splice.runtime.job import Job
 from splice.runtime.members import Member
-from splice.runtime.plan import BodyPorts, Plan, PlanRequest, Warn
+from splice.runtime.plan import BodyPorts, Choice, Plan, PlanRequest, Warn, Withheld
 from splice.runtime.ports import Port
 from splice.runtime.runner import Runner, Services
 from splice.runtime.uploads import Uploads
@@ -35,6 +39,17 @@ from splice.system.log import Log
 
 _Bodies = dict[tuple[str, str], RunnableBody]
 """A graph's compiled bodies, by node and attribute."""
+
+
+class Scope(NamedTuple):
+    """What a request leaves to place."""
+
+    prepared: Prepared
+    graph: Subgraph
+    """All of the prepared graph, or a part."""
+    members: Sequence[Member]
+    declines: Declines
+    """Who has refused it so far."""
 
 
 class ModelCompiler:
@@ -56,29 +71,43 @@ class ModelCompiler:
 
     def services(self) -> Services:
         """What the plans run with, if no cache stands before the compiler."""
-        return Services(self.members, self._uploads, self)
+        return Services(self.members, self._uploads, self, self.preparer.folder)
 
     def compile(self, request: PlanRequest, warn: Warn) -> Plan:
         return self.do(request, Job(self.services(), warn))
 
+    def stored_choice(self, request: PlanRequest) -> Choice | None:
+        return None
+
+    def store_choice(self, request: PlanRequest, choice: Choice) -> None:
+        """It stores nothing."""
+
+    def discard(self, plan: Plan) -> None:
+        """It stores nothing."""
+
     def do(self, request: PlanRequest, job: Job) -> Plan:
         if request.handover:
-            return self._plan(request, *self.scope(request), job)
+            scope = self.scope(request)
+            return self._plan(request, scope, self._place(request, scope, job), job)
         return self.build(request, self.prepare(request), job)
 
     def prepare(self, request: PlanRequest) -> Prepared:
         """The first half of `compile`: the graph or the body that the request means."""
         if not request.body:
             return self._prepared(request, self.source, self.preparer)
-        outer = self._graph(replace(request, body=request.body[:-1]))
+        inside = [each for each in request.settled if each.body == request.body]
+        around = tuple(each for each in request.settled if each not in inside)
+        outer = self._graph(replace(request, body=request.body[:-1], settled=around))
         name, attribute = request.body[-1]
         node = next(node for node in outer.graph.nodes if node.name == name)
-        return self.preparer.body(outer, node, attribute).prepared
+        prepared = self.preparer.body(outer, node, attribute).prepared
+        return self._prepared(request, prepared.source, self.preparer) if inside else prepared
 
     def build(self, request: PlanRequest, prepared: Prepared, job: Job) -> Plan:
         """The second half of `compile`: place the nodes and compile the partitions."""
         began = time.perf_counter()
-        plan = self._plan(request, prepared, prepared.graph, self.members, {}, job)
+        request, scope, partitions = self._settle(request, prepared, job)
+        prepared, plan = scope.prepared, self._plan(request, scope, partitions, job)
         self._graphs.pop(request, None)  # An equal key would stay, and the entry would go with an older plan.
         self._graphs[request] = prepared
         if request.body:
@@ -86,7 +115,8 @@ class ModelCompiler:
         counts = f"{len(prepared.graph.nodes)} nodes into {len(plan.partitions)} partitions"
         self._log(logging.INFO, f"Compiled {counts} in {time.perf_counter() - began:.2f} s.")
         ports = self._output_ports(request, prepared)
-        return replace(plan, ports=ports, warnings=prepared.warnings, conflicts=prepared.conflicts)
+        warnings = [*prepared.warnings, *idle_restrictions(self.source, self.members)]
+        return replace(plan, ports=ports, warnings=warnings, conflicts=prepared.conflicts)
 
     def hold(self, request: PlanRequest) -> PlanRequest:
         """Keep the request's graph at hand, for as long as the result lives."""
@@ -98,16 +128,15 @@ class ModelCompiler:
         compile_body = partial(self._compile_body, request, prepared, bodies, job)
         return replace(prepared.context, uploads=self._uploads, compile_body=compile_body, changed=job.changed)
 
-    def scope(self, request: PlanRequest) -> tuple[Prepared, Subgraph, Sequence[Member], Declines]:
-        """The request's graph, the part of it that is to be placed, the providers for that, and who has refused it."""
+    def scope(self, request: PlanRequest) -> Scope:
         prepared, handover = self._graph(replace(request, handover=None)), request.handover
         if handover is None:
-            return prepared, prepared.graph, self.members, {}
+            return Scope(prepared, prepared.graph, self.members, {})
         by_name = {node.name: node for node in prepared.graph.nodes}
         nodes = [by_name[name] for name in handover.nodes]
         made = {value.name: value for node in nodes for value in node.outputs}
         part = subgraph(nodes, [made[name] for name in handover.outputs])
-        later = successors(self.members, handover.provider)
+        later = self._reference() if handover.to_reference else successors(self.members, handover.provider)
         if functions := unclaimed_functions(
             replace(prepared, graph=part), later
         ):  # Only that provider took them whole.
@@ -115,28 +144,52 @@ class ModelCompiler:
             prepared = self._prepared(whole, inline(prepared.source, functions), preparer)
             part = between(prepared.graph, set(names(part.inputs)), handover.outputs)
         declines = {(node, handover.provider): handover.reason for node in part.nodes}
-        return prepared, part, later, declines
+        return Scope(prepared, part, later, declines)
 
     def _graph(self, request: PlanRequest) -> Prepared:
         return self._graphs.get(request) or self.prepare(request)
 
-    def _plan(
-        self,
-        request: PlanRequest,
-        prepared: Prepared,
-        graph: Subgraph,
-        members: Sequence[Member],
-        declines: Declines,
-        job: Job,
-    ) -> Plan:
-        """The plan of `graph`, which is all of the prepared one or a part."""
+    def _reference(self) -> list[Member]:
+        folder = self.preparer.folder
+        return [replace(folder, restriction=Restriction())] if folder else []
+
+    def _settle(self, request: PlanRequest, prepared: Prepared, job: Job) -> tuple[PlanRequest, Scope, list[Partition]]:
+        """Place the graph within the providers' limits. The request that is returned leads straight to the same.
+
+        What a provider loses may have been kept whole for it alone, so the graph is prepared again each time.
+        """
+        if request.outline:
+            return request, Scope(prepared, subgraph([], []), self.members, {}), []
+        while True:
+            scope = Scope(prepared, prepared.graph, self.members, {})
+            partitions, ctx = self._place(request, scope, job), replace(prepared.context, uploads=self._uploads)
+            excess = first_excess(partitions, prepared.graph, self.members, ctx, request.body)
+            if excess is None:
+                return request, scope, partitions
+            request = replace(request, settled=(*request.settled, excess))
+            prepared = self._prepared(request, prepared.source if request.body else self.source, self.preparer)
+
+    def _place(self, request: PlanRequest, scope: Scope, job: Job) -> list[Partition]:
+        ctx = self.context(request, scope.prepared, {}, job)
+        try:
+            return place(scope.graph, scope.members, self.partitioner, ctx, scope.declines)
+        except UnsupportedOperator as error:
+            raise _with_those_in_bodies(error, scope.graph, ctx) from None
+
+    def _plan(self, request: PlanRequest, scope: Scope, placed: Sequence[Partition], job: Job) -> Plan:
+        prepared, graph, members, declines = scope
         bodies: _Bodies = {}
         ctx, types = self.context(request, prepared, bodies, job), type_texts(graph)
         recall = job.recall and partial(job.recall, request, types)
+        maker = KernelMaker(self.partitioner, ctx, declines, recall, partial(self._checks_shapes, request, ctx))
+        weights = weights_on_devices(placed, graph, members, ctx)
+        self._uploads.hold(reservation := _Reservation(), weights)  # Its bodies are placed before it has a runner.
         try:
-            compiled = list(compile_partitions(graph, members, self.partitioner, ctx, declines, recall))
+            compiled = list(maker.kernels(placed, graph, members))
         except UnsupportedOperator as error:
             raise _with_those_in_bodies(error, graph, ctx) from None
+        finally:
+            del reservation
         partitions = [partition for partition, _ in compiled]
         passed = {name for each in partitions for name in each.inputs if name not in each.baked}
         passed.update(names(graph.outputs))
@@ -155,7 +208,13 @@ class ModelCompiler:
             bodies=_branches(request, prepared, homes, planned) | planned,
             types=types,
             declines={key: reason for key, reason in reasons.items() if key not in granted},
+            weights=weights,
         )
+
+    def _checks_shapes(self, request: PlanRequest, ctx: GraphContext, member: Member) -> bool:
+        """Nothing holds a body's inputs or a declared shape to the truth, and the reference has no second opinion."""
+        is_reference = self.preparer.folder and member.provider is self.preparer.folder.provider
+        return member.static_shapes or not (request.body or ctx.taken_on_trust or is_reference)
 
     def _compile_body(
         self,
@@ -182,16 +241,26 @@ class ModelCompiler:
     @staticmethod
     def _prepared(request: PlanRequest, source: Source, preparer: Preparer) -> Prepared:
         """The source of the graph or the body that the request means, prepared."""
-        if not request.body:
-            return preparer.prepare(source, dict(request.inputs), request.outputs, resized=request.resized)
-        return preparer.prepare_body(source)
+        withheld = _withheld_here(request)
+        if request.body:
+            return preparer.prepare_body(source, withheld)
+        inputs = dict(request.inputs)
+        return preparer.prepare(source, inputs, request.outputs, resized=request.resized, withheld=withheld)
 
     def _output_ports(self, request: PlanRequest, prepared: Prepared) -> list[Port]:
         declared = self.source.skeleton.graph.output
         if request.outputs != tuple(info.name for info in declared):
             return []
         shapes = [shape or () for _, shape in request.inputs]
-        return output_ports(list(map(declared_port, declared)), prepared.graph, shapes, request.resized)
+        return output_ports(list(map(declared_port, declared)), prepared, shapes, request.resized)
+
+
+class _Reservation:
+    """Holds room on devices for a plan that is being compiled."""
+
+
+def _withheld_here(request: PlanRequest) -> list[Withheld]:
+    return [each for each in (*request.withheld, *request.settled) if each.nodes is None or each.body == request.body]
 
 
 def _infos(values: Sequence[Value]) -> tuple[bytes, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,42 +16,53 @@ from splice.prepare.context import GraphContext
 from splice.prepare.order import subgraph
 from splice.runtime.members import Member, blaming
 from splice.runtime.plan import PlannedNode, PlannedPartition
+from splice.runtime.ports import Dims
 from splice.system.wording import shape_text
 
 Recall = Callable[[PlannedPartition, Partition, GraphContext], tuple[PlannedPartition, Kernel] | None]
 """Gives a stored kernel for a partition, if there is one."""
 
 
-def compile_partitions(
-    graph: Subgraph,
-    members: Sequence[Member],
-    partitioner: Partitioner,
-    ctx: GraphContext,
-    declines: Declines,
-    recall: Recall | None,
-) -> Iterator[tuple[PlannedPartition, Kernel]]:
-    """Each partition with its kernel, in running order. One that a provider refuses goes to those after it."""
-    by_name = {member.name: member for member in members}
-    for partition in place(graph, members, partitioner, ctx, declines):
-        member, own_ctx = by_name[partition.provider], ctx.for_partition()
-        if recall and (stored := recall(_described(partition, graph, member, ()), partition, own_ctx)):
-            yield stored
-            continue
-        try:
-            with blaming(member.name, "compiling", (node.name for node in partition.nodes)):
-                kernel = member.provider.compile(partition, own_ctx)
-        except Unsupported as refusal:
-            declines.update(((node, member.name), str(refusal)) for node in partition.nodes)
-            part = subgraph(partition.nodes, partition.outputs)
-            yield from compile_partitions(part, successors(members, member.name), partitioner, ctx, declines, recall)
-        else:
-            yield _described(partition, graph, member, own_ctx.baked), kernel
+@dataclass(frozen=True)
+class KernelMaker:
+    """Compiles the partitions of one graph. Reasons for declined nodes are added to `declines`."""
+
+    partitioner: Partitioner
+    ctx: GraphContext
+    declines: Declines
+    recall: Recall | None
+    checks_shapes: Callable[[Member], bool]
+    """Whether a provider's results are held to the inferred shapes."""
+
+    def kernels(
+        self, partitions: Sequence[Partition], graph: Subgraph, members: Sequence[Member]
+    ) -> Iterator[tuple[PlannedPartition, Kernel]]:
+        """Each partition with its kernel, in running order. One that a provider refuses goes to those after it."""
+        by_name = {member.name: member for member in members}
+        for partition in partitions:
+            member, ctx = by_name[partition.provider], self.ctx.for_partition()
+            planned = _described(partition, graph, member, ())
+            if self.checks_shapes(member):
+                planned = replace(planned, shapes=_proved_shapes(partition, ctx))
+            if self.recall and (stored := self.recall(planned, partition, ctx)):
+                yield stored
+                continue
+            try:
+                with blaming(member.name, "compiling", (node.name for node in partition.nodes)):
+                    kernel = member.provider.compile(partition, ctx)
+            except Unsupported as refusal:
+                self.declines.update(((node, member.name), str(refusal)) for node in partition.nodes)
+                part, later = subgraph(partition.nodes, partition.outputs), successors(members, member.name)
+                yield from self.kernels(place(part, later, self.partitioner, self.ctx, self.declines), part, later)
+            else:
+                baked = ctx.baked.intersection((*partition.inputs, *partition.outputs))
+                yield replace(planned, baked=frozenset(names(baked))), kernel
 
 
 def successors(members: Sequence[Member], name: str) -> Sequence[Member]:
-    """The providers that come after the named one."""
+    """The providers to which the named one hands over. No room was set aside on a device with a capacity."""
     position = [member.name for member in members].index(name)
-    return members[position + 1 :]
+    return [member for member in members[position + 1 :] if member.device.capacity is None]
 
 
 def names(values: Iterable[Value]) -> tuple[str, ...]:
@@ -92,7 +104,13 @@ def _described(partition: Partition, graph: Subgraph, member: Member, baked: Ite
         on_host=frozenset(names(border.intersection(on_host))),
         baked=frozenset(names(border.intersection(baked))),
         output_types=tuple(map(_element_type, partition.outputs)),
+        precision=member.precision,
     )
+
+
+def _proved_shapes(partition: Partition, ctx: GraphContext) -> dict[str, Dims]:
+    border = (value for value in (*partition.inputs, *partition.outputs) if value not in ctx.constants)
+    return {str(value.name): shape for value in border if (shape := ctx.proved_shape(value)) is not None}
 
 
 def _element_type(value: Value) -> np.dtype[Any] | None:

@@ -11,6 +11,7 @@ from onnx_ir import Node, Value
 from splice.contract import Claim, Claimant, Decline, Device, Partition, Subgraph
 from splice.errors import PluginError, UnsupportedOperator
 from splice.prepare.context import GraphContext
+from splice.prepare.offers import kept_back
 from splice.runtime.members import Member, blaming
 from splice.system.wording import node_text
 
@@ -44,6 +45,10 @@ class _Claimant:
         return self.member.device
 
     def claim(self, free: Sequence[Node]) -> Sequence[Claim]:
+        if barred := kept_back(self.member, free, self.ctx):
+            self.declines.update(((node, self.name), reason) for node, reason in barred.items())
+            if not (free := [node for node in free if node not in barred]):
+                return []
         with blaming(self.name, "claiming nodes"):
             answers = list(self.member.provider.claim(tuple(free), self.ctx))
         unclaimed = dict.fromkeys(free, "it did not claim the node")

@@ -10,7 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from splice.errors import NoSuchFile, PluginError
+from splice.errors import InvalidArgument, NoSuchFile, PluginError
+from splice.options.restriction import read_restriction
 from splice.system.text import encoding_of
 from splice.system.wording import listed, suggestion
 
@@ -28,6 +29,7 @@ _KEYS = {
     "provider": list,
 }
 _PROVIDER_KEYS = {"name": str, "module": str, "enabled": bool, "options": dict}
+_RESTRICTION_KEYS = {"nodes": list, "exclude_nodes": list, "exclude_ops": list, "min_nodes": int}
 _TYPE_NAMES = {int: "a number", str: "a quoted string", list: "a list", bool: "true or false", dict: "a table"}
 
 
@@ -40,6 +42,10 @@ class Entry(NamedTuple):
     module: str = ""
     enabled: bool = True
     options: Mapping[str, Any] = {}
+    restriction: Mapping[str, Any] = {}
+    """The arguments of `restrict_provider` that it sets."""
+    twins: tuple[Entry, ...] = ()
+    """The later tables of the same name, which are for other devices."""
 
 
 class Config(NamedTuple):
@@ -112,11 +118,9 @@ def _read(path: Path, origin: str) -> Config:
         raise PluginError(f"{path} has version {version}, and this Splice reads {VERSION}. Upgrade Splice.")
     _check(table, _KEYS, "version", str(path))
     entries: dict[str, Entry] = {}
-    for number, entry in enumerate(table.get("provider", ()), 1):
-        _check(entry, _PROVIDER_KEYS, "name", f"[[provider]] number {number} of {path}")
-        if entry["name"] in entries:
-            raise PluginError(f"{path} has two [[provider]] tables named {entry['name']!r}. Keep one.")
-        entries[entry["name"]] = Entry(origin=origin, **entry)
+    for number, each in enumerate(table.get("provider", ()), 1):
+        entry = _entry(each, origin, f"[[provider]] number {number} of {path}")
+        entries[entry.name] = _joined(entries[entry.name], entry, path) if entry.name in entries else entry
     return Config(
         path=path,
         partitioner=table.get("partitioner", ""),
@@ -128,6 +132,27 @@ def _read(path: Path, origin: str) -> Config:
         listed=tuple(entries),
         own_keys=frozenset(table),
     )
+
+
+def _entry(table: Any, origin: str, where: str) -> Entry:
+    _check(table, _PROVIDER_KEYS | _RESTRICTION_KEYS, "name", where)
+    try:
+        checked = read_restriction(table)._asdict()
+    except InvalidArgument as error:
+        raise PluginError(f"In {where}, {error}") from None
+    restriction = {key: checked[key] for key in _RESTRICTION_KEYS if key in table}
+    return Entry(origin=origin, restriction=restriction, **{key: table[key] for key in _PROVIDER_KEYS if key in table})
+
+
+def _joined(first: Entry, later: Entry, path: Path) -> Entry:
+    """One entry for all the tables of a name. A disabled table only leaves its own device out."""
+    twice = f"{path} has two [[provider]] tables named {first.name!r}"
+    if any(each.options == later.options for each in (first, *first.twins)):
+        raise PluginError(f"{twice}. Keep one, or give each the options of another device.")
+    if first.module and later.module and first.module != later.module:
+        raise PluginError(f"{twice}, with different modules. Keep one module.")
+    kept, *twins = [each for each in (first, *first.twins, later) if each.enabled] or [first]
+    return kept._replace(module=first.module or later.module, twins=tuple(twins))
 
 
 def _line_at_fault(text: str, error: tomllib.TOMLDecodeError) -> str:

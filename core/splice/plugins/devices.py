@@ -7,16 +7,17 @@ from functools import cache
 
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
+from splice.plugins.devices_in_use import in_use
 from splice.plugins.registry import Registry
 from splice.plugins.start import start
 from splice.system.wording import listed
 
 
 def find_device(kind: str | Device, index: int = 0, known: Iterable[Device] = ()) -> Device:
-    """The device of that kind and number: one of `known` if possible, and else one of an installed provider."""
+    """The device of that kind and number: one of `known`, or else a started or an installed provider's."""
     if isinstance(kind, Device):
         return kind
-    for device in (HOST, *known):
+    for device in (HOST, *known, *in_use()):
         if device.name in (kind, f"{kind}:{index}"):
             return device
     return _installed(str(kind), index)
@@ -35,5 +36,7 @@ def _installed(name: str, index: int) -> Device:
     for spec in specs:
         if kind in spec.device_kinds:
             return start(spec, {"device": numbered}).device
-    kinds = dict.fromkeys([*devices, *(kind for spec in specs for kind in spec.device_kinds)])
+    kinds = dict.fromkeys(
+        [*devices, *(each.name for each in in_use()), *(kind for spec in specs for kind in spec.device_kinds)]
+    )
     raise InvalidArgument(f"There is no device {name!r}. Use one of {listed(kinds)}.")

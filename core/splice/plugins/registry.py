@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import pluggy
 
-from splice.contract import API_VERSION, Claimant, Partition, ProviderSpec, Subgraph
+from splice.contract import API_VERSION, PRECISIONS, Claimant, Partition, ProviderSpec, Subgraph
 from splice.contract import hooks as hookspecs
 from splice.errors import PluginError, SpliceError, UnknownProvider
 from splice.plugins.config import BUILT_IN, Config, built_in, load_config
@@ -23,14 +24,31 @@ from splice.version import VERSION
 _importing = ForkSafeLock(delays_forks=True)
 
 
+class Rewriter(NamedTuple):
+    """A plugin's `splice_rewrite`."""
+
+    plugin: object
+    hook: pluggy.HookCaller
+
+    @property
+    def module(self) -> str | None:
+        """The plugin's name if it is a module. An object may depend on more than its source."""
+        return self.plugin.__name__ if isinstance(self.plugin, ModuleType) else None
+
+    @property
+    def name(self) -> str:
+        return self.module or type(self.plugin).__name__
+
+
 class Listing(NamedTuple):
-    """A provider, a plugin that is broken, or one that has only a partitioner."""
+    """A provider, a plugin that is broken, or one that has only a partitioner or a rewriter."""
 
     name: str
     origin: str
     version: str
     spec: ProviderSpec | None = None
     problem: str = ""
+    rewriters: Sequence[Rewriter] = ()
 
 
 class _Plugin(NamedTuple):
@@ -90,7 +108,7 @@ class Registry:
             raise PluginError(f"Provider {name!r} is disabled in {self.config.path}. Set `enabled = true` there.")
         listing = self._first(name, f"There is no provider {name!r}.")
         if listing.spec is None:
-            problem = listing.problem or "It has a partitioner, and no provider."
+            problem = listing.problem or "It has a partitioner or a rewriter, and no provider."
             raise PluginError(f"Provider {name!r} ({listing.origin}) is unavailable: {problem}")
         return listing.spec
 
@@ -112,6 +130,15 @@ class Registry:
         """The release of the package behind a provider that `find` has given. "" if there is none."""
         found = (each for listings in self._offers.values() for each in listings if each.spec)
         return next((each.version for each in found if each.name == name.partition("@")[0]), "")
+
+    def rewriters(self, chosen: Sequence[object], providers: Iterable[str]) -> list[Rewriter]:
+        """Those of the chosen plugins, and then of the plugins behind providers that `find` has given. Each once."""
+        plugins = [self._chosen(wanted, "rewriter", "splice_rewrite") for wanted in chosen]
+        found = [Rewriter(plugin, _manager(plugin).hook.splice_rewrite) for plugin in plugins]
+        listings = [each for listings in self._offers.values() for each in listings if each.spec]
+        for name in providers:
+            found += next((each.rewriters for each in listings if each.name == name), ())
+        return list({id(each.plugin): each for each in found}.values())
 
     def built_in_partitioner(self) -> str | None:
         """The partitioner's module, if no other has been chosen."""
@@ -135,20 +162,25 @@ class Registry:
         default, wanted = _import(built_in().partitioner, BUILT_IN), self._partitioner
         if wanted == built_in().partitioner:
             return _built_in_manager(default)
-        manager, plugin = _manager(default), wanted
+        manager, plugin = _manager(default), self._chosen(wanted, "partitioner", "splice_partition")
+        if not manager.is_registered(plugin):
+            manager.register(plugin, "chosen")
+        return manager
+
+    def _chosen(self, wanted: object, role: str, hook: str) -> object:
+        """The plugin that an option names or is, if it has that hook."""
+        plugin = wanted
         try:
             if isinstance(wanted, str):
                 named = (each.load for each in self._installed if each.name == wanted)
                 plugin = next(named, partial(importlib.import_module, wanted))()
-            if _manager(plugin).hook.splice_partition.get_hookimpls():
-                if not manager.is_registered(plugin):
-                    manager.register(plugin, "chosen")
-                return manager
-            problem = "it has no function splice_partition with @splice.hookimpl"
+            if getattr(_manager(plugin).hook, hook).get_hookimpls():
+                return plugin
+            problem = f"it has no function {hook} with @splice.hookimpl"
         except (Exception, SystemExit) as error:
             problem = _described(error)
         hint = suggestion(wanted, {each.name for each in self._installed} - {wanted}) if isinstance(wanted, str) else ""
-        raise PluginError(f"The partitioner {wanted!r} is unavailable: {problem}.{hint}")
+        raise PluginError(f"The {role} {wanted!r} is unavailable: {problem}.{hint}")
 
     @once
     def _installed(self) -> list[_Plugin]:
@@ -183,7 +215,8 @@ class Registry:
         if not self.is_enabled(plugin.name):
             return [bare._replace(problem=f"It is disabled in {self.config.path}.")]
         try:
-            hooks = (_built_in_manager if plugin.origin == BUILT_IN else _manager)(plugin.load()).hook
+            loaded = plugin.load()
+            hooks = (_built_in_manager if plugin.origin == BUILT_IN else _manager)(loaded).hook
             specs = [spec for offered in hooks.splice_providers() for spec in offered]
         except (Exception, SystemExit) as error:  # A stranger's import may raise anything. It must not break others.
             return [bare._replace(problem=_described(error))]
@@ -191,7 +224,9 @@ class Registry:
             return [bare._replace(problem="Its splice_providers must return a list of ProviderSpec.")]
         if configured and plugin.name not in (names := [spec.name for spec in specs]):
             return [bare._replace(problem=f"Its module offers {listed(names)}.{suggestion(plugin.name, names)}")]
-        if not specs and not hooks.splice_partition.get_hookimpls():
+        if hooks.splice_rewrite.get_hookimpls():
+            bare = bare._replace(rewriters=[Rewriter(loaded, hooks.splice_rewrite)])
+        if not specs and not bare.rewriters and not hooks.splice_partition.get_hookimpls():
             return [bare._replace(problem="It offers nothing. Decorate splice_providers with @splice.hookimpl.")]
         return [
             bare._replace(name=spec.name, spec=None if spec_problem(spec) else spec, problem=spec_problem(spec))
@@ -217,4 +252,6 @@ def _described(error: BaseException) -> str:
 def spec_problem(spec: ProviderSpec) -> str:
     if spec.api != API_VERSION:
         return f"It was written for contract version {spec.api}, and this Splice has {API_VERSION}. Upgrade the older."
+    if spec.precision not in (None, "float32", *PRECISIONS):
+        return f"Its precision is {spec.precision!r}. Use one of {listed(PRECISIONS)}, or None."
     return ""

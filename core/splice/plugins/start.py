@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+from numbers import Real
 from typing import Any
 
-from splice.contract import Device, ProviderSpec
+from splice.contract import PRECISIONS, Device, ProviderSpec
 from splice.errors import InvalidArgument, PluginError
 from splice.options import Request
+from splice.plugins.devices_in_use import note_in_use
 from splice.plugins.registry import Registry, spec_problem
 from splice.runtime.members import Member, blaming
 from splice.system.locks import ForkSafeLock
@@ -41,5 +43,10 @@ def start(spec: ProviderSpec, options: dict[str, Any]) -> Member:
     if not all(callable(getattr(provider, method, None)) for method in ("claim", "compile")):
         raise PluginError(f"Provider {spec.name!r} lacks claim or compile: its `create` returned {provider!r}.")
     device = getattr(provider, "device", None)
+    device = note_in_use(device if isinstance(device, Device) else spec.device)
+    if not (device.capacity is None or (isinstance(device.capacity, Real) and float(device.capacity) >= 0)):
+        raise PluginError(f"The capacity of device {device.name!r} must be a number of bytes, not {device.capacity!r}.")
     turn = None if spec.reentrant else ForkSafeLock()
-    return Member(spec.name, provider, device if isinstance(device, Device) else spec.device, turn, options)
+    precision = options.get("precision", spec.precision)
+    lowered = precision if isinstance(precision, str) and precision in PRECISIONS else None
+    return Member(spec.name, provider, device, turn, options, spec.static_shapes, lowered, spec.preview)

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from splice.errors import InvalidModel
 from splice.model.names import node_names
-from splice.model.source import Source, graphs_of
+from splice.model.source import Source, functions_of, graphs_of
 from splice.model.weights import detach_constants
 from splice.operators.contrib.schema import MICROSOFT
 from splice.prepare.context import GraphContext
 from splice.prepare.draft import Draft
 from splice.runtime.members import Member
+from splice.runtime.plan import Withheld
 from splice.runtime.ports import Dims
 from splice.runtime.settings import Settings
 from splice.system.wording import listed
@@ -33,15 +34,18 @@ def draft_of(
     folder: Member | None = None,
     resized: bool = False,
     is_body: bool = False,
+    withheld: Sequence[Withheld] = (),
 ) -> Draft:
     """The model before any pass. `shapes` names the values that will be fed; other initializers are constants."""
     model, weights = _deserialize(source)
     graph = model.graph
     warnings: list[str] = []
-    ctx = GraphContext(**asdict(settings), opsets=_opsets(model, warnings))
+    ctx = GraphContext(
+        **asdict(settings), opsets=_opsets(model, warnings), functions=functions_of(source.skeleton), withheld=withheld
+    )
     values = {value.name: value for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
     wanted = [values[name] for name in outputs]
-    draft = Draft(graph, values, wanted, list(graph), ctx, members, folder, resized, is_body, warnings)
+    draft = Draft(graph, values, wanted, list(graph), ctx, members, folder, resized, is_body, warnings=warnings)
     for name in weights.keys() - shapes.keys():
         draft.make_constant(values[name], weights[name])
     for name, dims in shapes.items():

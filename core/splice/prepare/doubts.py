@@ -14,6 +14,7 @@ import onnx_ir as ir
 from splice.contract import Subgraph
 from splice.operators.contrib.schema import MICROSOFT
 from splice.prepare.order import reads
+from splice.runtime.ports import Dims
 
 
 class Doubt(IntEnum):
@@ -32,6 +33,20 @@ def doubts_of(graph: Subgraph) -> dict[ir.Value, Doubt]:
         inherited = [doubts.get(value, Doubt.NONE) for value in reads(node)]
         doubts.update(dict.fromkeys(node.outputs, max([_own_doubt(node), *inherited])))
     return doubts
+
+
+def proved_shape(value: ir.Value, doubt: Doubt) -> Dims | None:
+    """A tensor's shape without what is in doubt. None if even its rank is."""
+    if value.shape is None or doubt == Doubt.RANK or not isinstance(value.type, ir.TensorType):
+        return None
+    if doubt == Doubt.SIZES:
+        return (None,) * len(value.shape)
+    return tuple(dim if isinstance(dim, int) else _proved_name(dim.value, doubt) for dim in value.shape)
+
+
+def _proved_name(name: str | None, doubt: Doubt) -> str | None:
+    """Formulas and the names that inference makes up are left out."""
+    return name if name and doubt == Doubt.NONE and name.isidentifier() and not name.startswith("_d") else None
 
 
 def _own_doubt(node: ir.Node) -> Doubt:

@@ -35,6 +35,10 @@ class Draft:
     """Whether the inputs' shapes are other than the model's."""
     is_body: bool
     """A body may never run, and nothing checks its inputs against their shapes."""
+    keep: frozenset[str] | None = frozenset()
+    """The names of the DequantizeLinear nodes to keep for providers. None stands for all."""
+    kept: dict[ir.Node, ir.Node] = field(default_factory=dict)
+    """Those that were kept, each with its consumer."""
     warnings: list[str] = field(default_factory=list)
     conflicts: set[str] = field(default_factory=set)
 

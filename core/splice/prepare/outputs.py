@@ -7,18 +7,18 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from splice.contract import Subgraph
-from splice.prepare.doubts import Doubt, doubts_of
+from splice.prepare.doubts import Doubt
+from splice.prepare.draft import Prepared
 from splice.runtime.ports import Dims, Port
 
 
-def output_ports(declared: Sequence[Port], graph: Subgraph, inputs: Sequence[Dims], resized: bool) -> list[Port]:
+def output_ports(declared: Sequence[Port], prepared: Prepared, inputs: Sequence[Dims], resized: bool) -> list[Port]:
     """The declared outputs, put right by inference. `inputs` are the shapes that will be fed.
 
     A size is stated where inference proves it. Where inference guesses or cannot see, the model must declare the size,
     and inference find no other. A dimension that stays open has the model's name for it, or else that of an input's.
     """
-    doubts = doubts_of(graph)
+    graph, doubts = prepared.graph, prepared.context.doubts
     names = {dim for shape in inputs for dim in shape if isinstance(dim, str)}
     is_batched = any(shape and not isinstance(shape[0], int) for shape in inputs)
     ports = []

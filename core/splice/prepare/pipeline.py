@@ -5,15 +5,18 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import onnx_ir as ir
 
-from splice.contract import Branch
+from splice.contract import Branch, Subgraph
 from splice.model.ports import declared_port
 from splice.model.source import Source, functions_of
 from splice.prepare.bodies import body_source
 from splice.prepare.captures import check_captures
+from splice.prepare.dequantize import claimed_dequantize, has_dequantize, keep_dequantize
 from splice.prepare.deserialize import draft_of
+from splice.prepare.doubts import doubts_of
 from splice.prepare.draft import Draft, Prepared, PreparedBody
 from splice.prepare.functions import inline, namesakes, without_calls
 from splice.prepare.order import subgraph
@@ -23,10 +26,11 @@ from splice.prepare.unclaimed import unclaimed_functions
 from splice.prepare.walk import check_infer_and_fold
 from splice.runtime.mapped import check_files
 from splice.runtime.members import Member
+from splice.runtime.plan import Withheld
 from splice.runtime.ports import Dims
 from splice.runtime.settings import Settings
 
-PASSES: list[Callable[[Draft], None]] = [sort_nodes, check_infer_and_fold, check_captures, prune]
+PASSES: list[Callable[[Draft], None]] = [sort_nodes, keep_dequantize, check_infer_and_fold, check_captures, prune]
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Preparer:
     """The providers that are asked whether they take a node whole. If none does, its function replaces it."""
     folder: Member | None
     """The provider that folds constants."""
-    _graphs: weakref.WeakSet[ir.Graph] = field(default_factory=weakref.WeakSet, init=False, compare=False)
+    _graphs: weakref.WeakSet[ir.Graph] = field(default_factory=weakref.WeakSet, compare=False)
 
     def drop_weights(self) -> None:
         """Take the constants out of all graphs so far. A graph is cyclic, so it lives on until a full collection."""
@@ -54,15 +58,18 @@ class Preparer:
         *,
         resized: bool = False,
         is_body: bool = False,
+        withheld: Sequence[Withheld] = (),
     ) -> Prepared:
         """Run the passes, and again whenever functions had to be inlined.
 
         `shapes` names the values that will be fed. Initializers that are not fed are constants.
         """
         check_files(source.weights.values())
+        wants_preview = any(member.preview for member in self.members)
         while True:
             source = without_calls(source, namesakes(functions_of(source.skeleton)))  # They mean the model's own.
-            draft = draft_of(
+            begin = partial(
+                draft_of,
                 source,
                 shapes,
                 outputs,
@@ -71,11 +78,11 @@ class Preparer:
                 folder=self.folder,
                 resized=resized,
                 is_body=is_body,
+                withheld=withheld,
             )
-            self._graphs.add(draft.graph)
-            for run_pass in PASSES:
-                run_pass(draft)
-            graph = subgraph(draft.nodes, draft.outputs)
+            draft, graph = self._passed(begin(), None if wants_preview and has_dequantize(source) else frozenset())
+            if draft.kept and (claimed := claimed_dequantize(draft)) is not None:
+                draft, graph = self._passed(begin(), claimed)
             prepared = self._with_branches(
                 Prepared(source, graph, draft.ctx, draft.warnings, frozenset(draft.conflicts))
             )
@@ -84,17 +91,27 @@ class Preparer:
                 return prepared
             source = inline(source, functions)
 
-    def prepare_body(self, source: Source) -> Prepared:
+    def prepare_body(self, source: Source, withheld: Sequence[Withheld]) -> Prepared:
         """Prepare a model that `body_source` has made."""
         outputs = [info.name for info in source.skeleton.graph.output]
-        return self.prepare(source, _fed_shapes(source), outputs, is_body=True)
+        return self.prepare(source, _fed_shapes(source), outputs, is_body=True, withheld=withheld)
 
     def body(self, outer: Prepared, node: ir.Node, attribute: str) -> PreparedBody:
         """A graph attribute of one of `outer`'s nodes. It is prepared once, for all who ask."""
         if (node, attribute) not in outer.bodies:
             source, captures = body_source(outer.source, node, attribute, outer.context)
-            outer.bodies[node, attribute] = PreparedBody(self.prepare_body(source), list(_fed_shapes(source)), captures)
+            prepared = self.prepare_body(source, [each for each in outer.context.withheld if each.nodes is None])
+            outer.bodies[node, attribute] = PreparedBody(prepared, list(_fed_shapes(source)), captures)
         return outer.bodies[node, attribute]
+
+    def _passed(self, draft: Draft, keep: frozenset[str] | None) -> tuple[Draft, Subgraph]:
+        draft.keep = keep
+        self._graphs.add(draft.graph)
+        for run_pass in PASSES:
+            run_pass(draft)
+        graph = subgraph(draft.nodes, draft.outputs)
+        draft.ctx.doubts.update(doubts_of(graph))
+        return draft, graph
 
     def _with_branches(self, prepared: Prepared) -> Prepared:
         """The same, with a context that answers `branch`."""

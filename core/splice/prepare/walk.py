@@ -44,8 +44,10 @@ def check_infer_and_fold(draft: Draft) -> None:
         type_results(node, inference, ctx.opsets)
         if not is_standard(node):
             _ask_providers(node, draft)
+        unknown = [value for value in node.outputs if value.shape is None]
         draft.warnings += reconcile(node, declared)
-        if optimizing or node.op_type == "Constant":
+        ctx.taken_on_trust.update(value for value in unknown if value.shape is not None)
+        if (optimizing and node not in draft.kept) or node.op_type == "Constant":
             folder.fold(node)
 
 

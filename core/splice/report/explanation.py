@@ -7,49 +7,73 @@ import html
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from splice.contract import Device
 from splice.report.fallback import expected_to_dominate
 from splice.report.page import render
-from splice.runtime.plan import Plan, PlannedPartition
-from splice.runtime.wiring import Move, Wiring
+from splice.runtime.plan import Choice, Plan, PlannedPartition
+from splice.runtime.wiring import Move, Notice, Wiring
+from splice.system.wording import size_text
+
+
+class Circumstances(NamedTuple):
+    """What a session knows of how its plan runs."""
+
+    devices: Sequence[Device] = ()
+    costs: Sequence[tuple[float, int]] | None = None
+    """The seconds and the bytes of each step, if they were just measured."""
+    choice: Choice | None = None
+    awaits_measuring: bool = False
 
 
 class Explanation:
     """Which node runs where and why. Print it, show it in a notebook, or take `to_dict()` or `to_html()`."""
 
-    def __init__(self, plan: Plan, warnings: Sequence[str], title: str = "", providers: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        warnings: Sequence[str],
+        title: str = "",
+        providers: Sequence[str] = (),
+        circumstances: Circumstances = Circumstances(),  # noqa: B008  It is a tuple.
+    ) -> None:
         self._title, self._providers = title, list(providers)
         self._wiring = _edges(plan)
-        self._steps: list[dict[str, Any]] = [
-            step.action._asdict() if isinstance(step.action, Move) else _partition(plan.partitions[step.action])
-            for step in Wiring(plan).steps
-        ]
+        self._steps = _steps(plan, circumstances)
+        self._placement = _placement(plan, circumstances)
         self._declined = [
             {"node": node, "provider": provider, "reason": reason} for (node, provider), reason in plan.declines.items()
         ]
         self._warnings = list(warnings)
         if remark := expected_to_dominate(plan, providers):
             self._warnings.append(remark)
-        self._bodies = {key: Explanation(body, ()) for key, body in plan.bodies.items()}
+        self._bodies = {
+            key: Explanation(body, (), circumstances=Circumstances(circumstances.devices))
+            for key, body in plan.bodies.items()
+        }
         nodes = {node["name"]: node for step in self._steps for node in step.get("nodes", ())}
         for (node, attribute), body in self._bodies.items():
             nodes[node].setdefault("bodies", {})[attribute] = body.to_dict()
 
     def to_dict(self) -> dict[str, list[Any]]:
-        """Partitions and transfers in running order, declined nodes and warnings, as plain data."""
-        return copy.deepcopy(
-            {
-                "partitions": [step for step in self._steps if "provider" in step],
-                "transfers": [step for step in self._steps if "tensor" in step],
-                "declined": self._declined,
-                "warnings": self._warnings,
-            }
-        )
+        """Partitions and transfers in running order, declined nodes and warnings, as plain data.
+
+        Steps that were timed have `seconds`, and transfers then `bytes`. `placement` has lines on how it was chosen, if
+        not by the providers' order alone.
+        """
+        plain: dict[str, list[Any]] = {
+            "partitions": [step for step in self._steps if "provider" in step],
+            "transfers": [step for step in self._steps if "tensor" in step],
+            "declined": self._declined,
+            "warnings": self._warnings,
+        }
+        return copy.deepcopy(plain | {"placement": self._placement} if self._placement else plain)
 
     def to_html(self) -> str:
         """One page, which needs no network, with the graph coloured by provider."""
-        return render({"title": self._title, "providers": self._providers, "warnings": self._warnings} | self._drawn())
+        about = {"title": self._title, "providers": self._providers}
+        return render(about | {"warnings": self._warnings, "placement": self._placement} | self._drawn())
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" style="width: 100%; height: 640px; border: 1px solid #ccc"'
@@ -81,14 +105,18 @@ class Explanation:
     def _lines(self) -> Iterator[str]:
         partitions = sum("provider" in step for step in self._steps)
         yield f"{_count(partitions, 'partition')}, {_count(len(self._steps) - partitions, 'transfer')}"
+        yield from map(_wrap, self._placement)
         number = 0
         for step in self._steps:
             if "tensor" in step:
-                yield f"\nTransfer {step['tensor']}: {step['source']} -> {step['target']}"
+                yield f"\nTransfer {step['tensor']}: {step['source']} -> {step['target']}{_cost_text(step)}"
                 continue
             number += 1
             nodes = step["nodes"]
-            yield f"\nPartition {number}: {step['provider']} on {step['device']}, {_count(len(nodes), 'node')}"
+            where = f"{step['provider']} on {step['device']}" + (
+                f" in {step['precision']}" if "precision" in step else ""
+            )
+            yield f"\nPartition {number}: {where}, {_count(len(nodes), 'node')}{_cost_text(step)}"
             names = defaultdict(list)
             for node in nodes:
                 names[node["op_type"]].append(node["name"] + (f" ({node['note']})" if "note" in node else ""))
@@ -108,12 +136,53 @@ class Explanation:
             yield from map(_wrap, self._warnings)
 
 
+def _steps(plan: Plan, circumstances: Circumstances) -> list[dict[str, Any]]:
+    actions = [step.action for step in Wiring(plan, devices=circumstances.devices).steps]
+    steps = [
+        action._asdict() if isinstance(action, Move) else _partition(plan.partitions[action])
+        for action in actions
+        if not isinstance(action, Notice)
+    ]
+    costs = circumstances.costs or (circumstances.choice.steps if circumstances.choice else ())
+    if len(costs) == len(steps):
+        for step, (seconds, size) in zip(steps, costs, strict=True):
+            step.update({"seconds": seconds, "bytes": size} if "tensor" in step else {"seconds": seconds})
+    return steps
+
+
+def _placement(plan: Plan, circumstances: Circumstances) -> list[str]:
+    if plan.request.outline:
+        return [
+            "A provider needs fixed shapes, so the nodes are placed when feeds arrive. Explain after a run or a "
+            "resize, or give explain the feeds."
+        ]
+    if circumstances.awaits_measuring:
+        return ["The placement is in the order given, until the first run has measured it."]
+    if circumstances.choice is None:
+        return []
+    kept, *others = (
+        f"{name}, {'which failed' if seconds is None else _time_text(seconds)}"
+        for name, seconds in circumstances.choice.candidates
+    )
+    return [f"The placement was measured. Kept: {kept}.", *(f"Also tried: {each}." for each in others)]
+
+
+def _cost_text(step: dict[str, Any]) -> str:
+    size = f", {size_text(step['bytes'])}" if "bytes" in step else ""
+    return f"{size}, {_time_text(step['seconds'])}" if "seconds" in step else ""
+
+
+def _time_text(seconds: float) -> str:
+    return f"{seconds * 1e3:.3f} ms"
+
+
 def _partition(partition: PlannedPartition) -> dict[str, Any]:
     nodes = [
         {"name": node.name, "op_type": node.op_type} | ({"note": node.note} if node.note else {})
         for node in partition.nodes
     ]
-    return {"provider": partition.provider, "device": partition.device, "nodes": nodes}
+    precision = {"precision": partition.precision} if partition.precision else {}
+    return {"provider": partition.provider, "device": partition.device, **precision, "nodes": nodes}
 
 
 def _edges(plan: Plan) -> dict[str, Any]:

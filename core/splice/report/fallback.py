@@ -32,6 +32,20 @@ def expected_to_dominate(plan: Plan, providers: Sequence[str]) -> str | None:
     )
 
 
+def only_as_last_resort(providers: Sequence[str], left_out: Sequence[str], plan: Plan) -> str | None:
+    """A warning if the fallback, which the user's list does not name, gets heavy nodes that others were not offered."""
+    *named, fallback = providers
+    left = Counter(op_type for provider, op_type in _heavy_nodes(plan) if provider == fallback)
+    if not left or not named:
+        return None
+    better = [*dict.fromkeys(name.partition("@")[0] for name in named), *left_out]
+    return (
+        f"The slow fallback, {fallback}, runs {left.total()} heavy node{'s' if left.total() > 1 else ''} "
+        f"({listed(name for name, _ in left.most_common())}), since the list of providers leaves out "
+        f"{listed(left_out)}. Name that too: providers={better}."
+    )
+
+
 def _heavy_nodes(plan: Plan) -> Iterator[tuple[str, str]]:
     """The provider and the operator of each."""
     for partition in plan.partitions:

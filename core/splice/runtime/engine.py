@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,52 +13,88 @@ from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
 from splice.runtime.feeds import FeedChecker
 from splice.runtime.members import blaming
-from splice.runtime.plan import PlanRequest
+from splice.runtime.plan import Choice, Plan, PlanRequest
 from splice.runtime.ports import Port, Signature, resized_ports
 from splice.runtime.results import owned, with_sparse
 from splice.runtime.runner import Runner, Services
 from splice.runtime.shortcut import Shortcut
-from splice.runtime.values import FindDevice
+from splice.runtime.timing import StepCost, step_costs
+from splice.runtime.values import DeviceValue, FindDevice
+from splice.system.imports import imported
 from splice.system.locks import ForkSafeLock
 from splice.system.log import Log, Warnings
 from splice.system.recent import Recent
 from splice.system.wording import listed, shape_text, suggestion
 
 MAX_EXTRA_PLANS = 8
+MAX_SHAPE_PLANS = 8
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Setup(NamedTuple):
+    """What all the engines of one line-up share."""
+
+    signature: Signature
+    services: Services
+    find_device: FindDevice
+    log: Log
+    measured: bool = False
+    """Whether the first run chooses the placement."""
+    remark: Callable[[Plan], str | None] | None = None
+    """Gives a warning about a plan, beside its own."""
 
 
 class Engine:
     """Holds the main plan, and asks for another when a run wants inner tensors or overrides an initializer.
 
-    `resized` has the inputs whose shapes are not the model's.
+    `resized` has the inputs whose shapes are not the model's. If a provider needs fixed shapes and some are open, the
+    main plan is only an outline, and each run goes to an engine for its shapes.
     """
 
-    def __init__(
-        self, signature: Signature, services: Services, find_device: FindDevice, log: Log, resized: Mapping[str, Port]
-    ) -> None:
-        self.signature, self.services, self.resized = signature, services, resized
-        self.inputs = {**signature.inputs, **resized}
-        self.feeds = FeedChecker(self.inputs, signature.overridable, find_device)
-        self.warnings = Warnings(log)
-        self._log = log
-        self._extra: Recent[tuple[tuple[str, ...], frozenset[str]], Runner] = Recent(MAX_EXTRA_PLANS)
+    def __init__(self, setup: Setup, resized: Mapping[str, Port], warnings: Warnings | None = None) -> None:
+        self._setup, self.signature, self.services, self.resized = setup, setup.signature, setup.services, resized
+        self.inputs = {**self.signature.inputs, **resized}
+        self.feeds = FeedChecker(self.inputs, self.signature.overridable, setup.find_device)
+        self.warnings = warnings or Warnings(setup.log)
+        self._extra: Recent[PlanRequest, Runner] = Recent(MAX_EXTRA_PLANS)
         self._lock = ForkSafeLock()
-        self._main = self._runner(signature.outputs, ())
-        self.plan = self._main.plan
-        self.outputs = self.plan.ports
+        needs_fixed = any(member.static_shapes for member in self.services.members)
+        self._open = [port for port in self.inputs.values() if needs_fixed and port.is_open()]
+        self._fixed: Recent[Shapes, Engine] = Recent(MAX_SHAPE_PLANS)
+        self._latest: Engine | None = None
+        self.choice: Choice | None = None
+        if setup.measured and not self._open:
+            self.choice = self.services.compiler.stored_choice(self.request(self.signature.outputs))
+        self.awaits_measuring = setup.measured and not self._open and self.choice is None
+        main = self._runner(replace(self.request(self.signature.outputs), outline=bool(self._open)))
+        self.outputs = main.plan.ports
         self._sparse = [port.name for port in self.outputs if port.type.startswith("sparse")]
-        self._shortcut = None if self._sparse else Shortcut.of(self._main, self.inputs)
+        self._adopt(main)
+
+    @property
+    def current(self) -> Engine:
+        """The engine for the shapes that came last. Without such engines, or before the first, it is this one."""
+        return self._latest or self
 
     def request(self, tensors: Sequence[str], overridden: Iterable[str] = ()) -> PlanRequest:
         """What to ask of the compiler for these tensors, if those initializers are fed too."""
         fed = self.inputs | {name: self.signature.overridable[name] for name in sorted(overridden)}
-        return PlanRequest(tuple((name, port.shape) for name, port in fed.items()), tuple(tensors), bool(self.resized))
+        shapes = tuple((name, port.shape) for name, port in fed.items())
+        withheld = self.choice.withheld if self.choice else ()
+        return PlanRequest(shapes, tuple(tensors), bool(self.resized), withheld=withheld)
+
+    def announce(self) -> None:
+        """Log what there is to warn of in the main plan."""
+        remark = self._setup.remark and self._setup.remark(self.plan)
+        for warning in filter(None, (*self.plan.warnings, remark)):
+            self.warnings.add(warning)
 
     def with_shapes(self, shapes: Mapping[str, Sequence[Any]]) -> Engine:
         """Another engine, in which some inputs have new shapes."""
         resized = {**self.resized, **resized_ports(self.inputs, shapes)}
         try:
-            engine = Engine(self.signature, self.services, self.feeds.find_device, self._log, resized)
+            engine = Engine(self._setup, resized)
             if engine.plan.conflicts - self.plan.conflicts:  # Inference can be wrong, so a run decides.
                 engine._run_on_zeros()
         except (InvalidArgument, MemoryError) as error:
@@ -64,14 +102,26 @@ class Engine:
             raise InvalidArgument(f"The model cannot take {asked}, so the session is unchanged. {error}") from None
         return engine
 
+    def for_feeds(self, feeds: Mapping[str, Any]) -> Engine:
+        """The engine that runs these feeds."""
+        if not self._open:
+            return self
+        checked, _ = self.feeds.check(feeds)
+        shapes = tuple(_shape_of(feeds[port.name], checked[port.name]) for port in self._open)
+        with self._lock:
+            self._latest = engine = self._fixed.get(shapes, partial(self._fixed_at, shapes))
+        return engine
+
     def run(self, names: Iterable[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """One result on the host for each name. A node with several outputs gives a list."""
         if self._shortcut and (outputs := self._shortcut.run(names, feeds)) is not None:
             return outputs
+        if self._open:
+            return self.for_feeds(feeds).run(names, feeds)
         names = [] if names is None else _checked_names(names)
         feeds, devices = self.feeds.check(feeds)
         given: set[int] = set()
-        if not names and not devices and len(feeds) == len(self.inputs) and not self._sparse:
+        if not (names or devices or self._sparse or self.awaits_measuring) and len(feeds) == len(self.inputs):
             return [owned(result, given) for result in self._main.run(feeds)]
         groups = self._look_up(names)
         results = self._results({name: HOST for group in groups for name in group}, feeds, devices)
@@ -79,9 +129,15 @@ class Engine:
 
     def run_to(self, wanted: Mapping[str, Device], feeds: Mapping[str, Any]) -> list[Any]:
         """Each named tensor, left on the device that is named with it."""
-        results = self._results(wanted, *self.feeds.check(feeds))
+        results = self.for_feeds(feeds)._results(wanted, *self.feeds.check(feeds))
         given: set[int] = set()
         return [owned(results[name], given) if device == HOST else results[name] for name, device in wanted.items()]
+
+    def time_steps(self, feeds: Mapping[str, Any], runs: int) -> list[StepCost]:
+        """What each step of the main plan costs, from these feeds on the host."""
+        on_host = self._on_host(*self.feeds.check(feeds))
+        self.run(None, on_host)
+        return step_costs(partial(self._main.run, on_host), runs)
 
     def check_tensor_name(self, name: str) -> None:
         """Raise unless the name is that of one tensor."""
@@ -95,7 +151,10 @@ class Engine:
         if overridden or not wanted.keys() <= set(tensors):
             tensors = tuple(sorted(wanted))
             with self._lock:
-                runner = self._extra.get((tensors, overridden), lambda: self._runner(tensors, overridden))
+                request = self.request(tensors, overridden)
+                runner = self._extra.get(request, partial(self._runner, request))
+        elif self.awaits_measuring:
+            runner = self._measure(self._on_host(feeds, fed))
         if not fed and all(device is HOST for device in wanted.values()):
             return with_sparse(dict(zip(tensors, runner.run(feeds), strict=True)), self._sparse)
         schedule = runner.between(fed, [wanted.get(name) for name in tensors])
@@ -108,9 +167,42 @@ class Engine:
             taken.add(id(results[name]))
         return with_sparse(results, self._sparse)
 
-    def _runner(self, tensors: Sequence[str], overridden: Iterable[str]) -> Runner:
-        plan = self.services.compiler.compile(self.request(tensors, overridden), self.warnings.add)
-        return Runner(plan, self.services, self.warnings.add)
+    def _runner(self, request: PlanRequest) -> Runner:
+        return Runner(self.services.compiler.compile(request, self.warnings.add), self.services, self.warnings.add)
+
+    def _adopt(self, main: Runner) -> None:
+        self._main, self.plan = main, main.plan
+        self._shortcut = None if self._sparse or self.awaits_measuring else Shortcut.of(main, self.inputs)
+
+    def _fixed_at(self, shapes: Shapes) -> Engine:
+        fixed = {port.name: replace(port, shape=shape) for port, shape in zip(self._open, shapes, strict=True)}
+        engine = Engine(self._setup, {**self.resized, **fixed}, self.warnings)
+        engine.announce()
+        if len(self._fixed) == MAX_SHAPE_PLANS:
+            self.warnings.add(
+                f"Feeds have come in more than {MAX_SHAPE_PLANS} sets of shapes. A provider needs a plan for each, and "
+                f"only that many are kept. Pad the feeds to a few sizes."
+            )
+        return engine
+
+    def _measure(self, feeds: Mapping[str, Any]) -> Runner:
+        with self._lock:
+            if self.awaits_measuring:
+                request, race = self.request(self.signature.outputs), imported("splice.runtime.race")
+                main, self.choice = race.fastest(self._main, self.services, feeds, self.warnings.add)
+                assert self.choice
+                self.services.compiler.store_choice(request, self.choice)
+                self.awaits_measuring = False
+                self._adopt(main)
+                self.announce()
+        return self._main
+
+    def _on_host(self, feeds: Mapping[str, Any], devices: Mapping[str, Device]) -> dict[str, Any]:
+        """The checked feeds of the model's inputs, without any that override an initializer."""
+        return {
+            name: DeviceValue(feeds[name], devices[name]).numpy() if name in devices else feeds[name]
+            for name in self.inputs
+        }
 
     def _run_on_zeros(self) -> None:
         feeds = {
@@ -129,6 +221,11 @@ class Engine:
                     f"Its outputs are {listed(outputs)}."
                 )
         return [known[name] for name in names or outputs]
+
+
+def _shape_of(feed: Any, checked: Any) -> tuple[int, ...]:
+    """A device's own tensor may not know its shape."""
+    return tuple(feed.shape() if isinstance(feed, DeviceValue) and feed._device != HOST else checked.shape)
 
 
 def _checked_names(given: Iterable[str]) -> list[str]:

@@ -220,8 +220,8 @@ def _resident(feed: DeviceValue, port: Port) -> Any:
     """The tensor of a feed that lies on a device."""
     if port.dtype is None or feed._dtype() != port.dtype:
         raise InvalidArgument(f"Input {port.name!r} must be a {port.type}, but got {feed!r}. Convert it.")
-    if hasattr(feed._tensor, "shape"):  # An opaque tensor would have to be downloaded to be measured.
-        _check_shape(tuple(feed._tensor.shape), port)
+    if hasattr(feed._tensor, "shape") or feed._known_shape is not None:  # Else it would have to be downloaded.
+        _check_shape(tuple(feed.shape()), port)
     return feed._tensor
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from splice.contract import Device, Provider
 from splice.errors import OutOfMemory, ProviderError, SpliceError
+from splice.options.restriction import Restriction
 from splice.system.locks import ForkSafeLock
 from splice.system.wording import listed, memory_text
 
@@ -24,6 +25,15 @@ class Member:
     """The lock that is held while one of its kernels runs. None if the provider is reentrant."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """What it was started with."""
+    static_shapes: bool = False
+    precision: str | None = None
+    preview: bool = False
+    restriction: Restriction = Restriction()  # noqa: RUF009  It is a tuple.
+
+    @property
+    def base_name(self) -> str:
+        """The provider's own name, without the device that tells a second listing from the first."""
+        return self.name.removesuffix(f"@{self.device.name}")
 
     def close(self) -> None:
         if close := getattr(self.provider, "close", None):

@@ -6,7 +6,7 @@ Apart from its kernels, a plan is strings, numbers and arrays. Providers and dev
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +26,23 @@ class Handover:
     reason: str
     nodes: tuple[str, ...]
     outputs: tuple[str, ...]
+    to_reference: bool = False
+    """Whether the provider that folds constants is to run it instead, to check a result."""
+
+
+BodyPath = tuple[tuple[str, str], ...]
+"""The way from the model's graph to a body within it: a node's name and an attribute's, for each level."""
+
+
+class Withheld(NamedTuple):
+    """Nodes that a provider is not offered."""
+
+    provider: str
+    reason: str
+    nodes: tuple[str, ...] | None = None
+    """Their names. None stands for all nodes of all graphs."""
+    body: BodyPath = ()
+    """The graph that they are in."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +54,15 @@ class PlanRequest:
     outputs: tuple[str, ...]
     resized: bool = False
     """Whether the shapes are other than the model's, so that the shapes it declares within no longer hold."""
-    body: tuple[tuple[str, str], ...] = ()
-    """The way from that graph to a body within it: a node's name and an attribute's, for each level."""
+    body: BodyPath = ()
     handover: Handover | None = None
     """The one partition of that graph or body to plan, if not all of it."""
+    outline: bool = False
+    """Whether only the ports and the warnings are wanted, and no partitions."""
+    withheld: tuple[Withheld, ...] = ()
+    """What measured placement keeps from providers."""
+    settled: tuple[Withheld, ...] = ()
+    """What the compiler has kept from them, for a device's capacity or a partition's size. A plan's request has it."""
 
 
 class PlannedNode(NamedTuple):
@@ -69,6 +91,9 @@ class PlannedPartition:
     """The constants that the kernel keeps, and is not passed."""
     output_types: tuple[np.dtype[Any] | None, ...]
     """The element type of each output that is known to be a tensor."""
+    shapes: Mapping[str, Dims] = field(default_factory=dict)
+    """Those of its outputs, and of its inputs that are no constants, as far as inference has proved them."""
+    precision: str | None = None
 
     def device_of(self, tensor: str) -> str:
         return HOST.name if tensor in self.on_host else self.device
@@ -114,6 +139,18 @@ class Plan:
     """The nodes at which shape inference found something wrong."""
     as_body: BodyPorts | None = None
     """Its ports, if it is a body that a kernel calls."""
+    weights: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """For each device with a capacity, the bytes of each weight that the plan has there, by the weight's hash."""
+
+
+class Choice(NamedTuple):
+    """The outcome of measured placement."""
+
+    withheld: tuple[Withheld, ...]
+    candidates: tuple[tuple[str, float | None], ...]
+    """Each candidate in words, with the seconds of a run or None if it failed. The one that was kept comes first."""
+    steps: tuple[tuple[float, int], ...]
+    """The seconds and the bytes moved of each step of the plan that was kept."""
 
 
 class Compiler(Protocol):
@@ -121,3 +158,12 @@ class Compiler(Protocol):
 
     def compile(self, request: PlanRequest, warn: Warn) -> Plan:
         """Make the plan. `warn` is for what its bodies have to report when they run."""
+
+    def stored_choice(self, request: PlanRequest) -> Choice | None:
+        """What measured placement has chosen for this request in an earlier session."""
+
+    def store_choice(self, request: PlanRequest, choice: Choice) -> None:
+        """Keep the choice for later sessions."""
+
+    def discard(self, plan: Plan) -> None:
+        """Do not store a plan that was only tried."""

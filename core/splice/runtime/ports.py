@@ -52,6 +52,10 @@ class Port:
     accepted: list[tuple[int, ...] | None] = field(default_factory=lambda: [None], init=False, compare=False)
     """Holds the last shape that passed the check, which need not be checked again."""
 
+    def is_open(self) -> bool:
+        """Whether it is a tensor that may have more than one shape."""
+        return self.dtype is not None and (self.shape is None or not all(isinstance(dim, int) for dim in self.shape))
+
     def node_arg(self) -> NodeArg:
         return NodeArg(self.name, list(self.shape or ()), self.type)
 

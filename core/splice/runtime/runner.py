@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from splice.contract import HOST, Device
-from splice.errors import Unsupported
-from splice.runtime.members import Member, blaming
-from splice.runtime.plan import Compiler, Handover, Plan, PlannedPartition, PlanRequest, Warn
-from splice.runtime.steps import Compute, Transfer
+from splice.runtime.handover import Run, Understudy
+from splice.runtime.members import Member
+from splice.runtime.plan import Compiler, Plan, PlanRequest, Warn
+from splice.runtime.result_checks import ShapeCheck
+from splice.runtime.steps import Action, Compute, Party, Prefetch, Transfer
 from splice.runtime.supervision import supervision
-from splice.runtime.uploads import Uploads
-from splice.runtime.wiring import Move, Step, Wiring
-from splice.system.locks import ForkSafeLock
-from splice.system.wording import listed
+from splice.runtime.uploads import Resident, Uploads
+from splice.runtime.wiring import Move, Notice, Step, Wiring
 
 MAX_WIRINGS = 16  # Kept for each plan. A program binds its tensors in few ways.
 
@@ -27,6 +26,8 @@ class Services(NamedTuple):
     members: Sequence[Member]
     uploads: Uploads
     compiler: Compiler
+    reference: Member | None = None
+    """The provider that folds constants, which need not be a member."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,11 @@ class Schedule:
     slots: Sequence[Any]
     """What each slot holds before a run: a constant on its device, or None."""
     feeds: Mapping[str, int]
-    steps: Sequence[tuple[Transfer | Compute, Sequence[int], Sequence[int], Sequence[int]]]
+    steps: Sequence[tuple[Action, Sequence[int], Sequence[int], Sequence[int]]]
     """Each step, with the slots that it reads, those that it writes, and those that are free after it."""
     outputs: Sequence[int]
+    residents: Sequence[Resident]
+    """They keep the constants on their devices."""
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         slots, watch = list(self.slots), supervision.get()
@@ -62,12 +65,15 @@ class Runner:
 
     def __init__(self, plan: Plan, services: Services, warn: Warn) -> None:
         self.plan = plan
+        services.uploads.hold(self, plan.weights)
         members = {member.name: member for member in services.members}
+        if services.reference and plan.request.handover and plan.request.handover.to_reference:
+            members = {services.reference.name: services.reference}
         computes = []
         for partition, kernel in zip(plan.partitions, plan.kernels, strict=True):
             member = members[partition.provider]
-            fallback = _Fallback(plan.request, partition, member.device, services, warn)
-            computes.append(Compute(partition, member, kernel, fallback))
+            understudy = Understudy(plan.request, partition, member.device, partial(_opened, services, warn), warn)
+            computes.append(Compute(partition, member, kernel, understudy, ShapeCheck(partition, understudy.reference)))
         self.computes = computes
         # Not a method: a cycle through the runner would keep its kernels after the session's last reference has gone.
         self._schedule = lru_cache(MAX_WIRINGS)(partial(_schedule, plan, computes, services))
@@ -79,6 +85,11 @@ class Runner:
         return self._schedule(tuple(fed.items()), tuple(wanted))
 
 
+def _opened(services: Services, warn: Warn, request: PlanRequest) -> Run:
+    runner = Runner(services.compiler.compile(request, warn), services, warn)
+    return lambda feed: runner.run({name: feed(name) for name in runner.plan.inputs})
+
+
 def _schedule(
     plan: Plan,
     computes: Sequence[Compute],
@@ -87,67 +98,54 @@ def _schedule(
     wanted: Sequence[Device | None],
 ) -> Schedule:
     targets = [device.name if device else None for device in wanted]
-    wiring = Wiring(plan, {name: device.name for name, device in fed}, targets)
+    known = [*(device for _, device in fed), *filter(None, wanted), *(each.member.device for each in computes)]
+    wiring = Wiring(plan, {name: device.name for name, device in fed}, targets, known)
     # A plan names devices. A slot's tensor is handled by the very device of whoever makes it, or first needs it.
     devices = {wiring.feeds[name]: device for name, device in fed if name in wiring.feeds}
+    users: dict[int, Compute] = {}
+    checks: dict[int, Callable[[Any], None]] = {}
     for step in wiring.steps:
-        if not isinstance(step.action, Move):
-            partition, own = computes[step.action].partition, computes[step.action].member.device
+        if isinstance(step.action, int):
+            compute = computes[step.action]
+            partition, own = compute.partition, compute.member.device
             for slot, name in zip((*step.reads, *step.writes), (*partition.inputs, *partition.outputs), strict=True):
                 devices.setdefault(slot, HOST if name in partition.on_host else own)
+                users.setdefault(slot, compute)
+            checks |= {slot: partial(compute.check_download, position) for position, slot in enumerate(step.writes)}
     for slot, device in zip(wiring.outputs, wanted, strict=True):
         devices.setdefault(slot, device or HOST)
 
+    def party(slot: int, tensor: str) -> Party:
+        if slot not in users:
+            return Party(devices[slot].name)
+        nodes = (node.name for node in users[slot].partition.nodes if tensor in node.writes or tensor in node.reads)
+        return Party(users[slot].member.name, next(nodes, None))
+
     slots: list[Any] = [None] * wiring.slot_count
+    residents = []
     for slot, name in wiring.constants.items():
-        with blaming(devices[slot].name, f"uploading {name!r}"):
-            slots[slot] = services.uploads.of(plan.constants[name], devices[slot])
+        if devices[slot] == HOST:
+            slots[slot] = services.uploads.on_host(plan.constants[name])
+        else:
+            with party(slot, name).answering(f"uploading {name!r}"):
+                residents.append(services.uploads.on_device(plan.constants[name], devices[slot]))
+            slots[slot] = residents[-1].tensor
 
-    checks = {
-        slot: partial(computes[step.action].check, position)
-        for step in wiring.steps
-        if isinstance(step.action, int)
-        for position, slot in enumerate(step.writes)
-    }
+    def bound(step: Step) -> Action:
+        action = step.action
+        if isinstance(action, int):
+            return computes[action]
+        origin = step.reads[0]
+        if isinstance(action, Notice):
+            return Prefetch(action.tensor, devices[origin], party(origin, action.tensor))
+        return transfer(action, origin, step.writes[0])
 
-    def bound(step: Step) -> Transfer | Compute:
-        if not isinstance(step.action, Move):
-            return computes[step.action]
-        source = HOST if step.action.source == HOST.name else devices[step.reads[0]]
-        target = HOST if step.action.target == HOST.name else devices[step.writes[0]]
-        return Transfer(step.action.tensor, source, target, None if source == HOST else checks.get(step.reads[0]))
+    def transfer(move: Move, origin: int, copy: int) -> Transfer:
+        if move.target == HOST.name:
+            return Transfer(move.tensor, devices[origin], HOST, party(origin, move.tensor), check=checks.get(origin))
+        source, target = HOST if move.source == HOST.name else devices[origin], devices[copy]
+        direct = target.copy_from(source) if target.copy_from and source != HOST else None
+        return Transfer(move.tensor, source, target, party(copy, move.tensor), direct)
 
     steps = [(bound(step), step.reads, step.writes, step.frees) for step in wiring.steps]
-    return Schedule(slots, wiring.feeds, steps, wiring.outputs)
-
-
-@dataclass
-class _Fallback:
-    """Runs a partition on the next providers, for those runs in which its kernel raises Unsupported."""
-
-    request: PlanRequest
-    partition: PlannedPartition
-    device: Device
-    services: Services
-    warn: Warn
-    runner: Runner | None = None
-    lock: ForkSafeLock = field(default_factory=ForkSafeLock)
-
-    def __call__(self, inputs: list[Any], refusal: Unsupported) -> Sequence[Any]:
-        with self.lock:
-            if self.runner is None:
-                self.runner = self._hand_over(str(refusal))
-        given = dict(zip(self.partition.inputs, inputs, strict=True))
-        feeds = {name: self._device_of(name).download(given[name]) for name in self.runner.plan.inputs}
-        results = zip(self.partition.outputs, self.runner.run(feeds), strict=True)
-        return [self._device_of(name).upload(array) for name, array in results]
-
-    def _hand_over(self, reason: str) -> Runner:
-        provider, nodes = self.partition.provider, self.partition.node_names()
-        request = replace(self.request, handover=Handover(provider, reason, nodes, self.partition.outputs))
-        runner = Runner(self.services.compiler.compile(request, self.warn), self.services, self.warn)
-        self.warn(f"Provider {provider!r} handed {listed(nodes, 4)} to the next provider at run time: {reason}")
-        return runner
-
-    def _device_of(self, tensor: str) -> Device:
-        return HOST if tensor in self.partition.on_host else self.device
+    return Schedule(slots, wiring.feeds, steps, wiring.outputs, residents)

@@ -1,8 +1,9 @@
-"""The two things that a step of a run can do."""
+"""The things that a step of a run can do."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,28 +13,62 @@ from splice.contract import HOST, Device, Kernel
 from splice.errors import InvalidArgument, NodeFailure, PluginError, SpliceError, Unsupported
 from splice.runtime.members import Member, blaming, failure
 from splice.runtime.plan import PlannedPartition
+from splice.runtime.result_checks import ShapeCheck, check_fixed_inputs, check_type
 
 
-class WrongResultType(PluginError):
-    """A kernel gave a value of another type than the model has."""
+class Party(NamedTuple):
+    """Whom to name if a transfer fails: the provider and the node that need the tensor, or have made it."""
+
+    provider: str
+    node: str | None = None
+
+    @contextmanager
+    def answering(self, doing: str) -> Iterator[None]:
+        doing += f" for node {self.node!r}" if self.node else ""
+        try:
+            with blaming(self.provider, doing):
+                yield
+        except Unsupported as refusal:
+            problem = f"Provider {self.provider!r} raised Unsupported while {doing}: {refusal}."
+            fix = f"options.restrict_provider({self.provider!r}, exclude_nodes=[{self.node!r}])"
+            advice = f" It must decline the node in `claim`; until it does, use {fix}." if self.node else ""
+            raise PluginError(problem + advice) from refusal
 
 
 class Transfer(NamedTuple):
-    """Copies a tensor between the host and a device."""
+    """Copies a tensor from one device to another."""
 
     tensor: str
     source: Device
     target: Device
+    party: Party
+    direct: Callable[[Any], Any] | None = None
+    """The copy between two devices, neither of which is the host."""
     check: Callable[[Any], None] | None = None
     """Checks a tensor that a kernel has made on a device. That can be done only on the host."""
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
-        device = self.target if self.source == HOST else self.source
-        with blaming(device.name, f"moving {self.tensor!r} from {self.source.name} to {self.target.name}"):
+        with self.party.answering(f"moving {self.tensor!r} from {self.source.name} to {self.target.name}"):
+            if self.direct:
+                return [self.direct(inputs[0])]
             array = self.source.download(inputs[0])
             if self.check:
                 self.check(array)
             return [self.target.upload(array)]
+
+
+class Prefetch(NamedTuple):
+    """Lets a device begin a download."""
+
+    tensor: str
+    device: Device
+    party: Party
+
+    def run(self, inputs: list[Any]) -> Sequence[Any]:
+        with self.party.answering(f"prefetching {self.tensor!r}"):
+            if self.device.prefetch:
+                self.device.prefetch(inputs[0])
+        return ()
 
 
 @dataclass(frozen=True)
@@ -44,9 +79,12 @@ class Compute:
     member: Member
     kernel: Kernel
     fall_back: Callable[[list[Any], Unsupported], Sequence[Any]]
+    shapes: ShapeCheck
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
         try:
+            if self.member.static_shapes:
+                check_fixed_inputs(self.partition, inputs)
             if self.member.turn is None:
                 outputs = self.kernel(inputs)
             else:
@@ -60,7 +98,10 @@ class Compute:
             raise
         except Exception as error:
             raise failure(self.member.name, "running", self.partition.node_names(), error) from error
-        return self.checked(outputs)
+        self.checked(outputs)
+        if self.shapes.runs_left > 0:
+            self.shapes.check_run(inputs, outputs)
+        return outputs
 
     def checked(self, outputs: Any) -> Sequence[Any]:
         """What the kernel returned, if that is a value of the right type for each output."""
@@ -71,19 +112,13 @@ class Compute:
             if type(output) is np.ndarray and output.dtype is types[i]:
                 continue
             if output is None or self.partition.device_of(self.partition.outputs[i]) == HOST.name:
-                self.check(i, output)
+                check_type(self.partition, i, output)
         return outputs
 
-    def check(self, position: int, output: Any) -> None:
-        """Raise unless the output at that position, as the host sees it, has the type that the model gives it."""
-        wanted, is_array = self.partition.output_types[position], isinstance(output, np.ndarray | np.generic)
-        if wanted is None or (is_array and (output.dtype == wanted or {output.dtype.kind, wanted.kind} <= set("OSU"))):
-            return
-        name = self.partition.outputs[position]
-        node = next(node for node in self.partition.nodes if name in node.writes)
-        got = f"an array of {output.dtype}" if is_array else "None" if output is None else f"a {type(output).__name__}"
-        raise WrongResultType(
-            f"Provider {self.member.name!r} gave {got} for {name!r}, a result of node {node.name!r} ({node.op_type}), "
-            f"where the model has a tensor of {'strings' if wanted.kind == 'O' else wanted}. Its kernel must return "
-            f"that type; until it does, run without this provider."
-        )
+    def check_download(self, position: int, array: Any) -> None:
+        """Raise unless the output at that position, now on the host, has the type and shape that the model gives it."""
+        check_type(self.partition, position, array)
+        self.shapes.check_download(position, array)
+
+
+Action = Transfer | Prefetch | Compute

@@ -11,9 +11,9 @@ from splice.contract import HOST
 from splice.errors import Terminated
 from splice.options import RunOptions
 from splice.runtime import budget
-from splice.runtime.steps import Compute, Transfer
+from splice.runtime.steps import Action, Compute
 
-RunStep = Callable[[Transfer | Compute, list[Any]], Sequence[Any]]
+RunStep = Callable[[Action, list[Any]], Sequence[Any]]
 
 
 class Supervision(NamedTuple):
@@ -26,7 +26,7 @@ class Supervision(NamedTuple):
         if self.options and self.options.terminate:
             raise Terminated("The run was stopped, because RunOptions.terminate is set. Clear it to run again.")
 
-    def run(self, step: Transfer | Compute, inputs: list[Any]) -> Sequence[Any]:
+    def run(self, step: Action, inputs: list[Any]) -> Sequence[Any]:
         outputs = self.run_step(step, inputs) if self.run_step else step.run(inputs)
         self.check()
         if isinstance(step, Compute) and step.member.device == HOST:

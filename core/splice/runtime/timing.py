@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from splice.contract import Timing
+import numpy as np
+
+from splice.contract import HOST, Timing
 from splice.errors import SpliceError
-from splice.runtime.steps import Compute, Transfer
+from splice.runtime.members import blaming
+from splice.runtime.steps import Action, Compute, Prefetch, Transfer
+from splice.runtime.supervision import supervised, supervision
 from splice.system.wording import listed
 
 Record = tuple[str, Timing]
@@ -22,8 +26,8 @@ class Stopwatch:
         self.records: list[Record] = []
         self._inside = False
 
-    def __call__(self, step: Transfer | Compute, inputs: list[Any]) -> Sequence[Any]:
-        if self._inside:
+    def __call__(self, step: Action, inputs: list[Any]) -> Sequence[Any]:
+        if self._inside or isinstance(step, Prefetch):
             return step.run(inputs)
         self._inside = True
         try:
@@ -41,14 +45,64 @@ class Stopwatch:
             except SpliceError:  # The ordinary run reports it, or falls back.
                 start = time.perf_counter()
         outputs = step.run(inputs)
+        _wait_for(step, outputs)
+        seconds = time.perf_counter() - start
         if isinstance(step, Transfer):
-            size, seconds = getattr(inputs[0], "nbytes", 0), time.perf_counter() - start
+            size = _bytes_of(inputs[0]) or _bytes_of(outputs[0])
             self.records.append(("", Timing(f"To {step.target.name}", [step.tensor], seconds, 0, size)))
             return outputs
-        if wait := step.member.device.wait:
-            for output in outputs:
-                wait(output)
-        seconds = time.perf_counter() - start
         name = listed(dict.fromkeys(node.op_type for node in step.partition.nodes), 3).replace("'", "")
         self.records.append((step.member.name, Timing(name, list(step.partition.node_names()), seconds)))
         return outputs
+
+
+class StepCost(NamedTuple):
+    seconds: float
+    bytes: int = 0
+    """What a transfer has moved."""
+
+
+def step_costs(run: Callable[[], object], runs: int) -> list[StepCost]:
+    """The median cost of each partition and transfer of a plan, in running order. Each is waited for by itself."""
+    rounds, around = [], supervision.get()
+    for _ in range(runs):
+        rounds.append(meter := _Meter())
+        with supervised(around and around.options, meter):
+            run()
+    steps = zip(*(meter.costs for meter in rounds), strict=True)
+    return [StepCost(float(np.median([each.seconds for each in step])), step[0].bytes) for step in steps]
+
+
+class _Meter:
+    """Notes the cost of each step of one run, but for those of bodies."""
+
+    def __init__(self) -> None:
+        self.costs: list[StepCost] = []
+
+    def __call__(self, step: Action, inputs: list[Any]) -> Sequence[Any]:
+        if isinstance(step, Prefetch):
+            return ()  # Or the copy's time would count for the next step.
+        around = supervision.get()
+        with supervised(around and around.options, None):
+            start = time.perf_counter()
+            outputs = step.run(inputs)
+            _wait_for(step, outputs)
+            seconds = time.perf_counter() - start
+        size = (_bytes_of(inputs[0]) or _bytes_of(outputs[0])) if isinstance(step, Transfer) else 0
+        self.costs.append(StepCost(seconds, size))
+        return outputs
+
+
+def _wait_for(step: Transfer | Compute, outputs: Sequence[Any]) -> None:
+    device = step.target if isinstance(step, Transfer) else step.member.device
+    if isinstance(step, Compute):
+        placed = zip(step.partition.outputs, outputs, strict=True)
+        outputs = [output for name, output in placed if step.partition.device_of(name) != HOST.name]
+    if device.wait:
+        with blaming(device.name, "finishing its work"):
+            for output in outputs:
+                device.wait(output)
+
+
+def _bytes_of(tensor: Any) -> int:
+    return int(getattr(tensor, "nbytes", 0))

@@ -26,6 +26,9 @@ _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 class DeviceValue:
     """A value in the host's memory or a device's. Users meet it as `OrtValue`."""
 
+    _known_shape: tuple[int, ...] | None = None
+    """That of a device's tensor which does not tell it, once it has been seen on the host."""
+
     def __init__(self, tensor: Any, device: Device = HOST, dtype: np.dtype[Any] | None = None) -> None:
         """Not public: use the static methods."""
         self._tensor, self._device, self._known_dtype = tensor, device, dtype
@@ -41,8 +44,11 @@ class DeviceValue:
         """The tensor's dimensions."""
         if isinstance(self._tensor, SparseTensor):
             return self._tensor.dense_shape()
-        measurable = self._tensor if hasattr(self._tensor, "shape") else self._array()
-        return list(measurable.shape)
+        if hasattr(self._tensor, "shape"):
+            return list(self._tensor.shape)
+        if self._known_shape is None:
+            self._known_shape = self._array().shape
+        return list(self._known_shape)
 
     def is_tensor(self) -> bool:
         """Whether it is a tensor, and not a sparse one, a sequence, a map or an empty optional."""

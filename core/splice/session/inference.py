@@ -21,6 +21,7 @@ from splice.ort.terms.model_config import apply_model_config, wants_model_config
 from splice.ort.terms.session import PUBLISHED, SessionExtras, ignore_keywords, publish
 from splice.runtime import budget
 from splice.runtime.engine import Engine
+from splice.runtime.plan import Plan
 from splice.runtime.ports import ModelMetadata, NodeArg
 from splice.runtime.supervision import supervised
 from splice.runtime.timing import Stopwatch
@@ -28,7 +29,7 @@ from splice.session.background import Background
 from splice.session.binding import IOBinding
 from splice.session.lifetime import Lifetime
 from splice.session.model import Model
-from splice.session.opening import Opened, Shapes, open_model
+from splice.session.opening import Opened, Shapes, check_restrictions, open_model
 from splice.session.values import OrtValue
 from splice.session.vector import OrtValueVector
 from splice.system.imports import imported
@@ -83,6 +84,7 @@ class InferenceSession(SessionExtras):
         self._model_path = os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         requests = read_requests(providers, provider_options) or options._providers
         options = copy.copy(options)
+        check_restrictions(options, requests)
         read: Callable[[], Model] = partial(Model.read, path_or_bytes, options)
         if wants_model_config(kwargs):
             read = _configured_by_model(read, options)
@@ -128,15 +130,15 @@ class InferenceSession(SessionExtras):
         check_assignment_recorded(self._sess_options._entries)
         graphs = imported("splice.model.source").all_graphs(opened.source.skeleton)
         names = {node.name for graph in graphs for node in graph.node}
-        return list(imported(_ASSIGNMENT).assigned_subgraphs(opened.engine.plan, self.get_providers(), names))
+        return list(imported(_ASSIGNMENT).assigned_subgraphs(opened.engine.current.plan, self.get_providers(), names))
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         """For each input, the memory in which it is first read. A feed that lies there is not copied."""
-        return self._memory_infos(self.get_inputs(), imported(_ASSIGNMENT).input_devices(self._open().engine.plan))
+        return self._memory_infos(self.get_inputs(), imported(_ASSIGNMENT).input_devices(self._plan()))
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
         """For each output, the memory in which it is made."""
-        return self._memory_infos(self.get_outputs(), imported(_ASSIGNMENT).output_devices(self._open().engine.plan))
+        return self._memory_infos(self.get_outputs(), imported(_ASSIGNMENT).output_devices(self._plan()))
 
     def set_providers(
         self,
@@ -215,9 +217,15 @@ class InferenceSession(SessionExtras):
         with self._lock:
             self._opened = self._open().resized(shapes)
 
-    def explain(self) -> Explanation:
-        """Every partition, transfer, declined node and warning."""
-        return self._open().explain(Path(self._model_path or "").name)
+    def explain(self, input_feed: Feeds | None = None) -> Explanation:
+        """Every partition, transfer, declined node and warning. With fixed shapes, those of the last run.
+
+        Given feeds, it runs the model a few times, and adds each partition's time and each transfer's bytes.
+        """
+        title = Path(self._model_path or "").name
+        if input_feed is None:
+            return self._open().explain(title)
+        return self._lifetime.running(self._supervised, None, None, lambda: self._open().explain(title, input_feed))
 
     def end_profiling(self) -> str:
         """Stop profiling and write the trace. Returns its file's name, or "" if profiling was not on."""
@@ -291,6 +299,9 @@ class InferenceSession(SessionExtras):
         self._requests = requests
         self._lifetime.adopt(opened.planner.closing)
         publish(self)
+
+    def _plan(self) -> Plan:
+        return self._open().engine.current.plan
 
     def _memory_infos(self, ports: Sequence[NodeArg], devices: Mapping[str, str]) -> list[OrtMemoryInfo]:
         arena = bool(self._sess_options.enable_cpu_mem_arena)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,10 +14,10 @@ from splice.options import Request, SessionOptions
 from splice.ort.terms import entries
 from splice.plugins.config import load_config
 from splice.plugins.devices import find_device
-from splice.plugins.lineup import Lineup, line_up
+from splice.plugins.lineup import Lineup, check_restricted_names, line_up
 from splice.plugins.registry import Registry
 from splice.runtime import budget
-from splice.runtime.engine import Engine
+from splice.runtime.engine import Engine, Setup
 from splice.runtime.ports import resized_ports
 from splice.runtime.settings import Settings
 from splice.session.model import Model
@@ -29,6 +30,8 @@ from splice.system.machine import usable_cores
 if TYPE_CHECKING:
     from splice.model.source import Source
     from splice.report.explanation import Explanation
+
+TIMED_RUNS = 5  # For an explanation.
 
 Shapes = Mapping[str, Any]
 """The shapes of the inputs that were resized, by name."""
@@ -65,17 +68,19 @@ class Opened(NamedTuple):
 
     def announce(self) -> None:
         """Log what preparing the graph found, and for debugging the whole explanation."""
-        for warning in self.engine.plan.warnings:
-            self.engine.warnings.add(warning)
+        self.engine.announce()
         if self.log.wants(logging.DEBUG):
             self.log(logging.DEBUG, self.explain())
 
-    def explain(self, title: str = "") -> Explanation:
-        engine, providers = self.engine, [member.name for member in self.lineup.members]
+    def explain(self, title: str = "", feeds: Mapping[str, Any] | None = None) -> Explanation:
+        """With feeds, it is the plan for them, and has what each step costs."""
+        engine = self.engine.current if feeds is None else self.engine.for_feeds(feeds)
+        costs = None if feeds is None else engine.time_steps(feeds, TIMED_RUNS)
+        members, report = self.lineup.members, imported("splice.report.explanation")
+        devices = [member.device for member in members]
+        run = report.Circumstances(devices, costs, engine.choice, engine.awaits_measuring)
         title = title or engine.signature.metadata.graph_name
-        return imported("splice.report.explanation").Explanation(
-            engine.plan, engine.warnings.listed(), title, providers
-        )
+        return report.Explanation(engine.plan, engine.warnings.listed(), title, [each.name for each in members], run)
 
     def inner_tensors(self, outputs: Sequence[str] | None = None) -> dict[str, Producer]:
         """The model's tensors that are computed on the way to the outputs, in running order."""
@@ -111,14 +116,20 @@ def open_model(
     `chores` gets what is to be called after the next run. `portable` is for `splice compile`.
     """
     registry = registry_of(options)
-    lineup = line_up(registry, requests, allows_fallback(options))
+    lineup = line_up(registry, requests, allows_fallback(options), options._restrictions)
     close: Callable[[], None] = lineup.close
     try:
         settings, log = settings_of(options, portable), Log(options.log_severity_level)
         with few_collections(), budget.limited(settings.memory_limit):
-            planner = Planner(read(), settings, lineup, registry, chores, log)
+            rewriters = registry.rewriters(options.rewriters, _installed_names(lineup, requests))
+            planner = Planner(read(), settings, lineup, registry, rewriters, chores, log)
             close, signature = planner.closing, planner.signature
-            engine = Engine(signature, planner.services(), find_device, log, resized_ports(signature.inputs, shapes))
+            setup = Setup(signature, planner.services(), find_device, log, options.placement == "measured")
+            if lineup.left_out:
+                names = [member.name for member in lineup.members]
+                remark = partial(imported("splice.report.fallback").only_as_last_resort, names, lineup.left_out)
+                setup = setup._replace(remark=remark)
+            engine = Engine(setup, resized_ports(signature.inputs, shapes))
             planner.model.is_deferred = True
             opened = Opened(lineup, planner, engine, log)
             opened.announce()
@@ -128,6 +139,17 @@ def open_model(
         if isinstance(error, MemoryError) and not isinstance(error, OutOfMemory):
             raise OutOfMemory("The model needs more memory to load than there is. Free some.") from None
         raise
+
+
+def check_restrictions(options: SessionOptions, requests: Sequence[Request]) -> None:
+    if options._restrictions:
+        check_restricted_names(registry_of(options), requests, options._restrictions)
+
+
+def _installed_names(lineup: Lineup, requests: Sequence[Request]) -> list[str]:
+    """The providers that came from a plugin, and not as a spec."""
+    as_specs = {wanted.name for wanted, _ in requests if not isinstance(wanted, str)}
+    return [member.base_name for member in lineup.members if member.base_name not in as_specs]
 
 
 def registry_of(options: SessionOptions) -> Registry:

@@ -46,7 +46,9 @@ class OrtValue(DeviceValue, ValueExtras):
             return OrtValue(numpy_obj)
         array = np.asarray(numpy_obj, numpy_obj.dtype.newbyteorder("="), order="C")
         with blaming(device.name, "uploading a tensor"):
-            return OrtValue(device.upload(array), device, array.dtype)
+            value = OrtValue(device.upload(array), device, array.dtype)
+        value._known_shape = array.shape
+        return value
 
     @staticmethod
     def ortvalue_from_numpy_with_onnx_type(data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:

@@ -16,6 +16,9 @@ class Recent(Generic[Key, Item]):
         self._size = size
         self._items: dict[Key, Item] = {}
 
+    def __len__(self) -> int:
+        return len(self._items)
+
     def get(self, key: Key, make: Callable[[], Item]) -> Item:
         item = self._items.pop(key) if key in self._items else make()
         self._items[key] = item

@@ -30,7 +30,7 @@ from splice.testing.report import Failure, Report
 from splice.testing.standard import standard_cases
 from splice.testing.trial import DECLINED, PASSED, Verdict, try_case, try_device
 from splice.testing.worker import Worker
-from splice.testing.written import pattern_cases
+from splice.testing.written import pattern_cases, quantised_cases
 
 DEVICE, PROVIDER = "(device)", "(provider)"
 RANDOM_GRAPHS = 40
@@ -119,7 +119,9 @@ class _Run:
             jobs = []
             if chosen(GRAPHS):
                 jobs += deal(partial(self._graph, claimed), [c for c in standard_cases() if c.operator == GRAPHS])
-                jobs += deal(self._case, [c for c in (*pattern_cases(), *own) if c.operator == GRAPHS])
+                jobs += deal(
+                    self._case, [c for c in (*pattern_cases(), *quantised_cases(), *own) if c.operator == GRAPHS]
+                )
                 jobs += deal(partial(self._random_graph, claimed), range(RANDOM_GRAPHS))
             if chosen(DEVICE):
                 jobs += deal(self._device, list(self._types.values()))

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,16 @@ from splice.errors import SpliceError, UnsupportedOperator
 from splice.options import SessionOptions
 from splice.plugins.config import built_in
 from splice.plugins.start import start
-from splice.runtime.steps import WrongResultType
+from splice.runtime.result_checks import WrongResultShape, WrongResultType
 from splice.session import InferenceSession
 from splice.testing.case import Case
 from splice.testing.judge import Difference, Tolerance, difference
+from splice.testing.lowered import Lowered, survives
 from splice.testing.reference import reference
 from splice.testing.watch import Breach, Declined, Watch, strided
 
 PASSED, DECLINED = "passed", "declined"
+_KINDS: dict[type, str] = {WrongResultType: "wrong type", WrongResultShape: "wrong shape"}
 THREADS, RUNS_PER_THREAD = 4, 6
 
 
@@ -40,18 +42,35 @@ class Verdict:
     """The right outputs for each set of feeds. They are given only after a fault."""
 
 
+class Subject(NamedTuple):
+    """The provider that is tested."""
+
+    spec: ProviderSpec
+    options: dict[str, Any]
+    rewriters: Sequence[object] = ()
+    """Its plugin, if that has `splice_rewrite`."""
+
+
 class _Trial:
-    def __init__(self, case: Case, spec: ProviderSpec, options: dict[str, Any]) -> None:
-        self.case, self.spec, self.options = case, spec, options
+    def __init__(self, case: Case, subject: Subject) -> None:
+        self.case, (self.spec, self.options, self.rewriters) = case, subject
+        self.lowered: Lowered | None = None
         self.expected: Sequence[Sequence[Any]] = case.expected or ()
 
     def open(self) -> tuple[InferenceSession, Watch]:
         watch = Watch(self.spec, self.options, self.case.operator)
         settings = SessionOptions(allow_fallback=False, log_severity_level=4, plugins_file=built_in().path)
-        return InferenceSession(self.case.model, settings, [watch.spec()]), watch
+        settings.rewriters = self.rewriters
+        spec = watch.spec()
+        if spec.precision and not self.lowered:
+            self.lowered = Lowered(self.case, spec.precision)
+        return InferenceSession(self.case.model, settings, [spec]), watch
 
     def wrong(self, results: Sequence[Any], which: int) -> Difference | None:
         found = difference(results, self.expected[which], self.case.tolerance)
+        if found and self.lowered:
+            formal = difference(results, self.expected[which], Tolerance(values=False))
+            return formal or self.lowered.difference(results, self.expected[which], which)
         if found and self.case.disputed:
             return difference(results, reference(self.case.model, self.case.feeds)[which], Tolerance())
         return found
@@ -121,17 +140,18 @@ def _scribble(value: Any) -> None:
         value.reshape(-1).view(np.uint8)[...] ^= 1 if value.dtype == bool else 0x55
 
 
-def try_case(case: Case, spec: ProviderSpec, options: dict[str, Any]) -> Verdict:
-    trial = _Trial(case, spec, options)
+def try_case(case: Case, subject: Subject) -> Verdict:
+    trial = _Trial(case, subject)
     try:
         session, watch = trial.open()
+        session._open().engine.for_feeds(case.feeds[0])  # With fixed shapes, nothing is compiled before.
         if not watch.operators:  # All was folded.
             return Verdict(DECLINED)
         trial.hold(session, watch)
     except (Declined, UnsupportedOperator):
         return Verdict(DECLINED)
     except SpliceError as error:
-        kind = "wrong type" if isinstance(error, WrongResultType) else "error"
+        kind = _KINDS.get(type(error), "error")
         verdict = Verdict(error.kind if isinstance(error, Breach) else kind, str(error))
         try:
             return replace(verdict, expected=trial.expected or reference(case.model, case.feeds))
@@ -140,8 +160,8 @@ def try_case(case: Case, spec: ProviderSpec, options: dict[str, Any]) -> Verdict
     return Verdict(PASSED, operators=frozenset(watch.operators))
 
 
-def try_device(array: Any, spec: ProviderSpec, options: dict[str, Any]) -> Verdict:
-    member = start(spec, options)
+def try_device(array: Any, subject: Subject) -> Verdict:
+    member = start(subject.spec, subject.options)
     try:
         device = member.device
         if device == HOST:
@@ -151,7 +171,8 @@ def try_device(array: Any, spec: ProviderSpec, options: dict[str, Any]) -> Verdi
             tensor = device.upload(source)
             for _ in range(2):
                 copied = device.download(tensor)
-                if found := difference(copied, array, Tolerance(slack=0)):
+                found = difference(copied, array, Tolerance(slack=0))
+                if found and not (member.precision and survives(copied, array, member.precision)):
                     return Verdict(
                         "device", f"a round trip changed the tensor, or a download shares it: {found.detail}"
                     )

@@ -57,7 +57,7 @@ class Watch:
         self._member: Member = start(self._spec, self._options)
         own = self.own_device = self._member.device
         self.device = own if own == HOST else replace(own, upload=lambda array: own.upload(self._handed(array)))
-        return replace(self._spec, create=lambda: self)
+        return replace(self._spec, create=lambda: self, precision=self._member.precision)
 
     def forget_results(self) -> None:
         """Stop watching the last run's results, before the caller changes them, as is its right."""
@@ -65,6 +65,10 @@ class Watch:
 
     def close(self) -> None:
         self._member.close()
+
+    def infer_outputs(self, node: Node, ctx: Context) -> Any:
+        infer = getattr(self._member.provider, "infer_outputs", None)
+        return infer(node, ctx) if infer else None
 
     def claim(self, free: Sequence[Node], ctx: Context) -> Iterable[Claim | Decline]:
         with _unchanged(free, ctx, "claim"):

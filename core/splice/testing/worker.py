@@ -17,26 +17,26 @@ from splice.errors import PluginError, SpliceError
 from splice.plugins.config import load_config
 from splice.plugins.registry import Registry
 from splice.plugins.start import resolve, start
-from splice.testing.trial import Verdict
+from splice.testing.trial import Subject, Verdict
 
 START_SECONDS = 120  # Importing and starting a provider may take this long, however short the timeout.
-Check = Callable[[Any, ProviderSpec, dict[str, Any]], Verdict]
-Subject = tuple[str | ProviderSpec, dict[str, Any], Any]
+Check = Callable[[Any, Subject], Verdict]
+Wanted = tuple[str | ProviderSpec, dict[str, Any], Any]
 """A provider, its options and the plugins file."""
 
 
 class Worker:
     """A process that answers one check at a time. It is started again after a crash or a hang."""
 
-    def __init__(self, subject: Subject, timeout: float) -> None:
-        self._subject, self._timeout = subject, timeout
+    def __init__(self, wanted: Wanted, timeout: float) -> None:
+        self._wanted, self._timeout = wanted, timeout
         self._start()
 
     def _start(self) -> None:
         # A spec cannot be pickled, so it needs a fork. A name gets a fresh process, safe from the caller's threads.
-        context: Any = multiprocessing.get_context("spawn" if isinstance(self._subject[0], str) else "fork")
+        context: Any = multiprocessing.get_context("spawn" if isinstance(self._wanted[0], str) else "fork")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._subject))
+        self._process = context.Process(target=_serve, args=(theirs, self._wanted))
         self._process.start()
         theirs.close()
         self._ready = False
@@ -83,12 +83,14 @@ class Worker:
         return verdict
 
 
-def _serve(pipe: Connection, subject: Subject) -> None:
+def _serve(pipe: Connection, wanted: Wanted) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
     faulthandler.disable()
     warnings.simplefilter("ignore", RuntimeWarning)  # The cases overflow on purpose.
     try:
-        spec, options = resolve(Registry(load_config(subject[2])), subject[:2])
+        registry = Registry(load_config(wanted[2]))
+        spec, options = resolve(registry, wanted[:2])
+        rewriters = registry.rewriters((), [wanted[0]] if isinstance(wanted[0], str) else [])
         start(spec, options).close()
     except SpliceError as error:
         pipe.send(error if type(error).__module__ == PluginError.__module__ else PluginError(str(error)))
@@ -98,4 +100,4 @@ def _serve(pipe: Connection, subject: Subject) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             check, item = pipe.recv()
-            pipe.send(check(item, spec, options))
+            pipe.send(check(item, Subject(spec, options, [each.plugin for each in rewriters])))

@@ -41,6 +41,32 @@ _PATTERNS: dict[str, tuple[Mapping[str, tuple[int, ...]], str]] = {
     ),
 }
 
+# Operators between DequantizeLinear and QuantizeLinear, as quantisation tools write them, from `x` to `a`.
+_QUANTISED = {
+    "convolution": (
+        (1, 19, 9, 11),
+        "w = DequantizeLinear<axis = 0>(filters8, scales) a = Conv<pads = [1, 0, 2, 1]>(x, w)",
+    ),
+    "strided convolution with a bias": (
+        (2, 19, 9, 11),
+        """w = DequantizeLinear<axis = 0>(filters8, scales) b = DequantizeLinear<axis = 0>(row32, bias_scales)
+        a = Conv<strides = [2, 3], dilations = [2, 1]>(x, w, b)""",
+    ),
+    "convolution and activation": ((1, 19, 9, 11), "w = DequantizeLinear(filters8, fine) b = Conv(x, w) a = Relu(b)"),
+    "product": ((2, 7, 19), "w = DequantizeLinear<axis = 1>(matrix8, scales) a = MatMul(x, w)"),
+    "linear": (
+        (7, 19),
+        """w = DequantizeLinear<axis = 0>(matrix8, scales) b = DequantizeLinear<axis = 0>(row32, bias_scales)
+        a = Gemm<transB = 1>(x, w, b)""",
+    ),
+    "pooling": ((1, 19, 9, 11), "a = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x)"),
+    "residual": (
+        (1, 19, 9, 11),
+        """w = DequantizeLinear(filters8, fine) b = Conv<pads = [1, 1, 1, 1]>(x, w) c = QuantizeLinear(b, coarse, zero)
+        d = DequantizeLinear(c, coarse, zero) a = Add(d, x)""",
+    ),
+}
+
 
 def from_text(
     text: str, feeds: Feeds, outputs: Sequence[str], weights: Mapping[str, NDArray[Any]], open_sizes: bool
@@ -69,3 +95,23 @@ def pattern_cases() -> Iterator[Case]:
         for inner in re.findall(r"\b([a-h]) = ", text):
             model = from_text(text, feeds[0], ["y", inner], weights, False)
             yield Case(f"{name}, {inner} exposed", GRAPHS, model, feeds)
+
+
+def quantised_cases() -> Iterator[Case]:
+    """Scales are powers of two and sums are small, so float32 is exact and integers give the very same results."""
+    rng = np.random.default_rng(0)
+    scales = np.float32(2) ** rng.integers(-6, -3, 19).astype(np.float32)
+    weights: dict[str, NDArray[Any]] = {
+        "fine": np.array(2**-4, np.float32),
+        "coarse": np.array(2**-1, np.float32),
+        "zero": np.array(120, np.uint8),
+        "scales": scales,
+        "bias_scales": scales / 16,
+        "filters8": rng.integers(-8, 9, (19, 19, 3, 3), np.int8),
+        "matrix8": rng.integers(-40, 41, (19, 19), np.int8),
+        "row32": rng.integers(-2000, 2000, 19, np.int32),
+    }
+    for name, (shape, text) in _QUANTISED.items():
+        feeds = [{"x8": rng.integers(0, 256, shape, np.uint8)} for _ in range(2)]
+        whole = f"x = DequantizeLinear(x8, fine, zero) {text} y = QuantizeLinear(a, coarse, zero)"
+        yield Case(f"quantised {name}", GRAPHS, from_text(whole, feeds[0], ["y"], weights, False), feeds, threads=True)

@@ -6,6 +6,7 @@ const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9
 const model = JSON.parse(document.getElementById("data").textContent);
 const $ = id => document.getElementById(id);
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+const milliseconds = seconds => `${Number((seconds * 1e3).toPrecision(3))} ms`;
 const providers = new Map(), nodes = [], totals = { partition: 0, transfer: 0 };
 let selected = null, zoom = 1;
 
@@ -18,6 +19,14 @@ function svg(parent, tag, attributes = {}, text = "") {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.textContent = text;
   return element;
+}
+
+// What was measured of a step, as a list of one line or none.
+function costLines(step) {
+  if (step.seconds === undefined) return [];
+  const power = Math.min(Math.floor(Math.log2(step.bytes || 1) / 10), 3);
+  const size = `${Number((step.bytes / 1024 ** power).toPrecision(4))} ${["bytes", "KiB", "MiB", "GiB"][power]}`;
+  return [step.bytes === undefined ? milliseconds(step.seconds) : `${size} in ${milliseconds(step.seconds)}`];
 }
 
 function grouped(items, key) {
@@ -85,14 +94,14 @@ function planItem(title, plan) {
     if ("tensor" in step) {
       totals.transfer++;
       const item = { title: `Transfer ${step.source} \u2192 ${step.target}`, colour: GREY, round: true, dashed: true,
-                     lines: [`${step.tensor} ${plan.types[step.tensor] ?? ""}`], types: plan.types };
+                     lines: [`${step.tensor} ${plan.types[step.tensor] ?? ""}`, ...costLines(step)], types: plan.types };
       const fed = link(item, [step.tensor], [], step.source);
       fed.writes = [{ name: step.tensor, readers: [] }];
       makers.get(step.tensor)?.set(step.target, fed);
       steps.push(fed);
       continue;
     }
-    const name = `${step.provider} on ${step.device}`;
+    const name = `${step.provider} on ${step.device}${step.precision ? ` in ${step.precision}` : ""}`;
     if (!providers.has(name)) {
       providers.set(name, { name, colour: COLOURS[model.providers.indexOf(step.provider) % COLOURS.length], nodes: 0, partitions: 0 });
     }
@@ -108,7 +117,9 @@ function planItem(title, plan) {
       return link(item, node.reads, node.writes, step.device);
     });
     provider.nodes += children.length, provider.partitions++, totals.partition++;
-    steps.push(group({ title: `${++number}. ${name}`, colour: provider.colour }, children, "Nodes"));
+    const partition = group({ title: `${++number}. ${name}`, colour: provider.colour }, children, "Nodes");
+    partition.lines.push(...costLines(step));
+    steps.push(partition);
   }
   steps.push(link(tensorsItem("Output", plan.outputs, plan), plan.outputs, [], "cpu"));
   return group({ title }, steps, "Steps");
@@ -259,6 +270,8 @@ function fillSidebar() {
     html(entry, "summary", `${text} (${count(each.length, "node")})`);
     listOf(entry, each.map(decline => decline.node));
   }
+  if (model.placement.length) html($("warnings"), "h2", "Placement");
+  for (const line of model.placement) html($("warnings"), "p", line);
   if (model.warnings.length) html($("warnings"), "h2", "Warnings");
   for (const warning of model.warnings) html($("warnings"), "p", warning);
 }

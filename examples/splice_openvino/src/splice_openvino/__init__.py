@@ -3,7 +3,7 @@
 What it has compiled is stored, so the next start only imports that.
 
 pip install --no-deps openvino && pip install ./examples/splice_openvino
-splice compare resnet50.onnx --provider openvino
+splice compare resnet50.onnx --provider openvino fused
 """
 
 from __future__ import annotations
@@ -49,8 +49,11 @@ class OpenVinoProvider:
 
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
         fed = [i for i, value in enumerate(partition.inputs) if ctx.constant(value) is None]
+        for value in partition.inputs:
+            if ctx.constant(value) is not None:  # It goes into the compiled model, and is not passed in runs.
+                ctx.bake(value, copy=False)
         try:
-            model = self._core.read_model(_as_model(partition, ctx))
+            model = self._core.read_model(ctx.to_onnx(partition).SerializeToString())
             return OpenVinoKernel(self._core.compile_model(model, self._name, self._settings(ctx.threads)), fed)
         except RuntimeError as error:
             raise splice.Unsupported(f"OpenVINO refused it: {str(error).strip().splitlines()[-1]}") from error
@@ -88,22 +91,6 @@ class OpenVinoKernel:
             raise splice.Unsupported("OpenVINO does not follow ONNX on empty tensors, NaN or infinity")
         results = self._request.infer(arrays)
         return [results[port] for port in self.compiled.outputs]
-
-
-def _as_model(partition: splice.Partition, ctx: splice.Context) -> bytes:
-    import onnx
-    import onnx_ir as ir
-
-    graph = onnx.GraphProto(name="partition", node=map(ir.serde.serialize_node, partition.nodes))
-    for value in partition.inputs:
-        if ctx.constant(value) is not None:  # Baked: it goes into the compiled model, and is not passed in runs.
-            graph.initializer.append(onnx.numpy_helper.from_array(ctx.bake(value), value.name))
-        else:
-            dims = [dim if isinstance(dim, int) else None for dim in value.shape or ()]
-            graph.input.append(onnx.helper.make_tensor_value_info(str(value.name), onnx.TensorProto.FLOAT, dims))
-    graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in partition.outputs)
-    opset = max(map(ctx.since_version, partition.nodes))  # The oldest in which each node keeps its meaning.
-    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)]).SerializeToString()
 
 
 @splice.hookimpl
