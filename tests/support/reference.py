@@ -15,7 +15,15 @@ import splice
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 LISTING = Path(__file__).parents[1] / "interface/names.txt"
-MODULES = ["splice", "splice.errors", "splice.backend", "splice.testing", "splice.training", "splice.batch"]
+MODULES = [
+    "splice",
+    "splice.errors",
+    "splice.backend",
+    "splice.testing",
+    "splice.training",
+    "splice.batch",
+    "splice.generate",
+]
 
 INTRODUCTION = """\
 # Reference

@@ -87,6 +87,8 @@ def _parser() -> argparse.ArgumentParser:
 
     _batch(_model(command("batch", "commands.batch", "score every row of a file or folder")))
 
+    _generation(command("generate", "generate.answer", "answer a prompt with a language model"))
+
     ahead = _model(command("compile", "caching.compile_model", "store a model's plan ahead of time, to ship it"))
     ahead.add_argument("--cache", metavar="DIR", help="the folder to fill (default: the user's cache)")
     ahead.add_argument("--target", metavar="T", help="such as avx2, for any CPU with it (default: this model of CPU)")
@@ -119,6 +121,10 @@ def _parser() -> argparse.ArgumentParser:
 def _model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add the arguments of a command that opens a model."""
     parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    return _providers(parser)
+
+
+def _providers(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument(
         "--provider",
         action="extend",
@@ -171,6 +177,19 @@ def _batch(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--ray", metavar="local|ADDRESS", help="run on Ray (default: in this process)")
     parser.add_argument("--workers", type=_positive, metavar="N", help="on Ray (default: enough to fill the cluster)")
+
+
+def _generation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="from onnxruntime-genai's builder or Optimum; or a file of it")
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    parser.add_argument("--max-new-tokens", type=_positive, metavar="N", help="default: until the model ends")
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
+    parser.add_argument("--top-k", type=_whole, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest whose chances sum to P")
+    parser.add_argument("--seed", type=_whole, metavar="N", help="default: another each time")
+    _providers(parser).add_argument("--threads", type=_positive, metavar="N", help="default: all cores")
 
 
 def _provider(text: str) -> tuple[str, dict[str, Any]]:
