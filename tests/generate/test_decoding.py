@@ -90,6 +90,11 @@ def test_a_model_that_takes_one_token_a_run_is_given_its_prompt_so(tmp_path):
     assert greedy(opened(optimum_folder(tmp_path, "single")), prompt(6), 6) == oracle.greedy(prompt(6), 6)
 
 
+def test_optimums_file_for_later_steps_is_given_one_token_a_run(tmp_path, runs):
+    greedy(opened(optimum_folder(tmp_path, file="decoder_with_past_model.onnx")), prompt(3), 1)
+    assert runs == [1, 1, 1]
+
+
 @kinds("shared", "plain", "sliding", "recurrent")
 def test_a_later_turn_runs_only_what_is_new(made, runs):
     generator, _ = made

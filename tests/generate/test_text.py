@@ -67,6 +67,9 @@ def test_a_template_is_found_wherever_transformers_keeps_it(folder):
     (folder / "chat_template.jinja").write_bytes("own\r\n{{ pad_token }}".encode("utf-8-sig"))
     write_json(folder / "special_tokens_map.json", {"pad_token": "<259>"})
     assert rendered(folder, HELLO) == "own\n<259>"
+    (folder / "chat_template.jinja").write_bytes(b"")
+    with pytest.raises(InvalidModel, match="is empty"):
+        rendered(folder, HELLO)
 
 
 def test_a_message_is_never_rendered(folder):

@@ -49,7 +49,7 @@ class Ports:
     position_axes: tuple[int, ...]
     """The sizes of position_ids before its last axis. Multimodal rotary embeddings take three positions a token."""
     single_token: bool
-    """Whether input_ids is fixed to one token."""
+    """Whether a run takes one token. Optimum's decoder_with_past_model.onnx does, whatever its shapes say."""
     vocabulary_size: int
 
     def feeds(self, tokens: list[int], start: int) -> dict[str, NDArray[Any]]:
@@ -90,7 +90,7 @@ def read_ports(session: splice.InferenceSession, folder: Folder) -> Ports:
         types={name: _dtype(port) for name, port in inputs.items() if name in _STEP_INPUTS},
         states=tuple(_state(inputs[name], folder) for name in pasts),
         position_axes=tuple(size if isinstance(size, int) else 1 for size in positions) or (1,),
-        single_token=length == 1,
+        single_token=length == 1 or (bool(pasts) and folder.model.name.startswith("decoder_with_past")),
         vocabulary_size=vocabulary_size,
     )
 

@@ -48,6 +48,8 @@ def read_template(folder: Path) -> ChatTemplate | None:
     config, file = Settings.read(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
     source, path = (read_text(file), file) if file.exists() else (_embedded(config), config.path)
     if not source:
+        if file.exists():
+            raise InvalidModel(f"{file} is empty. Fetch it again, or delete it.")
         return None
     older = Settings.read(folder / "special_tokens_map.json")
     named = [(key, value) for each in (older, config) for key, value in each.values.items() if key.endswith("_token")]
