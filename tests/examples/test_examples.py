@@ -2,6 +2,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import splice
@@ -65,3 +66,38 @@ def test_the_guides_code_runs():
     namespace = {}
     exec("\n".join(blocks), namespace)
     assert namespace["splice_providers"]()[0].name == "mine"
+
+
+@pytest.fixture
+def npu(monkeypatch, tmp_path):
+    """A plugins file that lists the example for two small devices."""
+    monkeypatch.syspath_prepend(EXAMPLES / "splice_npu/src")
+    table = '[[provider]]\nname = "npu"\nmodule = "splice_npu"\noptions = {{ device = "npu:{}", memory = {} }}\n'
+    (path := tmp_path / "plugins.toml").write_text(
+        "version = 1\n" + "".join(table.format(n, 1_052_000) for n in (0, 1))
+    )
+    return path
+
+
+def test_the_npu_conforms(npu):
+    rows = ["Conv", "MaxPool", "Gemm", "(graphs)", "(device)"]
+    report = conform("npu", options={"memory": 8 << 20}, plugins_file=npu, operators=rows)
+    assert report.passed and all(report.to_dict()["operators"][row]["passed"] for row in rows), report
+
+
+def test_a_quantised_network_spreads_over_two_npus_and_starts_again_without_compiling(npu, monkeypatch, tmp_path):
+    from splice_npu import NpuProvider
+
+    layer = """d{0} = DequantizeLinear(q{0}, s) f{0} = DequantizeLinear(w{0}, t)
+        c{0} = Conv<pads = [1, 1, 1, 1]>(d{0}, f{0}) q{1} = QuantizeLinear(c{0}, s)"""
+    body = f"q0 = QuantizeLinear(x, s) {layer.format(0, 1)} {layer.format(1, 2)} y = DequantizeLinear(q2, s)"
+    weights = {f"w{k}": np.random.default_rng(k).integers(-9, 10, (16, 16, 3, 3), np.int8) for k in (0, 1)}
+    batches = [{"x": normal(size, 16, 5, 5)} for size in (1, 2)]
+    data = graph(body, batches[0], dynamic=True, s=np.float32(2**-5), t=np.float32(2**-6), **weights)
+    for _ in range(2):
+        with session(data, plugins_file=npu, cache_dir=tmp_path) as opened:
+            for feeds in batches:
+                assert_close(opened.run(None, feeds), oracle(data, feeds), tolerance=0)
+            assert [name for name, ops in placement(opened) if "Conv" in ops] == ["npu", "npu@npu:1"]
+            assert {"tensor": "q1", "source": "npu:0", "target": "npu:1"} in opened.explain().to_dict()["transfers"]
+        monkeypatch.setattr(NpuProvider, "compile", lambda *_: pytest.fail("It compiled again."))

@@ -11,6 +11,9 @@ from splice.contract import Kernel
 from splice.runtime.plan import BodyPorts, Choice, Plan, PlannedNode, PlannedPartition, PlanRequest, Withheld
 from splice.runtime.ports import ModelMetadata, Port, Signature
 
+CHOICE = "choice for "
+"""Begins the name of a record that is no plan, but the outcome of measured placement."""
+
 State = dict[str, Any]
 """A plan's fields but for its request. Each kernel is what its provider has saved, or None."""
 
@@ -21,7 +24,7 @@ def request_name(request: PlanRequest) -> str:
 
 
 def choice_name(request: PlanRequest) -> str:
-    return f"choice for {request_name(request)}"
+    return CHOICE + request_name(request)
 
 
 def choice_from(state: Any) -> Choice:

@@ -13,7 +13,7 @@ from splice.cache.entry import SUFFIX, Entry, Record, read_entry
 from splice.cache.keys import Keys
 from splice.cache.packs import Damaged, NewPack, Place
 from splice.cache.plain import Block, decoded, encoded
-from splice.cache.plans import State, main_request, request_name, signature_from, signature_state
+from splice.cache.plans import CHOICE, State, main_request, request_name, signature_from, signature_state
 from splice.errors import InvalidArgument, SpliceError
 from splice.model.files import ModelFiles
 from splice.runtime.ports import Signature
@@ -177,6 +177,7 @@ class Shelf:
 
 def _newest(records: Mapping[str, Record], main: str) -> dict[str, Record]:
     """As many of the records as an entry holds."""
-    others = [request for request in records if request != main]
-    dropped = others[: max(len(records) - MAX_PLANS, 0)]
+    choices = [request for request in records if request.startswith(CHOICE)]
+    others = [request for request in records if request != main and request not in choices]
+    dropped = [*others[: max(len(records) - len(choices) - MAX_PLANS, 0)], *choices[:-MAX_PLANS]]
     return {request: record for request, record in records.items() if request not in dropped}

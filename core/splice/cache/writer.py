@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from splice.cache.plain import NotPlain, encoded
@@ -54,7 +55,11 @@ class Writer:
             self._wake()
 
     def discard(self, plan: Plan) -> None:
-        self._unsaved.pop(plan.request, None)
+        """Forget the plan, and those for its handovers."""
+        own = plan.request
+        for request in list(self._unsaved):
+            if request == own or (request.handover and not own.handover and _is_within(request, own)):
+                self._unsaved.pop(request, None)
 
     def _wake(self) -> None:
         _unfinished.add(self)
@@ -138,6 +143,10 @@ class Writer:
                 self._log(logging.WARNING, f"Provider {member.name!r} could not save a kernel. {problem}")
             return None
         return saved
+
+
+def _is_within(part: PlanRequest, whole: PlanRequest) -> bool:
+    return replace(part, body=(), handover=None, settled=whole.settled) == whole
 
 
 def _forget(waiting: dict[Any, Any], done: dict[Any, Any]) -> None:

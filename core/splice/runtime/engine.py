@@ -22,7 +22,7 @@ from splice.runtime.timing import StepCost, step_costs
 from splice.runtime.values import DeviceValue, FindDevice
 from splice.system.imports import imported
 from splice.system.locks import ForkSafeLock
-from splice.system.log import Log, Warnings
+from splice.system.log import HeldWarnings, Log, Warnings
 from splice.system.recent import Recent
 from splice.system.wording import listed, shape_text, suggestion
 
@@ -67,7 +67,9 @@ class Engine:
         if setup.measured and not self._open:
             self.choice = self.services.compiler.stored_choice(self.request(self.signature.outputs))
         self.awaits_measuring = setup.measured and not self._open and self.choice is None
-        main = self._runner(replace(self.request(self.signature.outputs), outline=bool(self._open)))
+        main = self._runner(
+            replace(self.request(self.signature.outputs), outline=bool(self._open)), self.awaits_measuring
+        )
         self.outputs = main.plan.ports
         self._sparse = [port.name for port in self.outputs if port.type.startswith("sparse")]
         self._adopt(main)
@@ -167,8 +169,9 @@ class Engine:
             taken.add(id(results[name]))
         return with_sparse(results, self._sparse)
 
-    def _runner(self, request: PlanRequest) -> Runner:
-        return Runner(self.services.compiler.compile(request, self.warnings.add), self.services, self.warnings.add)
+    def _runner(self, request: PlanRequest, on_trial: bool = False) -> Runner:
+        warn = HeldWarnings() if on_trial else self.warnings.add
+        return Runner(self.services.compiler.compile(request, warn), self.services, warn)
 
     def _adopt(self, main: Runner) -> None:
         self._main, self.plan = main, main.plan
@@ -189,8 +192,9 @@ class Engine:
         with self._lock:
             if self.awaits_measuring:
                 request, race = self.request(self.signature.outputs), imported("splice.runtime.race")
-                main, self.choice = race.fastest(self._main, self.services, feeds, self.warnings.add)
+                main, self.choice = race.fastest(self._main, self.services, feeds)
                 assert self.choice
+                main.warn.release(self.warnings)
                 self.services.compiler.store_choice(request, self.choice)
                 self.awaits_measuring = False
                 self._adopt(main)

@@ -10,11 +10,12 @@ from typing import Any
 
 from splice.contract import HOST
 from splice.errors import Fail, InvalidArgument, Terminated
-from splice.runtime.plan import Choice, Handover, Plan, PlanRequest, Warn, Withheld
+from splice.runtime.plan import Choice, Handover, Plan, PlanRequest, Withheld
 from splice.runtime.runner import Runner, Services
 from splice.runtime.steps import Action, Compute
 from splice.runtime.supervision import supervised, supervision
 from splice.runtime.timing import step_costs
+from splice.system.log import HeldWarnings
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 50
 ROUND_SECONDS = 0.5  # Beyond the first rounds, no more begin after this.
@@ -33,12 +34,12 @@ class _Candidate:
     seconds: list[float] = field(default_factory=list)
 
 
-def fastest(ordered: Runner, services: Services, feeds: Feeds, warn: Warn) -> tuple[Runner, Choice]:
+def fastest(ordered: Runner, services: Services, feeds: Feeds) -> tuple[Runner, Choice]:
     """The best of the candidates, of which `ordered` is the first. Feeds on which it fails raise as in any run."""
     around = supervision.get()
     with supervised(around and around.options, None):  # A profile shows the run that follows, and not these.
         ordered.run(feeds)
-        race = _Race(services, feeds, warn)
+        race = _Race(services, feeds)
         candidates = [_Candidate("in the order given", ordered), *race.rivals(ordered)]
         race.time([each for each in candidates if each.runner])
         best = candidates[0]
@@ -56,13 +57,16 @@ def fastest(ordered: Runner, services: Services, feeds: Feeds, warn: Warn) -> tu
 
 
 class _Race:
-    def __init__(self, services: Services, feeds: Feeds, warn: Warn) -> None:
-        self._services, self._feeds, self._warn = services, feeds, warn
+    def __init__(self, services: Services, feeds: Feeds) -> None:
+        self._services, self._feeds = services, feeds
 
     def rivals(self, ordered: Runner) -> Iterator[_Candidate]:
         """For each provider but the last: the plan in which it keeps only what it is faster at, and that without it."""
         members, runner = self._services.members, ordered
         providers = list(dict.fromkeys(member.base_name for member in members))
+        reference = self._services.reference
+        if len(providers) > 2 and reference and reference.provider is members[-1].provider:
+            del providers[-1]  # It is slow to try, and beats no provider that is built for speed.
         for count, provider in enumerate(providers[:-1], 1):
             names = [member.name for member in members if member.base_name == provider]
             if not _uses(runner.plan, names):
@@ -95,9 +99,9 @@ class _Race:
 
     def _tried(self, request: PlanRequest, feeds: Feeds | None = None) -> Runner | None:
         """The request's plan after one run, in which kernels may still compile. None if it cannot run the model."""
-        runner = None
+        runner, warn = None, HeldWarnings()
         try:
-            runner = Runner(self._services.compiler.compile(request, self._warn), self._services, self._warn)
+            runner = Runner(self._services.compiler.compile(request, warn), self._services, warn)
             runner.run(self._feeds if feeds is None else feeds)
         except Terminated:
             raise

@@ -64,7 +64,7 @@ class Runner:
     """A plan that is ready to run. Making one uploads its constants."""
 
     def __init__(self, plan: Plan, services: Services, warn: Warn) -> None:
-        self.plan = plan
+        self.plan, self.warn = plan, warn
         services.uploads.hold(self, plan.weights)
         members = {member.name: member for member in services.members}
         if services.reference and plan.request.handover and plan.request.handover.to_reference:

@@ -1,6 +1,7 @@
 """A session's view of the `splice` logger."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from splice.system.defaults import defaults
@@ -36,3 +37,19 @@ class Warnings:
 
     def listed(self) -> list[str]:
         return list(self._seen)
+
+
+class HeldWarnings:
+    """The warnings of a plan that may yet be dropped. They are passed on only once it is kept."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+        self._pass_on: Callable[[str], None] = self._held.append
+
+    def __call__(self, warning: str) -> None:
+        self._pass_on(warning)
+
+    def release(self, warnings: Warnings) -> None:
+        self._pass_on = warnings.add
+        for warning in self._held:
+            warnings.add(warning)
