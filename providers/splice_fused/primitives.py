@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from splice import WindowAxis
 from splice_fused.expr import RESULT, Expr
-from splice_fused.sizes import Shape, Size, hint, same_shape
+from splice_fused.sizes import Shape, Size, hint, product, same_shape
 
 _MIN_ROUNDED_DEPTH = 8
 _EXACT = ("uint8", "int8", "int16")  # A uint16 holds the bits of a 16-bit float.
@@ -52,7 +52,7 @@ class Primitive:
                 fitting = types[0] in ("uint8", "int8", "int16") and types[1] in ("int8", "int16")
             case Pool():
                 fitting = types[0] in ("float32", "uint8", "int8")
-            case BlockProduct() | Trees():
+            case BlockProduct() | RoundedBlocks() | Trees():
                 fitting = types[0] == "float32"
             case Regions():
                 fitting = types == ["float32", "float32", "int64"]
@@ -152,6 +152,21 @@ class BlockProduct(Computation):
 
     bits: int
     block: int
+    rounded: bool = False
+    """Whether the first input is the output of a RoundedBlocks."""
+
+    @property
+    def depth(self) -> Size:
+        return product(self.inputs[1].shape) * 8 // self.bits // self.output.shape[-1]
+
+
+@dataclass(eq=False)
+class RoundedBlocks(Primitive):
+    """[..., K] as bytes in blocks, for products with weights of so many bits. `generate.blocks` has the encoding."""
+
+    bits: int
+    block: int
+    centred: bool
 
 
 @dataclass(eq=False)
@@ -162,9 +177,11 @@ class Attention(Computation):
     """What the softmax is taken of. In it, RESULT is Q @ K transposed."""
     zeroed: Literal["never", "masked", "nan"]
     """Which rows of the softmax count as 0: those whose scores are all -inf, or all that come out NaN."""
+    ends: Tensor | None = None
+    """As [batch, query] of int32: the key from which on all scores are -inf. Those keys and values are not read."""
 
     def reads(self) -> list[Tensor]:
-        return [*super().reads(), *self.scores.loads()]
+        return [*super().reads(), *self.scores.loads(), *filter(None, [self.ends])]
 
 
 class IntegerWeights(NamedTuple):
@@ -382,6 +399,8 @@ class Flow:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     primitives: list[Primitive]
+    shared: Sequence[tuple[int, int]] = ()
+    """The inputs that may be overwritten, each with the output that would then lie there. Both are by number."""
 
     def users(self) -> dict[Tensor, list[Primitive]]:
         """Who reads each tensor, once per reading."""

@@ -67,21 +67,24 @@ def constants(state: State) -> Iterator[NDArray[Any]]:
 def _saved_stage(stage: FusedKernel | Bordered, routines: list[str]) -> State:
     """The stage's state. The names of its routines are added to `routines`."""
     kernel, border = (stage.kernel, stage.border) if isinstance(stage, Bordered) else (stage, Border([], [], [], []))
-    programs = []
+    leaving = [(position, _saved_callout(finish)) for position, finish in border.leaving]
+    return {
+        "facts": tuple(kernel.facts),
+        "programs": [program for each in (kernel, *kernel.variants.values()) for program in _programs(each, routines)],
+        "refusals": kernel.refusals,
+        "border": border._asdict() | {"leaving": leaving},
+    }
+
+
+def _programs(kernel: FusedKernel, routines: list[str]) -> Iterator[State]:
     for winograd, kept in kernel.programs.items():
         for program in reversed(kept):
             loops = {how: loop for (own, how), loop in kernel.loops.items() if own is program}
             routines += (part for part in program.listing.parts if isinstance(part, str))
             routines += (loop.routine for loop in loops.values() if loop)
             plain = {tuple(how): loop and (loop.routine, _saved_formula(loop.pin)) for how, loop in loops.items()}
-            programs.append({"winograd": winograd, "listing": _saved_listing(program.listing), "loops": plain})
-    leaving = [(position, _saved_callout(finish)) for position, finish in border.leaving]
-    return {
-        "facts": tuple(kernel.facts),
-        "programs": programs,
-        "refusals": kernel.refusals,
-        "border": border._asdict() | {"leaving": leaving},
-    }
+            listing = _saved_listing(program.listing)
+            yield {"shared": kernel.facts.shared, "winograd": winograd, "listing": listing, "loops": plain}
 
 
 def _restored_stage(
@@ -90,7 +93,7 @@ def _restored_stage(
     kernel = FusedKernel(Facts(*state["facts"]), runtime, maker, changed)
     kernel.refusals = state["refusals"]
     for each in state["programs"]:
-        program = kernel.add(_restored_listing(each["listing"]), each["winograd"])
+        program = kernel.variant(each["shared"]).add(_restored_listing(each["listing"]), each["winograd"])
         for how, loop in each["loops"].items():
             kernel.loops[program, Repetition(*how)] = loop and Loop(loop[0], _formula(*loop[1]), runtime.threads)
     leaving = [(position, _callout(*finish)) for position, finish in state["border"]["leaving"]]

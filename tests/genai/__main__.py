@@ -32,7 +32,7 @@ ROUNDING_TOLERANCE = 5e-2
 
 
 def in_floats(path):
-    """The model without `accuracy_level`, which lets onnxruntime round activations to 8 bits. Splice never does."""
+    """The model without `accuracy_level`, which lets a runtime round activations to 8 bits."""
     model = onnx.load(path)
     for node in model.graph.node:
         for attribute in node.attribute:
@@ -58,14 +58,16 @@ def check(recipe, path):
     rounds = any(word in str(recipe) for word in ("kv_cache_quant_scheme", "moe_quant_type=int8"))
     errors, on_numpy = {}, set()
     for name, providers in LINE_UPS.items():
-        session = splice.InferenceSession(path, providers=providers)
+        session = splice.InferenceSession(in_floats(path), providers=providers)
         errors[name] = error(decoder.logits(session) + decoder.logits(session, bound=True), want + want)
         if name == "fused":
             on_numpy = {op for provider, ops in placement(session) if provider == "numpy" for op in ops}
     right = all(each < (ROUNDING_TOLERANCE if rounds else TOLERANCE) for each in errors.values())
     notes = [f"{name} {each:.0e}" for name, each in errors.items()]
     if own := error(as_built, want):
-        notes.append(f"onnxruntime as built {own:.0e}")
+        ours = error(decoder.logits(splice.InferenceSession(path), bound=True), want)
+        right = right and ours < max(ROUNDING_TOLERANCE, 2 * own)
+        notes.append(f"as built: fused {ours:.0e}, onnxruntime {own:.0e}")
     if on_numpy:
         notes.append(f"left to numpy: {' '.join(sorted(on_numpy))}")
     print(f"{'ok' if right else 'WRONG':5} {recipe}: {', '.join(notes)}", flush=True)

@@ -237,3 +237,10 @@ def test_a_closed_generator_says_so(made):
     for use in (lambda: next(stream), lambda: generator.stream([1])):
         with pytest.raises(SessionClosed, match="new Generator"):
             use()
+
+
+@pytest.mark.parametrize("kind", ["shared", "plain"])
+def test_only_the_last_positions_logits_are_computed(kind, tmp_path):
+    (partition,) = opened(FOLDERS[kind](tmp_path))._session.explain().to_dict()["partitions"]
+    operators = [node["op_type"] for node in partition["nodes"]]
+    assert operators[-2:] == ["Slice", "MatMul"]

@@ -139,7 +139,7 @@ def conform(arguments: Namespace) -> bool:
 
 
 def compare(arguments: Namespace) -> bool:
-    from splice.cli.compare import Comparison, report
+    from splice.cli.compare import Comparison, asks_for_bytes, report
     from splice.testing.reference import reference_session
 
     with (
@@ -147,6 +147,8 @@ def compare(arguments: Namespace) -> bool:
         reference_session(arguments.model) as reference,
     ):
         declared = [member.precision for member in subject._open().lineup.members if member.precision]
+        if asks_for_bytes(subject._open().source):
+            declared.append("int8")
         lowered = max(declared, key=PRECISIONS.index, default=None)
         comparison = Comparison(subject, reference, _feeds(arguments, subject), arguments.tolerance, lowered)
         return report(comparison, subject.get_providers()[0])

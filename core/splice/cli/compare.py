@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splice.errors import InvalidArgument, SpliceError
+from splice.model.source import Source, all_graphs, attributes_of
 from splice.session import InferenceSession
 from splice.testing.judge import PRECISION, Tolerance, difference
 
@@ -36,7 +37,7 @@ class Comparison:
     feeds: Mapping[str, Any]
     tolerance: float | None
     lowered: str | None
-    """The lowest precision that one of the subject's providers has declared, if any."""
+    """The lowest precision that the model or one of the subject's providers has declared, if any."""
 
     def first_fault(self) -> Fault | None:
         """The fault in the earliest tensor that is wrong, or None if all agree."""
@@ -107,6 +108,12 @@ class Comparison:
             if found := difference(got, want, Tolerance(allowed / precision)):
                 return Fault(name, f"{found.kind}: {found.detail}{_largest_error(got, want, found.kind)}")
         return None
+
+
+def asks_for_bytes(source: Source) -> bool:
+    """Whether the model itself lets a provider round some activations to 8 bits."""
+    attributes = (attribute for graph in all_graphs(source.skeleton) for attribute in attributes_of(graph))
+    return any(each.name == "accuracy_level" and each.i == 4 for each in attributes)
 
 
 def _largest_error(got: Any, want: Any, kind: str) -> str:

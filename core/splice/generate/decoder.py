@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from numpy.typing import NDArray
 
 import splice
+from splice.generate import last_position
 from splice.generate.caches import GrowingCache, SharedCache
 from splice.generate.folder import Folder
 from splice.generate.ports import read_ports
@@ -16,6 +18,11 @@ CHUNK = 2048
 
 
 def open_session(folder: Folder, options: splice.SessionOptions | None) -> splice.InferenceSession:
+    options = splice.SessionOptions() if options is None else copy.copy(options)
+    if isinstance(options, splice.SessionOptions) and isinstance(
+        options.rewriters, list | tuple
+    ):  # Else it is refused.
+        options.rewriters = [*options.rewriters, last_position]
     return splice.InferenceSession(folder.model, options)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from splice.generate.folder import Folder, no_decoder
 from splice.system.imports import imported
 from splice.system.wording import listed, shape_text
 
+_LINE = 64  # Bytes.
 LOGITS = "logits"
 _STEP_INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep")
 _PAST = re.compile(r"^past(_key_values)?")
@@ -34,7 +36,11 @@ class State:
     """The axis with a row for each token. None for a recurrent state or a sliding window, which keep their shape."""
 
     def zeros(self, rows: int = 0) -> NDArray[Any]:
-        return np.zeros([rows if axis == self.axis else size for axis, size in enumerate(self.shape)], self.dtype)
+        """It starts at a cache line, so that no vector of a row lies in two."""
+        shape = [rows if axis == self.axis else size for axis, size in enumerate(self.shape)]
+        size = math.prod(shape) * self.dtype.itemsize
+        memory = np.zeros(size + _LINE, np.uint8)
+        return memory[-memory.ctypes.data % _LINE :][:size].view(self.dtype).reshape(shape)
 
     def first(self, array: NDArray[Any], rows: int) -> NDArray[Any]:
         """A view of the rows of the first tokens."""

@@ -19,6 +19,7 @@ from splice.prepare.deserialize import draft_of
 from splice.prepare.doubts import doubts_of
 from splice.prepare.draft import Draft, Prepared, PreparedBody
 from splice.prepare.functions import inline, namesakes, without_calls
+from splice.prepare.narrow import narrow_early
 from splice.prepare.order import subgraph
 from splice.prepare.prune import prune
 from splice.prepare.sort import sort_nodes
@@ -30,7 +31,14 @@ from splice.runtime.plan import Withheld
 from splice.runtime.ports import Dims
 from splice.runtime.settings import Settings
 
-PASSES: list[Callable[[Draft], None]] = [sort_nodes, keep_dequantize, check_infer_and_fold, check_captures, prune]
+PASSES: list[Callable[[Draft], None]] = [
+    sort_nodes,
+    keep_dequantize,
+    check_infer_and_fold,
+    check_captures,
+    prune,
+    narrow_early,
+]
 
 
 @dataclass(frozen=True)

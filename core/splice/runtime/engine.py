@@ -13,10 +13,11 @@ from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
 from splice.runtime.feeds import FeedChecker
 from splice.runtime.members import blaming
+from splice.runtime.overwriting import Shared
 from splice.runtime.plan import Choice, Plan, PlanRequest
 from splice.runtime.ports import Port, Signature, resized_ports
 from splice.runtime.results import owned, with_sparse
-from splice.runtime.runner import Runner, Services
+from splice.runtime.runner import Runner, Schedule, Services
 from splice.runtime.shortcut import Shortcut
 from splice.runtime.timing import StepCost, step_costs
 from splice.runtime.values import DeviceValue, FindDevice
@@ -134,6 +135,12 @@ class Engine:
         results = self.for_feeds(feeds)._results(wanted, *self.feeds.check(feeds))
         given: set[int] = set()
         return [owned(results[name], given) if device == HOST else results[name] for name, device in wanted.items()]
+
+    def overwriting(self, wanted: Mapping[str, Device], shared: Shared) -> Schedule | None:
+        """The main plan's steps for host feeds, some of which it may overwrite. None if that plan does not serve."""
+        if self._open or self._sparse or self.awaits_measuring or not wanted.keys() <= set(self.plan.outputs):
+            return None
+        return self._main.between({}, [wanted.get(name) for name in self.plan.outputs], shared)
 
     def time_steps(self, feeds: Mapping[str, Any], runs: int) -> list[StepCost]:
         """What each step of the main plan costs, from these feeds on the host."""

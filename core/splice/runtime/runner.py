@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from splice.contract import HOST, Device
 from splice.runtime.handover import Run, Understudy
 from splice.runtime.members import Member
+from splice.runtime.overwriting import Shared, overwriting
 from splice.runtime.plan import Compiler, Plan, PlanRequest, Warn
 from splice.runtime.result_checks import ShapeCheck
 from splice.runtime.steps import Action, Compute, Party, Prefetch, Transfer
@@ -80,9 +81,9 @@ class Runner:
         self.run = self.between({}, [HOST] * len(plan.outputs)).run
         """From feeds on the host to the outputs there."""
 
-    def between(self, fed: Mapping[str, Device], wanted: Sequence[Device | None]) -> Schedule:
+    def between(self, fed: Mapping[str, Device], wanted: Sequence[Device | None], shared: Shared = ()) -> Schedule:
         """The same kernels, for feeds that lie on devices and outputs that are to stay on them (None: unwanted)."""
-        return self._schedule(tuple(fed.items()), tuple(wanted))
+        return self._schedule(tuple(fed.items()), tuple(wanted), shared)
 
 
 def _opened(services: Services, warn: Warn, request: PlanRequest) -> Run:
@@ -96,7 +97,10 @@ def _schedule(
     services: Services,
     fed: Sequence[tuple[str, Device]],
     wanted: Sequence[Device | None],
+    shared: Shared,
 ) -> Schedule:
+    if shared:
+        computes = [overwriting(each, plan, shared) for each in computes]
     targets = [device.name if device else None for device in wanted]
     known = [*(device for _, device in fed), *filter(None, wanted), *(each.member.device for each in computes)]
     wiring = Wiring(plan, {name: device.name for name, device in fed}, targets, known)

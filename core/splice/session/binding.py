@@ -12,6 +12,7 @@ from splice.ort.terms.devices import OrtDevice, place_of
 from splice.ort.terms.session import BindingExtras, NativeSession, taking_an_ort_device
 from splice.plugins.devices import find_device
 from splice.runtime.engine import Engine
+from splice.session.in_place import WRITTEN, InPlace
 from splice.session.values import OrtValue, at_address
 from splice.session.vector import OrtValueVector
 
@@ -24,10 +25,13 @@ class IOBinding(BindingExtras):
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Device | OrtValue] = {}
         self._results: list[OrtValue] | None = None
+        self._in_place: InPlace | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         """Bind anything that `run` takes as a feed. Each run reads it anew."""
         self._session._open().engine.feeds.check_one(name, arr_on_cpu)
+        if self._in_place and (name in self._in_place.buffers or isinstance(arr_on_cpu, OrtValue)):
+            self._in_place = None
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -58,7 +62,10 @@ class IOBinding(BindingExtras):
         self._bind(name, device if buffer_ptr is None else at_address(buffer_ptr, shape or (), element_type, device))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        """Have each run write into the value, which must have the result's shape and type."""
+        """Have each run write into the value, which must have the result's shape and type.
+
+        If it is bound as an input too, as a decoder's cache is, a provider may write only what changes.
+        """
         self._bind(name, _required(ortvalue))
 
     def get_outputs(self) -> OrtValueVector:
@@ -84,11 +91,11 @@ class IOBinding(BindingExtras):
 
     def clear_binding_inputs(self) -> None:
         """Forget the bound inputs."""
-        self._inputs = {}
+        self._inputs, self._in_place = {}, None
 
     def clear_binding_outputs(self) -> None:
         """Forget the bound outputs, and the last run's results."""
-        self._outputs, self._results = {}, None
+        self._outputs, self._results, self._in_place = {}, None, None
 
     def _device(self, kind: str | Device | OrtDevice, index: int = 0, vendor_id: int = -1) -> Device:
         own = (member.device for member in self._session._open().lineup.members)
@@ -96,26 +103,38 @@ class IOBinding(BindingExtras):
 
     def _bind(self, name: str, target: Device | OrtValue) -> None:
         self._session._open().engine.check_tensor_name(name)
-        self._outputs[name] = target
+        self._outputs[name], self._in_place = target, None
 
     def _run(self, engine: Engine, feeds: Mapping[str, Any]) -> None:
         if not self._outputs:
             raise InvalidArgument("No output is bound. Call bind_output for each that you need.")
-        devices = {name: to if isinstance(to, Device) else to._device for name, to in self._outputs.items()}
-        types = {port.name: port.dtype for port in engine.outputs}
-        tensors = engine.run_to(devices, feeds)
-        results = [
-            OrtValue(tensor) if device == HOST else OrtValue(tensor, device, types.get(name))
-            for (name, device), tensor in zip(devices.items(), tensors, strict=True)
-        ]
+        results = self._run_in_place(engine, feeds) or self._run_apart(engine, feeds)
         for i, (name, target) in enumerate(self._outputs.items()):
             if isinstance(target, OrtValue):
                 try:
-                    target.update_inplace(results[i])
+                    if results[i] is not WRITTEN:
+                        target.update_inplace(results[i])
                 except InvalidArgument as error:
                     raise InvalidArgument(f"Output {name!r} was not written. {error}") from None
                 results[i] = target
         self._results = results
+
+    def _run_in_place(self, engine: Engine, feeds: Mapping[str, Any]) -> list[Any] | None:
+        if not any(isinstance(target, OrtValue) for target in self._outputs.values()):
+            return None
+        if self._in_place is None or not self._in_place.serves(engine):
+            self._in_place = InPlace(engine, self._inputs, self._outputs)
+        tensors = self._in_place.run(feeds)
+        return tensors and [each if each is WRITTEN else OrtValue(each) for each in tensors]
+
+    def _run_apart(self, engine: Engine, feeds: Mapping[str, Any]) -> list[Any]:
+        devices = {name: to if isinstance(to, Device) else to._device for name, to in self._outputs.items()}
+        types = {port.name: port.dtype for port in engine.outputs}
+        tensors = engine.run_to(devices, feeds)
+        return [
+            OrtValue(tensor) if device == HOST else OrtValue(tensor, device, types.get(name))
+            for (name, device), tensor in zip(devices.items(), tensors, strict=True)
+        ]
 
 
 def _required(value: Any) -> OrtValue:

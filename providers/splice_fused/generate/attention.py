@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from splice_fused.generate import bfloats, functions
@@ -16,11 +16,9 @@ from splice_fused.generate.tile import RowTiles
 from splice_fused.generate.typed import Pointer, Val, iota, woven
 from splice_fused.native.abi import TABLE_WIDTH
 
-_LOWEST = -3.4028234663852886e38
-_LINE = 16  # Floats in a cache line.
+LOWEST = -3.4028234663852886e38
+LINE = 16  # Floats in a cache line.
 _MAX_PREFETCHED = 1 << 15  # Floats of one head's keys.
-FEW_QUERIES = 2
-"""Up to this many, as in decoding, K and V are read where they lie. More repay packing them."""
 
 
 class Heads(NamedTuple):
@@ -40,10 +38,26 @@ class Heads(NamedTuple):
         return self._replace(data=self.data + self.head)
 
 
-class AttentionArguments(NamedTuple):
-    """The kernel's first arguments. After them come Q, K and V, and the tiles that are 1, 2 and more vectors wide."""
+class Ends(NamedTuple):
+    """For each sequence and query, the first key from which on all are hidden. They may lie outside the keys."""
 
-    heads: Val
+    data: Pointer
+    batch: Val
+    query: Val
+
+    def among(self, k: Code, batch: Val, first: Val, end: Val, keys: Val) -> Val:
+        """How many keys these queries need: at least one, so that there is a row of scores."""
+        last = k.var(1)
+        with k.loop(first, end) as query:
+            last.set(last.get.at_least(self.data.view("int32")[batch * self.batch + query * self.query].cast("int64")))
+        return last.get.at_most(keys)
+
+
+class AttentionArguments(NamedTuple):
+    """The first arguments. Then come Q, K and V, any ends, and the tiles that are 1, 2 and more vectors wide."""
+
+    groups: Val
+    group: Val  # Neighbouring heads that share K and V.
     queries: Val
     keys: Val
     blocks: Val
@@ -55,31 +69,39 @@ class AttentionArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention(KernelRoutine):
-    """The attention kernel. A task is a block of the queries of one head."""
+    """The attention kernel. A task is a share of the queries of one group of heads."""
 
     scores: Epilogue
     zeroed: str
+    has_ends: bool
     paired: bool
     """Whether the tiles take pairs of bfloat16. Scores and their softmax are floats all the same."""
     epilogue: Epilogue
 
     def emit(self, k: Code) -> None:
         a, q, keys, values = k.arguments(AttentionArguments), k.arguments(Heads), k.arguments(Heads), k.arguments(Heads)
+        ends = k.arguments(Ends) if self.has_ends else None
         tiles = k.stack(k.target.tile_vectors + 1, "int64")
         for vectors in range(k.target.tile_vectors):
             tiles[vectors + 1] = k.take()
         scores, sink = self.scores.bind(k), self.epilogue.bind(k)
-        batch, head, block = unravel(k.task, [a.heads, a.blocks])
-        q, keys, values = (each._replace(data=each.at(batch, head)) for each in (q, keys, values))
-        task = _Task(
-            k, a, q, keys, values, tiles, scores.at(batch, head), sink.at(batch, head), self.zeroed, self.paired
-        )
-        k.either(a.queries > FEW_QUERIES, lambda: task.in_tiles(block), lambda: task.directly(block))
+        batch, group, block = unravel(k.task, [a.groups, a.blocks])
+        keys, values = (each._replace(data=each.at(batch, group * a.group)) for each in (keys, values))
+
+        def needed(first: Val, end: Val) -> Val:
+            return ends.among(k, batch, first, end, a.keys) if ends else a.keys
+
+        a = a._replace(keys=needed(k.int(0), a.queries))
+        task = _Task(k, a, q, keys, values, tiles, scores, sink, self.zeroed, self.paired)
+        task.pack()
+        with k.loop(group * a.group, (group + 1) * a.group) as head:
+            own = q._replace(data=q.at(batch, head))
+            replace(task, q=own, scores=scores.at(batch, head), sink=sink.at(batch, head)).attend(block, needed)
 
 
 @dataclass(frozen=True)
 class _Task:
-    """Emits one task's work, with every tensor already at the task's head."""
+    """Emits one task's work, with K and V at its group. `attend` needs the other tensors at one head."""
 
     k: Code
     a: AttentionArguments
@@ -92,61 +114,35 @@ class _Task:
     zeroed: str
     paired: bool
 
-    def directly(self, block: Val) -> None:
-        """Attend one query at a time, reading K and V where they lie."""
-        k, keys, values, row = self.k, self.keys, self.values, self.k.scratch
-        with k.loop(*share(self.a.queries, self.a.blocks, block)) as query:
-            q = self.q.data + query * self.q.position
-            with k.loop(0, self.a.keys) as key:
-                total, own = k.var(k.floats(0)), keys.data + key * keys.position
-                k.vectors(
-                    0,
-                    keys.size,
-                    lambda i, m: total.set((q + i).load(k.lanes, m).fma((own + i).load(k.lanes, m), total.get)),
-                )
-                row[key] = total.get.across(operator.add).lane(0)
-            statistics = k.stack(k.lanes)
-            self._score(query, k.int(0), self.a.keys, row, row, statistics)
-            self._softmax(k.int(1), statistics, rounding=False)
-            scale, width = statistics.load(), k.target.tile_vectors * k.lanes
-            with k.loop(0, values.size, width) as start:
-                columns = [start + offset for offset in range(0, width, k.lanes)]
-                masks = [k.first_lanes(values.size - at) for at in columns]
-                totals = [k.var(k.floats(0)) for _ in columns]
-                with k.loop(0, self.a.keys) as key:
-                    for at, mask, total in zip(columns, masks, totals, strict=True):
-                        value = (values.data + key * values.position + at).load(k.lanes, mask)
-                        total.set(value.fma(row[key], total.get))
-                sums = k.stack(width)
-                for i, total in enumerate(totals):
-                    (sums + i * k.lanes).store(total.get)
-                self._store(query, start, (start + width).at_most(values.size), sums, scale)
+    def pack(self) -> None:
+        width = self.k.target.tile_vectors * self.k.lanes
+        self._pack_keys(self.k.scratch + self.a.keys_offset, width)
+        self._pack_values(self.k.scratch + self.a.values_offset, width)
 
-    def in_tiles(self, block: Val) -> None:
-        """Pack K and V, and then attend a tile of queries at a time."""
+    def attend(self, block: Val, needed: Callable[[Val, Val], Val]) -> None:
+        """Attend a tile of queries at a time. Blocks take turns at them, since later queries may need more keys."""
         k, a, width = self.k, self.a, self.k.target.tile_vectors * self.k.lanes
         packed_keys, packed_values = k.scratch + a.keys_offset, k.scratch + a.values_offset
-        self._pack_keys(packed_keys, width)
-        self._pack_values(packed_values, width)
         depth, length = self._words(self.q.size), self._words(a.keys)
         max_rows = k.target.tile_rows(k.target.tile_vectors)
         tiles, table = RowTiles.of(a.queries, max_rows), k.stack(TABLE_WIDTH, "int64")
         sums, statistics = k.stack(max_rows * width), k.stack(max_rows * k.lanes)
         # Packing would wait for memory, so the next head's K and V are fetched bit by bit, if the cache has room.
         next_keys = (a.keys * self.keys.size > _MAX_PREFETCHED).select(k.int(0), a.keys)
-        with k.loop(*share(tiles.count, a.blocks, block)) as tile:
+        with k.loop(block, tiles.count, a.blocks) as tile:
             first = tiles.start(tile)
             count = tiles.start(tile + 1) - first
+            seen = needed(first, first + count)
 
             def multiply(rows: Pointer, stride: Val, depth: Val, panel: Pointer, columns: Val) -> None:
                 table.store(iota(k.builder, TABLE_WIDTH) * (stride * 4) + rows.address())
                 k.call(self.tiles[columns // k.lanes], count, table, 1, depth, panel, sums, 0, panel, 0)
 
             queries, stride = self._queries(first, count)
-            self._prefetch(self.q, first + count, first + count + max_rows)
+            self._prefetch(self.q, tiles.start(tile + a.blocks), tiles.start(tile + a.blocks + 1))
             coming = share(next_keys, tiles.count, tile)
-            with k.loop(0, a.keys, width) as start:
-                columns, stop = self._panel_width(a.keys - start, width), (start + width).at_most(a.keys)
+            with k.loop(0, seen, width) as start:
+                columns, stop = self._panel_width(a.keys - start, width), (start + width).at_most(seen)
                 multiply(queries, stride, depth, packed_keys + start * self._padded(depth), columns)
                 with k.loop(0, count) as i:
                     self._score(
@@ -158,11 +154,11 @@ class _Task:
                         statistics + i * k.lanes,
                     )
             self._prefetch(self.keys.of_next_head(), *coming)
-            self._softmax(count, statistics, self.paired)
+            self._softmax(count, seen, statistics)
             self._prefetch(self.values.of_next_head(), *coming)
             with k.loop(0, self.values.size, width) as start:
                 columns = self._panel_width(self.values.size - start, width)
-                multiply(k.scratch, a.score_row, length, packed_values + start * length, columns)
+                multiply(k.scratch, a.score_row, self._words(seen), packed_values + start * length, columns)
                 with k.loop(0, count) as i:
                     self._store(
                         first + i,
@@ -173,7 +169,7 @@ class _Task:
                     )
 
     def _prefetch(self, heads: Heads, first: Val, end: Val) -> None:
-        with self.k.loop(first, end) as position, self.k.loop(0, heads.size, _LINE) as at:
+        with self.k.loop(first, end) as position, self.k.loop(0, heads.size, LINE) as at:
             (heads.data + position * heads.position + at).prefetch(nearest=True)  # Zen 5 drops a burst of others.
 
     def _padded(self, size: Val) -> Val:
@@ -238,7 +234,7 @@ class _Task:
         Lanes beyond the last key get -inf, so that the softmax needs no mask.
         """
         k, formula = self.k, self.scores.at(query)
-        highest = k.var((start > 0).select(peak.load(k.lanes), _LOWEST if self.zeroed == "masked" else -math.inf))
+        highest = k.var((start > 0).select(peak.load(k.lanes), LOWEST if self.zeroed == "masked" else -math.inf))
 
         def store(at: Val, mask: Val | None) -> None:
             score = formula.value(at, mask, (products + (at - start)).load(k.lanes))
@@ -251,7 +247,7 @@ class _Task:
         k.unrolled(start, stop, k.target.tile_vectors, store)
         peak.store(highest.get)
 
-    def _softmax(self, count: Val, statistics: Pointer, rounding: bool) -> None:
+    def _softmax(self, count: Val, keys: Val, statistics: Pointer) -> None:
         """Turns scores into exponentials, perhaps rounded, and each row's vector of peaks into one over their sum.
 
         The loops are apart so that the rows' long chains of dependent steps overlap.
@@ -267,20 +263,24 @@ class _Task:
             own.store(own.load(k.lanes).across(Val.at_least))
         with rows() as (row, own):
             highest, total = own.load(k.lanes), k.var(k.floats(0))
-            with k.loop(0, self.a.keys, k.lanes) as at:
+            with k.loop(0, keys, k.lanes) as at:
                 power = functions.exp_nonpositive((row + at).load(k.lanes) - highest)
-                stored = bfloats.rounded(k.target, power) if rounding else power
+                stored = bfloats.rounded(k.target, power) if self.paired else power
                 (row.view(stored.dtype) + at).store(stored)
                 total.add(power)
             own.store(total.get)
         with rows() as (row, own):
             scale = 1 / own.load(k.lanes).across(operator.add).lane(0)
             if self.zeroed == "nan":
-                with k.when(~scale.equals(scale)), k.loop(0, self.a.keys, k.lanes) as at:
+                with k.when(~scale.equals(scale)), k.loop(0, keys, k.lanes) as at:
                     (row + at).store(k.floats(0))
-            kept = scale < math.inf if self.zeroed == "nan" else ~scale.equals(math.inf)
-            own.store(kept.select(scale, 0))
+            own.store(counts(scale, self.zeroed).select(scale, 0))
 
     def _store(self, query: Val, start: Val, stop: Val, sums: Pointer, scale: Val) -> None:
         k, row = self.k, self.sink.at(query)
         k.vectors(start, stop, lambda at, mask: row.store(at, mask, (sums + (at - start)).load(k.lanes) * scale))
+
+
+def counts(scale: Val, zeroed: str) -> Val:
+    """Whether a row of the softmax counts, from one over the sum of its exponentials."""
+    return scale < math.inf if zeroed == "nan" else ~scale.equals(math.inf)

@@ -235,10 +235,13 @@ class Val:
         """Combine the lanes pairwise, leaving the result in all of them."""
         total, distance = self, self.lanes // 2
         while distance:
-            swap = constants([lane ^ distance for lane in range(self.lanes)], "int32")
-            total = combine(total, total._with(self.builder.shuffle(total.raw, total.raw, swap)))
+            total = combine(total, total.permuted([lane ^ distance for lane in range(self.lanes)]))
             distance //= 2
         return total
+
+    def permuted(self, order: list[int]) -> Val:
+        """The vector whose lanes are these of this one."""
+        return self._with(self.builder.shuffle(self.raw, self.raw, constants(order, "int32")))
 
     def lane(self, index: int) -> Val:
         return Val(
@@ -268,6 +271,19 @@ def woven(vectors: list[Val]) -> list[Val]:
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors = [first._with(first.builder.shuffle(a.raw, b.raw, mask)) for a, b in pairs for mask in masks]
     return vectors
+
+
+def lane_sums(vectors: list[Val]) -> Val:
+    """The vector whose lanes are the sums of each of these. There are as many of them as lanes."""
+    first, lanes = vectors[0], vectors[0].lanes
+    masks = [constants(range(start, 2 * lanes, 2), "int32") for start in (0, 1)]
+    while len(vectors) > 1:
+        halves = [
+            [first._with(first.builder.shuffle(a.raw, b.raw, mask)) for mask in masks]
+            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+        vectors = [even + odd for even, odd in halves]
+    return vectors[0]
 
 
 def iota(builder: Function, lanes: int, dtype: str = "int64") -> Val:

@@ -10,7 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 from splice_fused import primitives as p
-from splice_fused.layout import attention, branches, convs, movement, products, rows, selection, sequential, windows
+from splice_fused.layout import (
+    attention,
+    blocks,
+    branches,
+    convs,
+    movement,
+    products,
+    rows,
+    selection,
+    sequential,
+    windows,
+)
 from splice_fused.layout.maps import emit_copy
 from splice_fused.layout.rounding import round_factors
 from splice_fused.layout.schedule import Machine, Schedule
@@ -24,7 +35,8 @@ _EMITTERS: dict[type, Callable[[Stage, Any], None]] = {
     p.Normalize: rows.emit_normalize,
     p.Reduce: rows.emit_reduce,
     p.Product: products.emit_product,
-    p.BlockProduct: products.emit_block_product,
+    p.BlockProduct: blocks.emit_block_product,
+    p.RoundedBlocks: blocks.emit_rounded_blocks,
     p.Attention: attention.emit_attention,
     p.Recurrence: sequential.emit_recurrence,
     p.Memory: sequential.emit_memory,
@@ -67,9 +79,10 @@ def lay_out(flow: p.Flow, machine: Machine) -> Schedule:
         if len(stage.schedule.steps) > earlier:
             stage.schedule.work += work(primitive, count)
         stage.finish(primitive)
+    overwritten = set(stage.schedule.inputs)
     stage.node, stage.primitive, stage.conditions = "the copy of a result", None, []
     for tensor, buffer in zip(flow.outputs, stage.schedule.outputs, strict=True):
-        if (count := product(tensor.shape)) != 0:
+        if (count := product(tensor.shape)) != 0 and buffer not in overwritten:
             stage.schedule.work += PER_ELEMENT * count
             emit_copy(stage, stage.view(tensor), dense(buffer, tensor.shape, tensor.dtype))
     stage.schedule.work += PER_STEP * (len(stage.schedule.steps) + 1)

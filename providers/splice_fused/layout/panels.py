@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splice import reading
-from splice_fused import primitives as p
 from splice_fused.generate import gemm
 from splice_fused.generate.formats import DOUBLE, PLAIN, Format
 from splice_fused.layout.arguments import named
@@ -148,41 +147,6 @@ def _fill(store: Weights, factors: Sequence[NDArray[Any]], kind: str, panels: ND
         panels[:, :, panel].reshape(*part.shape[:-1], width)[..., lanes] = _narrowed(part, kind)
     if kind == "float32":
         store.flush(panels)
-
-
-def _fill_words(panels: NDArray[Any], words: NDArray[Any]) -> None:
-    width = panels.shape[-1]
-    for i in range(panels.shape[2]):
-        part = words[..., i * width : (i + 1) * width]
-        panels[:, :, i, :, : part.shape[-1]] = part
-
-
-def block_panels(stage: Stage, op: p.BlockProduct) -> Panels:
-    """Pack MatMulNBits' weights. Each block of a column is its scale, its offset, and its words as they are."""
-    sources = [tensor.constant for tensor in op.inputs[1:] if tensor.constant is not None]
-    columns = op.output.shape[-1]
-    assert isinstance(columns, int)
-    vectors, per_block = panel_vectors(stage.target, columns), 2 + op.block * op.bits // 32
-    count = sources[1].size // columns
-    width = vectors * stage.target.lanes
-    shape = (1, 1, ceil_div(columns, width), count * per_block, width)
-
-    def fill(panels: NDArray[Any]) -> None:
-        packed, scales, *given = sources
-        words = np.empty((columns, count, per_block), np.uint32)
-        with reading(packed), reading(scales), reading(sources[-1]):
-            zeros = given[0].reshape(columns, -1) if given else np.full((1, 1), 2.0 ** (op.bits - 1))
-            if zeros.dtype == np.uint8:  # Several to a byte, low bits first.
-                shifts = np.arange(0, 8, op.bits, dtype=np.uint8)
-                zeros = ((zeros[..., None] >> shifts) & (2**op.bits - 1)).reshape(columns, -1)
-            factors = scales.reshape(columns, count).astype(np.float32)
-            words[..., 0] = factors.view(np.uint32)
-            words[..., 1] = (-factors * zeros[:, :count]).astype(np.float32).view(np.uint32)
-            words[..., 2:] = np.ascontiguousarray(packed).reshape(columns, count, -1).view("<u4")
-        _fill_words(panels, words.reshape(columns, -1).T)
-
-    view = dense(stage.machine.weights.packed(sources, ("blocks", op.bits), shape, fill, "uint32"), shape, "uint32")
-    return Panels(view, vectors, columns, Format("blocks", op.block, op.bits))
 
 
 def packed_at_run_time(stage: Stage, right: View, form: Format = PLAIN) -> Panels:

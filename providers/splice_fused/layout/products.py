@@ -9,7 +9,7 @@ from splice_fused.generate.epilogue import Epilogue
 from splice_fused.generate.formats import DOUBLE, PLAIN
 from splice_fused.generate.tile import Tile
 from splice_fused.layout.arguments import named
-from splice_fused.layout.panels import Panels, block_panels, constant_panels, packed_at_run_time
+from splice_fused.layout.panels import Panels, constant_panels, packed_at_run_time
 from splice_fused.layout.rows import emit_dots
 from splice_fused.layout.schedule import Argument, Machine
 from splice_fused.layout.stage import Stage, with_dense_rows
@@ -75,13 +75,6 @@ def _packed(stage: Stage, right: View) -> Panels:
         return packed_at_run_time(stage, right, DOUBLE if right.dtype == "float64" else PLAIN)
     words = as_words(stage, right.transpose((0, 1, 3, 2))).transpose((0, 1, 3, 2))
     return packed_at_run_time(stage, words, word_format(stage.target, right.dtype))
-
-
-def emit_block_product(stage: Stage, op: p.BlockProduct) -> None:
-    left, rows = stage.view(op.inputs[0]), product(op.output.shape[:-1])
-    left = stage.arranged(left, lambda view: with_dense_rows(view.reshape((1, 1, rows, view.shape[-1]))))
-    epilogue = stage.epilogue(op, range(len(op.output.shape)), lambda v: v.reshape((1, 1, rows, op.output.shape[-1])))
-    emit_gemm(stage, left, block_panels(stage, op), epilogue)
 
 
 def emit_gemm(

@@ -54,6 +54,7 @@ class Schedule:
 
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
+    """One that is written over an input is that input's."""
     steps: list[Step] = field(default_factory=list)
     tables: dict[Table, Buffer] = field(default_factory=dict)
     work: Size = 0

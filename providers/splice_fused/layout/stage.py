@@ -12,6 +12,7 @@ from splice_fused import primitives as p
 from splice_fused.generate.epilogue import Epilogue
 from splice_fused.layout.arguments import describe
 from splice_fused.layout.maps import emit_copy
+from splice_fused.layout.overwrite import overwrites
 from splice_fused.layout.schedule import Argument, Machine, Schedule
 from splice_fused.layout.steps import Scheduler
 from splice_fused.layout.views import Buffer, View, dense
@@ -27,10 +28,14 @@ class Stage(Scheduler):
     """A scheduler that also chooses and remembers where each tensor lies. Every primitive's emitter is given it."""
 
     def __init__(self, flow: p.Flow, machine: Machine) -> None:
-        super().__init__(Schedule([_external(t) for t in flow.inputs], [_external(t) for t in flow.outputs]), machine)
+        inputs, outputs, scatters = list(map(_external, flow.inputs)), list(map(_external, flow.outputs)), {}
+        for i, o, scatter in overwrites(flow):
+            outputs[o] = scatters[scatter.output] = inputs[i]
+        super().__init__(Schedule(inputs, outputs), machine)
         self._users = flow.users()
         self._views = {t: dense(b, t.shape, t.dtype) for t, b in zip(flow.inputs, self.schedule.inputs, strict=True)}
         self._homes = {t: dense(b, t.shape, t.dtype) for t, b in zip(flow.outputs, self.schedule.outputs, strict=True)}
+        self._homes |= {tensor: dense(buffer, tensor.shape, tensor.dtype) for tensor, buffer in scatters.items()}
         self._outputs = set(flow.outputs)
         self._readers_left: Counter[Buffer] = Counter()
         self._starts: dict[p.Tensor, dict[p.Tensor, Size]] = {}

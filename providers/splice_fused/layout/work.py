@@ -16,7 +16,7 @@ _SAMPLES = 8  # Along a side of a region's bin, where its size decides.
 def multiplications(op: p.Primitive) -> Size:
     """How many multiplications the plain algorithm would need."""
     if isinstance(op, p.Product | p.BlockProduct):
-        return product(op.output.shape) * op.inputs[0].shape[-1]
+        return product(op.output.shape) * _depth(op)
     if isinstance(op, p.Conv):
         return product(op.output.shape) * product(op.inputs[1].shape[1:])
     if isinstance(op, p.Attention):
@@ -28,11 +28,15 @@ def multiplications(op: p.Primitive) -> Size:
     return 0
 
 
+def _depth(op: p.Product | p.BlockProduct) -> Size:
+    return op.depth if isinstance(op, p.BlockProduct) else op.inputs[0].shape[-1]
+
+
 def work(op: p.Primitive, outputs: Size) -> Size:
     """The work of a primitive whose output has that many elements."""
     match op:
         case p.Product() | p.BlockProduct():
-            rest = multiplications(op) + _FETCH * op.inputs[0].shape[-1] * op.output.shape[-1]
+            rest = multiplications(op) + _FETCH * _depth(op) * op.output.shape[-1]
         case p.Conv():
             rest = multiplications(op) + _FETCH * product(op.inputs[1].shape)
         case p.Attention() | p.Recurrence() | p.Memory():

@@ -20,6 +20,9 @@ from splice_fused.run.borders import Border, Bordered, Staged, bordered
 from splice_fused.run.kernel import Facts, FusedKernel
 from splice_fused.run.runtime import Entries, Runtime
 
+_CACHES = {"GroupQueryAttention": (3, 4), "ScatterElements": (0,), "ScatterND": (0,)}
+"""The inputs that an operator gives back with some rows replaced."""
+
 
 class Compiler:
     """Compiles the partitions of one session."""
@@ -60,7 +63,11 @@ class Compiler:
         recipe = lower.recipe(stage, ctx)
         maker = RecipeMaker(recipe, self._shop)
         inputs = [(port.position, np.dtype(np.int64) if port.dtype == object else port.dtype) for port in recipe.inputs]
-        facts = Facts(inputs, any(call.op_type == "If" for call in recipe.calls), self._winograd)
+        updated = {
+            call.inputs[i] for call in recipe.calls for i in _CACHES.get(call.op_type, ()) if i < len(call.inputs)
+        }
+        caches = [i for i, port in enumerate(recipe.inputs) if port.value in updated and port.dtype not in lower.HALVES]
+        facts = Facts(inputs, any(call.op_type == "If" for call in recipe.calls), self._winograd, caches)
         kernel = FusedKernel(facts, runtime, lambda: maker, ctx.changed)
         for listing, origin in maker.guessed(self._winograd):
             kernel.add(listing, self._winograd, origin)

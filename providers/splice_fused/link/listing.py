@@ -27,7 +27,11 @@ def link(
     If `guarded`, every buffer is a block of its own. Otherwise there is one block, the arena.
     """
     tables: Sequence[Table] = list(schedule.tables)
-    outside = (*schedule.inputs, *schedule.tables.values(), *schedule.outputs)
+    feeds = {buffer: i for i, buffer in enumerate(schedule.inputs)}
+    fresh = {
+        buffer: tensor for buffer, tensor in zip(schedule.outputs, flow.outputs, strict=True) if buffer not in feeds
+    }
+    outside = (*schedule.inputs, *schedule.tables.values(), *fresh)
     places: dict[Buffer, tuple[int, Size]] = {buffer: (i, 0) for i, buffer in enumerate(outside, 1)}
     scratch = round_up(largest(step.scratch for step in schedule.steps), pages.ALIGNMENT)
     planned, blocks = plan_slots(schedule, share=not guarded), list[Size]()
@@ -78,18 +82,19 @@ def link(
                 bases += 0, base
 
     tasks = 1 if same(threads, 1) else largest(step.tasks for step in schedule.steps)
-    sizes = [schedule.work, tasks, scratch, *blocks, *(size for tensor in flow.outputs for size in tensor.shape)]
+    sizes = [schedule.work, tasks, scratch, *blocks, *(size for tensor in fresh.values() for size in tensor.shape)]
     sizes += [*(size for table in tables for size in table.sizes), *(size for _, size in slots.values())]
     listing = Listing(
         ranks=[len(tensor.shape) for tensor in flow.inputs],
         measure=trace.formula("feeds", sizes, guarded=True),
         reads_values=trace.reads_values,
         blocks=len(blocks),
-        outputs=[(len(tensor.shape), np.dtype(tensor.dtype)) for tensor in flow.outputs],
+        outputs=[(len(tensor.shape), np.dtype(tensor.dtype)) for tensor in fresh.values()],
         tables=[(each.make, len(each.sizes), each.volatile) for each in tables],
         words=np.array(words, np.int64),
         bases=np.array(bases, np.int64),
         parts=[each if isinstance(each, str) else np.asarray(each.array) for each in parts],
         nodes=nodes,
+        overwrites=[(feeds[buffer], o) for o, buffer in enumerate(schedule.outputs) if buffer in feeds],
     )
     return listing, sizes, [each for each in parts if isinstance(each, Buffer)]

@@ -25,7 +25,7 @@ from splice_fused.link.listing import link
 from splice_fused.link.profile import time_steps
 from splice_fused.lower import HALVES, Recipe, lower
 from splice_fused.native.target import Target
-from splice_fused.run.kernel import Feeds, UnsupportedShapes
+from splice_fused.run.kernel import Feeds, Shared, UnsupportedShapes
 from splice_fused.run.loops import Loop
 from splice_fused.run.program import Listing, Program, Setup
 from splice_fused.run.runtime import Runtime
@@ -68,10 +68,10 @@ class RecipeMaker:
         self._recipe, self._shop = recipe, shop
         self._profiled: tuple[list[tuple[int, ...]], Program, Sequence[Step]] | None = None
 
-    def listing(self, feeds: Feeds, winograd: bool) -> tuple[Listing, object]:
+    def listing(self, feeds: Feeds, winograd: bool, shared: Shared) -> tuple[Listing, object]:
         trace = Trace()
         try:
-            return self._compile(trace, [feed.shape for feed in feeds], feeds, winograd)[:2]
+            return self._compile(trace, [feed.shape for feed in feeds], feeds, winograd, shared)[:2]
         except Unsupported as refusal:
             if trace.reads_values:
                 raise
@@ -142,12 +142,17 @@ class RecipeMaker:
         return timings
 
     def _compile(
-        self, trace: Trace, shapes: Sequence[tuple[int, ...]], feeds: Sequence[NDArray[Any] | None], winograd: bool
+        self,
+        trace: Trace,
+        shapes: Sequence[tuple[int, ...]],
+        feeds: Sequence[NDArray[Any] | None],
+        winograd: bool,
+        shared: Shared = (),
     ) -> tuple[Listing, _Origin, Sequence[Step]]:
         """A program for these shapes. A feed is None where its shape is only assumed."""
         shop = self._shop
         threads = trace.atom(THREADS, (), shop.threads) if shop.portable else shop.threads
-        flow = lower(self._recipe, trace, shapes, feeds, shop.target.byte_products, shop.fusing)
+        flow = lower(self._recipe, trace, shapes, feeds, shop.target.byte_products, shop.fusing, shared)
         if shop.fusing:
             fuse(flow)
         try:
@@ -156,7 +161,9 @@ class RecipeMaker:
             listing, sizes, constants = link(flow, schedule, trace, names, threads, shop.guarded)
         except OverflowError:
             raise Unsupported("a size does not fit in 64 bits") from None
-        declared = (port.dtype for port in self._recipe.outputs)  # The flow knows a 16-bit float only as a uint16.
+        overwritten = {position for _, position in listing.overwrites}
+        # The flow knows a 16-bit float only as a uint16.
+        declared = (port.dtype for i, port in enumerate(self._recipe.outputs) if i not in overwritten)
         outputs = [
             (rank, t if t is not None and t in HALVES else own)
             for (rank, own), t in zip(listing.outputs, declared, strict=True)

@@ -13,6 +13,7 @@ import numpy as np
 from splice import Timing
 from splice_fused import primitives as p
 from splice_fused.generate.branches import When
+from splice_fused.generate.decoding import JoinChunks
 from splice_fused.layout.schedule import Step
 from splice_fused.layout.views import View
 from splice_fused.layout.work import multiplications
@@ -33,11 +34,10 @@ def time_steps(steps: Sequence[Step], setup: Setup, call: Callable[[Setup], int]
     idle = min(timed(start, start) for _ in range(5))
     starts = [start + offset for offset in setup.program.listing.nodes]
     seconds = [timed(first, last) for first, last in pairwise([*starts, end])]
-    last = {step.primitive: step for step in steps}  # Those before it prepare its operands.
-    return [
-        _timing(step, last[step.primitive] is step, max(each - idle, 0))
-        for step, each in zip(steps, seconds, strict=True)
-    ]
+    busy = [(step, each) for step, each in zip(steps, seconds, strict=True) if hint(step.tasks)]
+    # The steps before a primitive's last prepare its operands.
+    main = {step.primitive: step for step, _ in busy if not isinstance(step.routine, JoinChunks)}
+    return [_timing(step, main[step.primitive] is step, max(each - idle, 0)) for step, each in busy]
 
 
 def _timing(step: Step, main: bool, seconds: float) -> Timing:

@@ -8,8 +8,8 @@ from splice_fused.lower.graph import lower
 from splice_fused.lower.recipe import Recipe, recipe
 
 _FAMILIES = """
-    activated attention columns control deformable einsum elementwise features hybrid index linear movement precursors
-    products qlinear quantize random recurrent resize rows sample selection sequences trees windows
+    activated attention blocks columns control deformable einsum elementwise features hybrid index linear movement
+    precursors products qlinear quantize random recurrent resize rows sample selection sequences trees windows
 """
 for _family in _FAMILIES.split():
     import_module(f"{__name__}.{_family}")

@@ -43,7 +43,9 @@ def _scaled(q: Tensor, scale: float | None) -> Expr:
     return RESULT * number(scale or 1 / math.sqrt(max(fixed(q.shape[-1]), 1)))
 
 
-def _attend(b: Builder, q: Tensor, k: Tensor, v: Tensor, scores: Expr, zeroed: Any = "never") -> Tensor:
+def _attend(
+    b: Builder, q: Tensor, k: Tensor, v: Tensor, scores: Expr, zeroed: Any = "never", ends: Tensor | None = None
+) -> Tensor:
     require(len(q.shape) == len(k.shape) == len(v.shape) == 4, "Q, K and V must have four axes")
     if product(q.shape) * product(k.shape) == 0:
         raise Unsupported("no kernel for attention over nothing")
@@ -51,7 +53,7 @@ def _attend(b: Builder, q: Tensor, k: Tensor, v: Tensor, scores: Expr, zeroed: A
     require(v.shape[0] == q.shape[0] and q.shape[1] % k.shape[1] == 0, "Q and V differ in their batch or heads")
     for tensor in scores.loads():
         require_broadcast(tensor, (*q.shape[:3], k.shape[2]))
-    return b.add(p.Attention([q, k, v], Tensor((*q.shape[:3], v.shape[3]), "float32"), scores, zeroed))
+    return b.add(p.Attention([q, k, v], Tensor((*q.shape[:3], v.shape[3]), "float32"), scores, zeroed, ends))
 
 
 def _ahead(b: Builder, queries: Size, keys: Size, offset: Size) -> Expr:
@@ -245,14 +247,19 @@ def _row_numbers(b: Builder, like: Tensor, room: Size, rows: Expr) -> Tensor:
 
 
 def _appended(b: Builder, past: Tensor | None, new: Tensor, before: Expr, total: Size) -> _Cache:
-    """The cache with the new rows after each sequence's past, and zeros after those."""
+    """The cache with the new rows after each sequence's past, and zeros after those.
+
+    A past that may be overwritten, and has the room, keeps what it has after them.
+    """
     batch, heads, count, size = new.shape
     kept = past.shape[2] if past and len(past.shape) == 4 else 0
-    room = total if total >= kept else kept
+    in_place = past in b.overwritable and kept >= total
+    room = kept if in_place or total < kept else total
     shape = (batch, heads, room, size)
-    old = b.full(0, shape)
+    old = past if past and in_place else b.full(0, shape)
     if past:
         require_shape(past, batch, heads, kept, size)
+    if past and not in_place:
         old = b.padded(b.map((b.count(kept, 1) < before).where(past.load(), 0), past.shape), 2, 0, room - kept)
     misfit = (before < 0).apply("or", b.size(kept) < before)  # It gets a place that the kernel refuses.
     places = b.map(misfit.where(b.size(room), before + b.count(count, 1)), (batch, 1, count, 1))
@@ -361,5 +368,8 @@ def group_query_attention(b: Builder, *inputs: Tensor | None, **attributes: Any)
         visible = (own < keys.places).apply("not").apply("and", visible)
     if form.window is not None:
         visible = visible.apply("and", own - keys.places < min(form.window, 2**31 - 1))
-    y = _attend(b, q, keys.rows, values.rows, visible.where(scores, -math.inf), "masked")
+    limits = None
+    if not form.rolling:
+        limits = b.reshape(b.map((own + 1).apply("min", ends) if form.causal else ends, places.shape), (batch, count))
+    y = _attend(b, q, keys.rows, values.rows, visible.where(scores, -math.inf), "masked", limits)
     return [_joined(b, y), keys.present, values.present]

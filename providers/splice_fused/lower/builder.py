@@ -53,7 +53,10 @@ class Builder:
         self.dequantized: dict[Tensor, Quantity] = {}
         self.scaled: dict[Tensor, tuple[Tensor, Expr]] = {}
         """For each tensor that is an integer product's result times a scale: those two."""
+        self.overwritable: set[Tensor] = set()
+        """The inputs whose memory the caller has given for an output too."""
         self._values = values
+        self._shared: dict[Hashable, Any] = {}
 
     def add(self, primitive: p.Primitive) -> Tensor:
         if not primitive.is_well_typed():  # Operators without a schema get here with any types.
@@ -71,6 +74,12 @@ class Builder:
         if (self.node, name) not in self.kept:
             self.kept[self.node, name] = make()
         return self.kept[self.node, name]
+
+    def shared(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What `make` adds, once for all the nodes that ask with this key."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def codes(self, items: Sequence[Any]) -> NDArray[np.int64]:
         """An attribute's integers, or the numbers that stand for its strings."""

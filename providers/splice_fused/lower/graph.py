@@ -27,6 +27,7 @@ def lower(
     feeds: Sequence[NDArray[Any] | None],
     byte_products: str,
     fusing: bool,
+    shared: Sequence[tuple[int, int]] = (),
 ) -> Flow:
     """The recipe as primitives. Their sizes are written in terms of `feeds`, the arrays of the recipe's inputs."""
     named: dict[tuple[str, int], Size] = {}
@@ -42,6 +43,7 @@ def lower(
 
     values = Values(trace, {tensor: (i, feeds[i]) for i, tensor in enumerate(inputs)})
     b = Builder(values, byte_products, fusing)
+    b.overwritable = {inputs[i] for i, _ in shared}
     widened = [_converted(b, x, "from", port.dtype, "float32") for port, x in zip(recipe.inputs, inputs, strict=True)]
     outputs: list[Tensor] = []
     for output, result in zip(recipe.outputs, lower_calls(b, recipe, widened), strict=True):
@@ -49,7 +51,7 @@ def lower(
         if tensor in outputs:  # Each output has memory of its own.
             tensor = b.add(Reshape([tensor], Tensor(tensor.shape, tensor.dtype)))
         outputs.append(tensor)
-    flow = Flow(inputs, outputs, b.primitives)
+    flow = Flow(inputs, outputs, b.primitives, shared)
     flow.drop_dead()
     return flow
 

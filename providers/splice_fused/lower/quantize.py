@@ -7,7 +7,6 @@ from typing import Any
 import onnx_ir as ir
 
 import splice
-from splice_fused import primitives as p
 from splice_fused.expr import RESULT, Expr
 from splice_fused.lower.builder import (
     Builder,
@@ -90,7 +89,7 @@ def dynamic_quantize(b: Builder, x: Tensor) -> list[Tensor]:
     return [quantize(b, x, scale, zero), scale, zero]
 
 
-def _by_column(b: Builder, parameter: Tensor, y: Tensor) -> Expr:
+def by_column(b: Builder, parameter: Tensor, y: Tensor) -> Expr:
     if len(parameter.shape) > 1 and product(parameter.shape[:-1]) != 1:  # Each matrix of a batch has its own.
         require_broadcast(parameter, (*y.shape[:-2], 1, y.shape[-1]))
         return parameter.load()
@@ -114,7 +113,7 @@ def requantized(b: Builder, total: Tensor, scale: Expr, y_scale: Tensor, y_zero:
 def qlinear_matmul(b: Builder, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, w, w_scale, w_zero, y_scale, y_zero = inputs
     total = exact_product(b, a, w, a_zero, w_zero)
-    scale = by_row(b, a_scale, a) * _by_column(b, w_scale, total)
+    scale = by_row(b, a_scale, a) * by_column(b, w_scale, total)
     return requantized(b, total, scale, y_scale, y_zero, y_zero.dtype)
 
 
@@ -122,8 +121,8 @@ def qlinear_matmul(b: Builder, *inputs: Tensor) -> Tensor:
 def matmul_integer_to_float(b: Builder, a: Tensor, w: Tensor, a_scale: Tensor, w_scale: Tensor, *rest: Any) -> Tensor:
     a_zero, w_zero, bias = with_absent(rest, 3)
     total = exact_product(b, a, w, a_zero, w_zero)
-    y = total.load().cast("float32") * b.operand(by_row(b, a_scale, a) * _by_column(b, w_scale, total))
-    return b.map(y + _by_column(b, bias, total) if bias else y, total.shape)
+    y = total.load().cast("float32") * b.operand(by_row(b, a_scale, a) * by_column(b, w_scale, total))
+    return b.map(y + by_column(b, bias, total) if bias else y, total.shape)
 
 
 @rule("DynamicQuantizeMatMul", domain=MICROSOFT, check=_in_float32)
@@ -140,7 +139,7 @@ def quantized_gemm(b: Builder, *inputs: Any, alpha: float, transA: int, transB: 
     if c:
         require_broadcast(c, (a.shape[0], w.shape[1]))
     total = exact_product(b, a, w, a_zero, w_zero, c and c.load())
-    scale, y_scale = number(alpha) * b.scalar(a_scale) * _by_column(b, w_scale, total), y_scale or number(1).payload
+    scale, y_scale = number(alpha) * b.scalar(a_scale) * by_column(b, w_scale, total), y_scale or number(1).payload
     if y_zero:
         return requantized(b, total, scale, y_scale, y_zero, y_zero.dtype)
     return b.map(total.load().cast("float32") * b.operand(scale / b.scalar(y_scale)), total.shape)
@@ -158,38 +157,3 @@ def qlinear_conv(b: Builder, *inputs: Any, **window: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = with_absent(inputs, 9)
     total = exact_convolution(b, x, w, x_zero, w_zero, bias, window)
     return requantized(b, total, b.scalar(x_scale) * spread(b, w_scale, total, 1), y_scale, y_zero, y_zero.dtype)
-
-
-def _in_whole_blocks(node: ir.Node, ctx: splice.Context) -> str | None:
-    a, inputs = ctx.attributes(node), [*ctx.inputs(node), None, None]
-    if a["bits"] not in (2, 4, 8) or a["block_size"] not in (16, 32, 64, 128, 256) or inputs[4]:
-        return "MatMulNBits has a kernel only for 2, 4 or 8 bits in consecutive blocks of 16 to 256"
-    return None
-
-
-@rule(
-    "MatMulNBits",
-    domain=MICROSOFT,
-    constants=[1, 2, 3],
-    max_inputs=6,
-    neutral={"weight_prepacked": 0},
-    check=_in_whole_blocks,
-)
-def matmul_nbits(
-    b: Builder, a: Tensor, *inputs: Any, K: int, N: int, block_size: int, bits: int, accuracy_level: int
-) -> Tensor:
-    """The product with the packed weights. `accuracy_level` only permits less precision, and is not used."""
-    packed, scales, zeros, _, bias = with_absent(inputs, 5)
-    blocks = -(-K // block_size)
-    require(bool(a.shape) and a.shape[-1] == K > 0 and N > 0, f"its input {list(a.shape)} does not end in K, {K}")
-    counts = [N * blocks * block_size * bits // 8, N * blocks]
-    if zeros:
-        counts.append(N * -(-blocks * bits // 8) if zeros.dtype == "uint8" else N * blocks)
-    weights = [packed, scales, *filter(None, [zeros])]
-    require(
-        [product(each.shape) for each in weights] == counts and packed.dtype == "uint8",
-        "its weights do not match K and N",
-    )
-    left = b.padded(a, len(a.shape) - 1, 0, blocks * block_size - K)
-    y = b.add(p.BlockProduct([left, *weights], Tensor((*a.shape[:-1], N), "float32"), bits, block_size))
-    return b.map(y.load() + _by_column(b, bias, y)) if bias else y

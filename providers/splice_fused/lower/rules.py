@@ -22,6 +22,7 @@ BYTES = ("int8", "uint8")
 INTEGERS = ("int64", "int32", *BYTES)
 NUMBERS = FLOAT + INTEGERS
 DOUBLE = ("float64",)
+NIBBLES = ("int4", "uint4")
 REALS = FLOAT + DOUBLE
 ANY = (*NUMBERS, *DOUBLE, "bool")
 TEXT = ("object",)
@@ -46,6 +47,8 @@ class Traits:
     """Whether it may read or write strings."""
     double: bool
     """Whether it may read or write float64."""
+    nibbles: bool
+    """Whether it may read constants of four bits."""
     finish: Finish | None
     """From the attributes to the function that makes the result of what native code gives, if that takes Python."""
 
@@ -62,7 +65,8 @@ def _only_known_types(node: Node, ctx: splice.Context) -> str | None:
         if not isinstance(value.type, TensorType) or not value.dtype:
             return f"{value.name!r} is not known to be a tensor of a given type"
         name = type_name(value.dtype)
-        if not {"string": traits.text, "float64": traits.double}.get(name, name in ANY):
+        rare = {"string": traits.text, "float64": traits.double} | dict.fromkeys(NIBBLES, traits.nibbles)
+        if not rare.get(name, name in ANY):
             return f"no {type_name(value.dtype)} kernel for {node.op_type}"
     if not inputs or inputs[0] is None:
         return _REASONS["inputs"].format(op_type=node.op_type, count=len(inputs))
@@ -104,5 +108,6 @@ def rule(
     outputs: how many outputs the function computes, or None for all.
     """
     types: Collection[Any] = [*dtypes, *HALVES] if "float32" in dtypes else dtypes
-    traits = Traits(sizes, symbolic, light, pure, text or TEXT[0] in dtypes, double or DOUBLE[0] in dtypes, finish)
+    rare = text or TEXT[0] in dtypes, double or DOUBLE[0] in dtypes, NIBBLES[0] in dtypes
+    traits = Traits(sizes, symbolic, light, pure, *rare, finish)
     return table.op(op_type, types=types, max_outputs=outputs, traits=traits, **options)

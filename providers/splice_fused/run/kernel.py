@@ -19,6 +19,8 @@ MAX_PROGRAMS = 16
 MAX_SETUPS = 256
 
 Feeds = Sequence[NDArray[Any]]
+Shared = tuple[tuple[int, int], ...]
+"""Feeds that may be overwritten, each with the output that it would then be."""
 
 
 class UnsupportedShapes(Unsupported):
@@ -28,7 +30,7 @@ class UnsupportedShapes(Unsupported):
 class Maker(Protocol):
     """Compiles one partition."""
 
-    def listing(self, feeds: Feeds, winograd: bool) -> tuple[Listing, object]:
+    def listing(self, feeds: Feeds, winograd: bool, shared: Shared) -> tuple[Listing, object]:
         """A program for these feeds, and its `origin`."""
 
     def loop(self, program: Program, feeds: Feeds, how: Repetition) -> Loop | None:
@@ -46,6 +48,9 @@ class Facts(NamedTuple):
     branches: bool
     """Whether it has an If."""
     winograd: bool
+    caches: Sequence[int]
+    """The feeds of which a node replaces some rows."""
+    shared: Shared = ()
 
 
 class FusedKernel:
@@ -65,6 +70,8 @@ class FusedKernel:
         self.loops: dict[tuple[Program, Repetition], Loop | None] = {}
         self.refusals: dict[tuple[tuple[int, ...], ...], str] = {}
         """Why there is no program for some recent shapes."""
+        self.variants: dict[Shared, FusedKernel] = {}
+        """The kernels that overwrite feeds."""
         self._setups: dict[tuple[tuple[int, ...], ...], Setup] = {}
         self._draws: dict[Draw, Draw] = {}
 
@@ -97,6 +104,19 @@ class FusedKernel:
             raise
         assert outputs is not None
         return outputs
+
+    def overwriting(self, pairs: Sequence[tuple[int, int]]) -> FusedKernel:
+        """The kernel for runs in which these inputs' memory is to take these outputs."""
+        feeds = {self._inputs[i][0]: i for i in self.facts.caches}
+        return self.variant(tuple((feeds[position], output) for position, output in pairs if position in feeds))
+
+    def variant(self, shared: Shared) -> FusedKernel:
+        if shared and shared not in self.variants:
+            made = FusedKernel(self.facts._replace(shared=shared), self._runtime, self._maker, self._changed)
+            made._draws = self._draws
+            self.variants = {**(self.variants if len(self.variants) < MAX_PROGRAMS else {}), shared: made}
+            return made
+        return self.variants.get(shared, self)
 
     def repeat(self, inputs: Sequence[Any], how: Repetition, limit: int) -> tuple[int, Sequence[Any]]:
         """Make up to `limit` trips of a loop whose body this is. What goes wrong is left for an ordinary call."""
@@ -159,7 +179,7 @@ class FusedKernel:
         if reason := self.refusals.get(shapes):
             raise Unsupported(reason)
         try:
-            listing, origin = self._maker().listing(feeds, winograd)
+            listing, origin = self._maker().listing(feeds, winograd, self.facts.shared)
         except UnsupportedShapes as refusal:
             if len(self.refusals) < MAX_SETUPS:
                 self.refusals = {**self.refusals, shapes: str(refusal)}

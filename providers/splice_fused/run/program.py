@@ -35,6 +35,7 @@ class Setup:
     work: int
     parallel: bool
     """Whether a step has more than one task."""
+    overwrites: Sequence[tuple[int, int]]
 
 
 class Listing(NamedTuple):
@@ -46,7 +47,7 @@ class Listing(NamedTuple):
     reads_values: bool
     blocks: int
     outputs: Sequence[tuple[int, np.dtype[Any]]]
-    """Each output's rank and type."""
+    """The rank and type of each output that needs memory of its own."""
     tables: Sequence[tuple[Callable[..., NDArray[Any]], int, bool]]
     """For each Table primitive: its function, how many sizes that takes, and whether it is volatile."""
     words: NDArray[np.int64]
@@ -57,6 +58,8 @@ class Listing(NamedTuple):
     """The routines, by their names, and the constants."""
     nodes: dict[int, str]
     """The node of each step, by the step's offset in the table."""
+    overwrites: Sequence[tuple[int, int]]
+    """Each feed that is written over, with the output that it then is. They are in the outputs' order."""
 
 
 class Program:
@@ -90,4 +93,4 @@ class Program:
             raise Unsupported("a size does not fit in 64 bits") from None
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in outputs)
         tables = [make if volatile else cache(make) for make, volatile in factories]
-        return Setup(self, job, outputs, blocks, tables, size + sum(blocks), size, work, tasks > 1)
+        return Setup(self, job, outputs, blocks, tables, size + sum(blocks), size, work, tasks > 1, listing.overwrites)

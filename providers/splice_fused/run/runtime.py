@@ -97,6 +97,9 @@ class Runtime:
         if failure:
             _report(failure, setup)
             return None
+        if setup.overwrites:
+            for feed, position in setup.overwrites:
+                outputs.insert(position, inputs[feed])
         return [output.copy() for output in outputs] if self.guarded else outputs
 
     @contextmanager
