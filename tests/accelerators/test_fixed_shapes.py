@@ -86,3 +86,19 @@ def test_commands_take_dim(command, expected, tmp_path, capsys):
     assert expected in capsys.readouterr().out
     assert main([*command, str(path), "--dim", "m=5"]) == 1
     assert "The open dimensions are 'n'" in capsys.readouterr().err
+
+
+def test_shapes_stay_fixed_after_an_expand_as_torch_exports_it():
+    data = model(
+        """(float[n, 2] x, float[1, 2] row) => (float[n, 2] y) {
+            rows = Shape <end = 1> (x)  sizes = Concat <axis = 0> (rows, keep)  rank = Shape(sizes)
+            ones = ConstantOfShape <value = int64[1] {1}> (rank)  marks = Mul(ones, keep)
+            kept = Equal(sizes, marks)  target = Where(kept, ones, sizes)
+            wide = Expand(row, target)  y = Add(x, wide) }""",
+        keep=[-1],
+    )
+    compiled = []
+    opened = session(data, (STATIC, {"compiled": compiled}))
+    feeds = {"x": np.ones((3, 2), np.float32), "row": np.float32([[1, 2]])}
+    assert opened.run(None, feeds)[0].tolist() == [[2, 3]] * 3
+    assert compiled == [(3, 2)] and homes(opened)[-1] == "card"

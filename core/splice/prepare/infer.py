@@ -23,7 +23,7 @@ registry.collect()  # It imports, which is safe from forks only while this modul
 
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "MaxPool", "Resize"}
 _MAX_SIZES = 1024  # In one tensor of sizes.
-_MAX_AXES = 64  # numpy's limit.
+MAX_AXES = 64  # numpy's limit.
 _MAX_FORMULA_LENGTH = 200
 _MAX_TERMS = 16  # Open sizes in one sum. sympy prints a sum anew for each term that it gains.
 _HIGH_POWER = re.compile(r"\*\*\W*([3-9]|\d\d)")
@@ -141,7 +141,7 @@ def _concat_of_many(_: ShapeInferenceContext, node: ir.Node) -> None:
 def _forget_extremes(value: ir.Value) -> None:
     """Drop a rank or a size that has grown beyond reason. A rank or a formula can double at each node."""
     dims = list(value.shape or ())
-    if len(dims) > _MAX_AXES:
+    if len(dims) > MAX_AXES:
         value.shape = None
     elif any(map(_is_extreme, dims)):
         value.shape = ir.Shape([None if _is_extreme(dim) else dim for dim in dims])

@@ -20,6 +20,7 @@ from splice.prepare.infer import Inference
 from splice.prepare.measure import measure_earliest
 from splice.prepare.order import bodies
 from splice.prepare.reconcile import reconcile, set_aside
+from splice.prepare.sizes import follow_sizes
 from splice.runtime.members import blaming
 from splice.system.wording import node_text
 
@@ -28,6 +29,7 @@ def check_infer_and_fold(draft: Draft) -> None:
     ctx = draft.ctx
     inference, folder = Inference(ctx.opsets), Folder(draft)
     optimizing = ctx.optimization_level > 0
+    needs_fixed = any(member.static_shapes for member in draft.members)
     for node in draft.nodes:
         if node.domain not in ctx.opsets:
             raise InvalidModel(f"The model does not import the domain of {node_text(node)}. Add it to opset_import.")
@@ -49,6 +51,8 @@ def check_infer_and_fold(draft: Draft) -> None:
         ctx.taken_on_trust.update(value for value in unknown if value.shape is not None)
         if (optimizing and node not in draft.kept) or node.op_type == "Constant":
             folder.fold(node)
+        if needs_fixed and str(node.name) not in draft.conflicts:
+            follow_sizes(node)
 
 
 def _ask_providers(node: ir.Node, draft: Draft) -> None:
