@@ -1,5 +1,6 @@
 """Capacity, queues and transfers."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -187,3 +188,23 @@ def test_a_provider_is_not_blamed_where_inference_is_wrong(monkeypatch):
     opened = alone(data, "fused", cache_dir="", memory_limit=1 << 30)
     assert opened._opened.engine.plan.partitions[0].shapes["y"] == (5,)
     assert opened.run(None, {"x": normal(3)})[0].shape == (3,)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_device_may_lay_its_tensors_out_in_its_own_way(static):
+    by_columns = splice.Device("columns", lambda array: array.T.copy(), lambda tensor: tensor.T.copy())
+    data, x = model("(float[n, 3] x) => (float[n, 3] y) { y = Neg(x) }"), normal(2, 3)
+    opened = alone(data, (spec(static_shapes=static), {"device": by_columns}))
+    for _ in range(2):
+        np.testing.assert_array_equal(opened.run(None, {"x": x})[0], -x)
+    faulty = spec(static_shapes=static), {"device": by_columns, "after": lambda node, y: y[:1]}
+    with pytest.raises(PluginError, match=r"gave the shape \[2, 1\] .* has \[2, 3\]"):
+        alone(data, faulty).run(None, {"x": x})
+
+
+def test_a_device_is_found_by_name_after_a_later_session_on_it_has_ended():
+    first, second = (session(CHAIN, (spec(), {"device": splice.Device("twin", np.array, np.array)})) for _ in range(2))
+    del second
+    gc.collect()
+    value = splice.OrtValue.ortvalue_from_numpy(np.zeros((1, 32), np.float32), "twin")
+    assert first.run(None, {"x": value})[0].tolist() == [[0] * 32]

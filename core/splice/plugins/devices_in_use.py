@@ -6,13 +6,15 @@ import weakref
 
 from splice.contract import Device
 
-_devices: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()
+_devices: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
+"""By identity, since each session may have an object of its own for one device, and they end in any order."""
 
 
 def note_in_use(device: Device) -> Device:
-    _devices[device.name] = device
+    _devices[id(device)] = device
     return device
 
 
 def in_use() -> list[Device]:
-    return list(_devices.values())
+    """The newest first."""
+    return list(_devices.values())[::-1]

@@ -52,6 +52,11 @@ class Understudy:
         except (UnsupportedOperator, InvalidArgument):
             return None
 
+    def download(self, name: str, tensor: Any) -> Any:
+        """One of the kernel's inputs or outputs, on the host."""
+        with Party(self._partition.provider).answering(f"downloading {name!r}"):
+            return self._device_of(name).download(tensor)
+
     def _opened(self, reason: str, to_reference: bool) -> Run:
         partition = self._partition
         handover = Handover(partition.provider, reason, partition.node_names(), partition.outputs, to_reference)
@@ -59,7 +64,7 @@ class Understudy:
 
     def _results(self, run: Run, inputs: list[Any]) -> Sequence[Any]:
         given = dict(zip(self._partition.inputs, inputs, strict=True))
-        return run(lambda name: self._device_of(name).download(given[name]))
+        return run(lambda name: self.download(name, given[name]))
 
     def _device_of(self, tensor: str) -> Device:
         return HOST if tensor in self._partition.on_host else self._device

@@ -35,39 +35,54 @@ def check_type(partition: PlannedPartition, position: int, output: Any) -> None:
     raise WrongResultType(_complaint(partition, position, got, tensor, "type"))
 
 
-def check_fixed_inputs(partition: PlannedPartition, inputs: Sequence[Any]) -> None:
-    """Raise Unsupported if an input lacks the shape that the kernel was compiled for. Inference can be wrong."""
-    for name, tensor in zip(partition.inputs, inputs, strict=True):
-        if name in partition.shapes and (shape := _shape_of(tensor)) not in (None, partition.shapes[name]):
-            compiled = shape_text(partition.shapes[name])
-            raise Unsupported(f"it was compiled for {name!r} as {compiled}, and got {shape_text(shape or ())}")
-
-
 class ShapeCheck:
-    """Checks the shapes of one kernel's results.
+    """Checks the shapes of one kernel's tensors.
 
     Inference can be wrong too, so `reference` is asked before a provider is blamed. It gives the partition's outputs
-    for the kernel's inputs, or None if it cannot run the nodes.
+    for the kernel's inputs, or None if it cannot run the nodes. And a device may pad or transpose its tensors, so a
+    `shape` that seems wrong is held against that of the copy which `download` makes of the named tensor.
     """
 
-    def __init__(self, partition: PlannedPartition, reference: Callable[[list[Any]], Sequence[Any] | None]) -> None:
-        self._partition, self._reference = partition, reference
+    def __init__(
+        self,
+        partition: PlannedPartition,
+        reference: Callable[[list[Any]], Sequence[Any] | None],
+        download: Callable[[str, Any], Any],
+    ) -> None:
+        self._partition, self._reference, self._download = partition, reference, download
         self.runs_left = CHECKED_RUNS if partition.shapes else 0
         self._opaque: set[int] = set()
         """The outputs whose shapes show only once they are downloaded."""
+        self._laid_out: set[str] = set()
+        """The tensors whose `shape` has turned out to be that of the device's own layout."""
+
+    def check_fixed_inputs(self, inputs: Sequence[Any]) -> None:
+        """Raise Unsupported if an input lacks the shape that the kernel was compiled for. Inference can be wrong."""
+        for name, tensor in zip(self._partition.inputs, inputs, strict=True):
+            compiled = self._partition.shapes.get(name)
+            if compiled is None or self._stated_shape(name, tensor) in (None, compiled):
+                continue
+            if (shape := self._true_shape(name, tensor)) != compiled:
+                raise Unsupported(
+                    f"it was compiled for {name!r} as {shape_text(compiled)}, and got {shape_text(shape)}"
+                )
 
     def check_run(self, inputs: list[Any], outputs: Sequence[Any]) -> None:
-        partition, sizes = self._partition, self._named_sizes(inputs)
+        partition, sizes = self._partition, self._named_sizes(inputs, self._stated_shape)
         for position, (name, output) in enumerate(zip(partition.outputs, outputs, strict=True)):
             if name not in partition.shapes:
                 continue
-            shape, wanted = _shape_of(output), _resolved(partition.shapes[name], sizes)
+            shape = self._stated_shape(name, output)
             if shape is None:
                 self._opaque.add(position)
-            elif not _fits(shape, wanted):
+            elif not _fits(shape, _resolved(partition.shapes[name], sizes)):
+                shape, sizes = self._true_shape(name, output), self._named_sizes(inputs, self._true_shape)
+                if _fits(shape, wanted := _resolved(partition.shapes[name], sizes)):
+                    continue
                 right = self._reference(inputs)
                 if right is not None and np.shape(right[position]) == shape:
                     self.runs_left = 0
+                    self._opaque.clear()
                     return
                 raise self._error(position, shape, wanted if right is None else np.shape(right[position]))
         self.runs_left -= 1
@@ -78,11 +93,24 @@ class ShapeCheck:
             if not _fits(np.shape(array), wanted):
                 raise self._error(position, np.shape(array), wanted)
 
-    def _named_sizes(self, inputs: Sequence[Any]) -> dict[str, int | None]:
+    def _stated_shape(self, name: str, tensor: Any) -> Shape | None:
+        return None if name in self._laid_out else _shape_of(tensor)
+
+    def _true_shape(self, name: str, tensor: Any) -> Shape:
+        shape = np.shape(self._download(name, tensor))
+        if shape != _shape_of(tensor):
+            self._laid_out.add(name)
+        return shape
+
+    def _named_sizes(
+        self, inputs: Sequence[Any], shape_of: Callable[[str, Any], Shape | None]
+    ) -> dict[str, int | None]:
         """The size that each named dimension has in this run. None if the inputs disagree, as they may."""
         sizes: dict[str, int | None] = {}
         for name, tensor in zip(self._partition.inputs, inputs, strict=True):
-            for dim, size in zip(self._partition.shapes.get(name, ()), _shape_of(tensor) or (), strict=False):
+            if name not in self._partition.shapes:
+                continue
+            for dim, size in zip(self._partition.shapes[name], shape_of(name, tensor) or (), strict=False):
                 if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
                     sizes[dim] = None
         return sizes

@@ -73,7 +73,8 @@ class Runner:
         for partition, kernel in zip(plan.partitions, plan.kernels, strict=True):
             member = members[partition.provider]
             understudy = Understudy(plan.request, partition, member.device, partial(_opened, services, warn), warn)
-            computes.append(Compute(partition, member, kernel, understudy, ShapeCheck(partition, understudy.reference)))
+            shapes = ShapeCheck(partition, understudy.reference, understudy.download)
+            computes.append(Compute(partition, member, kernel, understudy, shapes))
         self.computes = computes
         # Not a method: a cycle through the runner would keep its kernels after the session's last reference has gone.
         self._schedule = lru_cache(MAX_WIRINGS)(partial(_schedule, plan, computes, services))

@@ -13,7 +13,7 @@ from splice.contract import HOST, Device, Kernel
 from splice.errors import InvalidArgument, NodeFailure, PluginError, SpliceError, Unsupported
 from splice.runtime.members import Member, blaming, failure
 from splice.runtime.plan import PlannedPartition
-from splice.runtime.result_checks import ShapeCheck, check_fixed_inputs, check_type
+from splice.runtime.result_checks import ShapeCheck, check_type
 
 
 class Party(NamedTuple):
@@ -84,7 +84,7 @@ class Compute:
     def run(self, inputs: list[Any]) -> Sequence[Any]:
         try:
             if self.member.static_shapes:
-                check_fixed_inputs(self.partition, inputs)
+                self.shapes.check_fixed_inputs(inputs)
             if self.member.turn is None:
                 outputs = self.kernel(inputs)
             else:
