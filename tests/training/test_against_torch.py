@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from splice import SessionOptions
 from splice.training import TrainingSession
 from support.models import normal, oracle
 
@@ -92,6 +93,14 @@ def test_twenty_steps_track_the_module(tmp_path, make, dynamo, name, native, set
     want = module.eval()(torch.from_numpy(x)).detach()
     np.testing.assert_allclose(session.run(None, {"x": x})[0], want, atol=1e-4)
     np.testing.assert_allclose(oracle(tmp_path / "tuned.onnx", {"x": x})[0], want, atol=1e-4)
+
+
+def test_a_restriction_holds_for_the_frozen_part():
+    options = SessionOptions()
+    options.restrict_provider("fused", exclude_ops=["Conv"])
+    session = TrainingSession(exported(cnn, False)[1], "mse", "sgd", 0.1, ["9.*"], sess_options=options)
+    partitions = session.explain().to_dict()["partitions"]
+    assert {each["provider"] for each in partitions for node in each["nodes"] if node["op_type"] == "Conv"} == {"numpy"}
 
 
 def test_the_frozen_part_runs_on_fused_and_keeps_its_statistics():

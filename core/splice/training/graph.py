@@ -77,7 +77,7 @@ class TrainingGraph:
                 f"Name another as `training` in {registry.config.path}."
             )
         self.provider = trainer.provider.for_training(self._watched, normalising)
-        lineup = line_up(registry, requests, allows_fallback(options))
+        lineup = line_up(registry, requests, allows_fallback(options), options._restrictions)
         self._closers.append(weakref.finalize(self, lineup.close))
 
         settings, log = settings_of(options), Log(options.log_severity_level)
