@@ -4,9 +4,10 @@ import onnx_ir as ir
 import pytest
 
 import splice
+from splice.cli import main
 from splice.testing import conform
 from support.cards import CHAIN, spec
-from support.models import session
+from support.models import model, session
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -63,3 +64,23 @@ def test_explain_shows_a_declared_precision_and_one_that_is_an_option():
 def test_an_unknown_precision_is_refused():
     with pytest.raises(splice.errors.PluginError, match="Use one of 'float16', 'bfloat16', 'int8'"):
         session(CHAIN, spec(precision="fp16"))
+
+
+@pytest.mark.parametrize("factor, status", [(1.0005, 0), (1.2, 1)], ids=["rounding", "a fault"])
+def test_compare_allows_for_a_step_in_a_quantised_model(factor, status, tmp_path, monkeypatch):
+    (tmp_path / "m.onnx").write_bytes(
+        model(
+            """(float[2] x) => (float[2] y) { a = Neg(x)  q = QuantizeLinear(a, one)  y = DequantizeLinear(q, one) }""",
+            one=np.float32(1),
+        )
+    )
+    np.savez(tmp_path / "feeds.npz", x=np.float32([-20.499, -30]))
+    (tmp_path / f"half{status}.py").write_text(
+        f"import splice\ntable = splice.OpTable('half')\ntable.op('Neg')(lambda x: -{factor} * x)\n"
+        "@splice.hookimpl\ndef splice_providers():\n    return [table.spec(precision='float16')]\n"
+    )
+    (tmp_path / "plugins.toml").write_text(f'version = 1\n[[provider]]\nname = "half"\nmodule = "half{status}"\n')
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SPLICE_PLUGINS", str(tmp_path / "plugins.toml"))
+    assert main(["compare", "m.onnx", "--provider", "half", "--input", "feeds.npz"]) == status

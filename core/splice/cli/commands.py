@@ -148,5 +148,7 @@ def compare(arguments: Namespace) -> bool:
     ):
         declared = [member.precision for member in subject._open().lineup.members if member.precision]
         lowered = max(declared, key=PRECISIONS.index, default=None)
+        if lowered and any(each.op_type == "QuantizeLinear" for each in reference._open().inner_tensors().values()):
+            lowered = "int8"  # The least rounding error before such a node can become a whole step.
         comparison = Comparison(subject, reference, _feeds(arguments, subject), arguments.tolerance, lowered)
         return report(comparison, subject.get_providers()[0])

@@ -36,7 +36,7 @@ class Comparison:
     feeds: Mapping[str, Any]
     tolerance: float | None
     lowered: str | None
-    """The lowest precision that one of the subject's providers has declared, if any."""
+    """The lowest precision that one of the subject's providers has declared, if any. In a quantised model, int8."""
 
     def first_fault(self) -> Fault | None:
         """The fault in the earliest tensor that is wrong, or None if all agree."""
