@@ -135,7 +135,7 @@ def test_a_fingerprint_follows_weights_attributes_and_shapes_and_nothing_else():
     others = [fingerprint(model(text.format(2.0), w=normal(4, 4))), fingerprint(base, [3, 4])]
     others.append(fingerprint(model(text.format(1.0), w=normal(4, 4, seed=1))))
     assert len({fingerprint(base), *others}) == 4
-    script = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; print(m.fingerprint({base!r}))"
+    script = f"import sys; sys.path[:0] = {sys.path!r}; import {__name__} as m; print(m.fingerprint({base!r}))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fingerprint(base)
 
 
