@@ -150,5 +150,7 @@ def compare(arguments: Namespace) -> bool:
         if asks_for_bytes(subject._open().source):
             declared.append("int8")
         lowered = max(declared, key=PRECISIONS.index, default=None)
+        if lowered and any(each.op_type == "QuantizeLinear" for each in reference._open().inner_tensors().values()):
+            lowered = "int8"  # The least rounding error before such a node can become a whole step.
         comparison = Comparison(subject, reference, _feeds(arguments, subject), arguments.tolerance, lowered)
         return report(comparison, subject.get_providers()[0])

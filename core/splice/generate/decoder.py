@@ -19,9 +19,7 @@ CHUNK = 2048
 
 def open_session(folder: Folder, options: splice.SessionOptions | None) -> splice.InferenceSession:
     options = splice.SessionOptions() if options is None else copy.copy(options)
-    if isinstance(options, splice.SessionOptions) and isinstance(
-        options.rewriters, list | tuple
-    ):  # Else it is refused.
+    if isinstance(getattr(options, "rewriters", None), list | tuple):  # The session refuses anything else.
         options.rewriters = [*options.rewriters, last_position]
     return splice.InferenceSession(folder.model, options)
 

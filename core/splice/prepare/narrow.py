@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import onnx_ir as ir
 
 from splice.operators.contrib.schema import MICROSOFT
 from splice.options import GraphOptimizationLevel
 from splice.prepare.context import GraphContext
+from splice.prepare.doubts import Doubt, doubts_of
 from splice.prepare.draft import Draft
+from splice.prepare.order import subgraph
 
 _PRODUCTS = {("", "MatMul"), (MICROSOFT, "MatMulNBits")}
 _ELEMENTWISE = {("", name) for name in ("Add", "Cast", "Div", "Identity", "Mul", "Sub", "Tanh")}
 
 
 def narrow_early(draft: Draft) -> None:
-    """Move a Slice or a Gather ahead of the product whose rows it picks, as for the logits of the last position."""
-    if draft.ctx.optimization_level < GraphOptimizationLevel.ORT_ENABLE_EXTENDED:
+    """Move a Slice or a Gather ahead of the product whose rows it picks, as for the logits of the last position.
+
+    Which axis is the last must be certain, and a body's ranks, like declared ones, are not.
+    """
+    ctx = draft.ctx
+    if ctx.optimization_level < GraphOptimizationLevel.ORT_ENABLE_EXTENDED or draft.is_body or ctx.taken_on_trust:
         return
     ahead: dict[ir.Node, ir.Node] = {}
+    doubts = cache(lambda: doubts_of(subgraph(draft.nodes, draft.outputs)))
     for node in draft.nodes:
-        chain = _from_product(node, draft.ctx) if not node.domain and node.op_type in ("Gather", "Slice") else []
-        if chain and chain[0] not in ahead and _picks_rows(node, chain[0], draft.ctx):
+        chain = _from_product(node, ctx) if not node.domain and node.op_type in ("Gather", "Slice") else []
+        if not chain or chain[0] in ahead or not _picks_rows(node, chain[0], ctx):
+            continue
+        if doubts()[chain[0].outputs[0]] < Doubt.RANK:
             _move_ahead(node, chain, draft)
             ahead[chain[0]] = node
     if ahead:
@@ -51,7 +62,7 @@ def _from_product(last: ir.Node, ctx: GraphContext) -> list[ir.Node]:
 def _picks_rows(node: ir.Node, product: ir.Node, ctx: GraphContext) -> bool:
     """Whether it takes a constant part along one axis that is not the last, and no more than there is."""
     source, (_, *parameters) = product.inputs[0], ctx.inputs(node)
-    shape = ctx.proved_shape(source) if source else None
+    shape = source.shape if source else None
     arrays = [ctx.constant(value) if value else None for value in parameters]
     if shape is None or len(shape) < 3 or any(v and each is None for v, each in zip(parameters, arrays, strict=True)):
         return False

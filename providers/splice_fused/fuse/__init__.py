@@ -5,6 +5,7 @@ from splice_fused.fuse.chains import fuse_chains
 from splice_fused.fuse.hoist import hoist_maps
 from splice_fused.fuse.siblings import merge_siblings
 from splice_fused.fuse.spelled import fuse_spelled_out
+from splice_fused.fuse.twins import merge_twins
 from splice_fused.primitives import Flow
 
 
@@ -15,3 +16,4 @@ def fuse(flow: Flow) -> None:
     fuse_chains(flow)
     fuse_attention(flow)
     merge_siblings(flow)
+    merge_twins(flow)
