@@ -27,7 +27,8 @@ Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 
 It must not change its inputs, nor keep or reuse what it returns. Baked inputs arrive as None.
 It may have a method `profile`, which does the same and returns a list of `Timing` beside the outputs; a method
-`repeat`, as `Body` has it; and `self_contained = True`, if it takes writable arrays with any strides and its results
+`repeat`, as `Body` has it; a method `overwriting`, for outputs that are bound to an input's memory;
+and `self_contained = True`, if it takes writable arrays with any strides and its results
 share no memory with anything.
 """
 
