@@ -178,7 +178,7 @@ class Attention(Computation):
     zeroed: Literal["never", "masked", "nan"]
     """Which rows of the softmax count as 0: those whose scores are all -inf, or all that come out NaN."""
     ends: Tensor | None = None
-    """As [batch, query] of int32: the key from which on all scores are -inf. Those keys and values are not read."""
+    """As [batch, query] of int32: the key from which on all scores are -inf. No row after a sequence's last is read."""
 
     def reads(self) -> list[Tensor]:
         return [*super().reads(), *self.scores.loads(), *filter(None, [self.ends])]

@@ -17,6 +17,7 @@ from splice_fused.generate.typed import Pointer, Val, iota, woven
 from splice_fused.native.abi import TABLE_WIDTH
 
 LOWEST = -3.4028234663852886e38
+_INFINITY = 0x7F800000  # Its bits.
 LINE = 16  # Floats in a cache line.
 _MAX_PREFETCHED = 1 << 15  # Floats of one head's keys.
 
@@ -87,13 +88,15 @@ class Attention(KernelRoutine):
         scores, sink = self.scores.bind(k), self.epilogue.bind(k)
         batch, group, block = unravel(k.task, [a.groups, a.blocks])
         keys, values = (each._replace(data=each.at(batch, group * a.group)) for each in (keys, values))
+        if ends:
+            a = a._replace(keys=ends.among(k, batch, k.int(0), a.queries, a.keys))
+        task = _Task(k, a, q, keys, values, tiles, scores, sink, self.zeroed, self.paired)
+        is_finite = task.pack()
 
         def needed(first: Val, end: Val) -> Val:
-            return ends.among(k, batch, first, end, a.keys) if ends else a.keys
+            """A hidden value counts 0 times, which leaves a trace only if it is not finite."""
+            return is_finite.select(ends.among(k, batch, first, end, a.keys), a.keys) if ends else a.keys
 
-        a = a._replace(keys=needed(k.int(0), a.queries))
-        task = _Task(k, a, q, keys, values, tiles, scores, sink, self.zeroed, self.paired)
-        task.pack()
         with k.loop(group * a.group, (group + 1) * a.group) as head:
             own = q._replace(data=q.at(batch, head))
             replace(task, q=own, scores=scores.at(batch, head), sink=sink.at(batch, head)).attend(block, needed)
@@ -114,10 +117,11 @@ class _Task:
     zeroed: str
     paired: bool
 
-    def pack(self) -> None:
+    def pack(self) -> Val:
+        """Pack K and V, and tell whether all values are finite."""
         width = self.k.target.tile_vectors * self.k.lanes
         self._pack_keys(self.k.scratch + self.a.keys_offset, width)
-        self._pack_values(self.k.scratch + self.a.values_offset, width)
+        return self._pack_values(self.k.scratch + self.a.values_offset, width)
 
     def attend(self, block: Val, needed: Callable[[Val, Val], Val]) -> None:
         """Attend a tile of queries at a time. Blocks take turns at them, since later queries may need more keys."""
@@ -212,20 +216,27 @@ class _Task:
             for i, vector in enumerate(woven([self._vector(row, keys.size, at) for row in rows])):
                 (where + columns * i).store(vector)
 
-    def _pack_values(self, target: Pointer, width: int) -> None:
+    def _pack_values(self, target: Pointer, width: int) -> Val:
         k, values, length = self.k, self.values, self._words(self.a.keys)
+        sizes = k.var(k.floats(0, "int32"))  # The largest. As integers, NaN is beyond infinity.
+
+        def noted(vector: Val) -> Val:
+            sizes.set(sizes.get.at_least(vector.bits("int32") & 0x7FFFFFFF))
+            return vector
+
         with k.loop(0, length) as word, k.loop(0, values.size, k.lanes) as at:
             start, key = at & -width, word * 2 if self.paired else word
             row = values.data + key * values.position + at
-            vector = row.load(k.lanes, k.first_lanes(values.size - at))
+            vector = noted(row.load(k.lanes, k.first_lanes(values.size - at)))
             if self.paired:
                 left = (key + 1 < self.a.keys).select(values.size - at, 0)
                 vector = bfloats.side_by_side(
-                    k.target, vector, (row + values.position).load(k.lanes, k.first_lanes(left))
+                    k.target, vector, noted((row + values.position).load(k.lanes, k.first_lanes(left)))
                 )
             (target + start * length + word * self._panel_width(values.size - start, width) + (at - start)).store(
                 vector
             )
+        return ~(sizes.get >= _INFINITY).any()
 
     def _score(self, query: Val, start: Val, stop: Val, products: Pointer, row: Pointer, peak: Pointer) -> None:
         """Store a query's scores for the keys from `start` to `stop` in `row`, and keep their running maximum in

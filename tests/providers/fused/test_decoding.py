@@ -168,3 +168,13 @@ def test_any_providers_kernel_may_offer_to_overwrite():
     opened = session(graph("y = Neg(x)", feeds), splice.ProviderSpec("own", splice.API_VERSION, Negator))
     opened.run_with_iobinding(bound(opened, feeds, {"x": "y"}))
     assert feeds["x"].tolist() == [-1, -2] and offered == [(0, 0)]
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_reaches_earlier_queries_as_in_the_reference(special):
+    feeds = step(40, [40], 0)
+    feeds["v"][0, 33, 5] = special
+    data = attention(feeds)
+    got, want = (each.run(["y"], feeds)[0] for each in (fused(data), alone(data, "numpy")))
+    assert np.isnan(want[0, 0]).any()
+    assert_close([got], [want])
