@@ -30,6 +30,8 @@ def splice_rewrite(model: Model) -> None:
         ir.node("Constant", [], {"value": ir.tensor(np.array([number], np.int64))}, name=f"{LOGITS}/last/{role}")
         for role, number in bounds.items()
     ]
+    for each in constants:  # The library would make up names that a body may have too.
+        each.outputs[0].name = each.name
     last = ir.node("Slice", [whole, *(each.outputs[0] for each in constants)], name=f"{LOGITS}/last")
     graph.extend([*constants, last])
     part = last.outputs[0]

@@ -64,11 +64,10 @@ class FeedChecker:
                 devices[name] = feed._device
             else:
                 checked[name] = self._value(feed, port)
-        if len(checked) < len(required):
-            checked = {name: None for name, port in required.items() if port.type.startswith("optional")} | checked
         if not required.keys() <= checked.keys():
-            missing = [name for name in required if name not in checked]
-            raise InvalidArgument(f"The feeds lack {listed(missing)}. Feed every input: {listed(required)}.")
+            checked = {name: None for name, port in required.items() if port.type.startswith("optional")} | checked
+            if missing := [name for name in required if name not in checked]:
+                raise InvalidArgument(f"The feeds lack {listed(missing)}. Feed every input: {listed(required)}.")
         return checked, devices
 
     def check_one(self, name: str, feed: Any) -> None:

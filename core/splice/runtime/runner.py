@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -43,6 +43,8 @@ class Schedule:
     outputs: Sequence[int]
     residents: Sequence[Resident]
     """They keep the constants on their devices."""
+    overwritable: Collection[str]
+    """The inputs of the kernels that have offered to overwrite some. Only these feeds need to be writable."""
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         slots, watch = list(self.slots), supervision.get()
@@ -100,8 +102,9 @@ def _schedule(
     wanted: Sequence[Device | None],
     shared: Shared,
 ) -> Schedule:
-    if shared:
-        computes = [overwriting(each, plan, shared) for each in computes]
+    plain, computes = computes, [overwriting(each, plan, shared) for each in computes] if shared else computes
+    offering = (new for old, new in zip(plain, computes, strict=True) if new is not old)
+    overwritable = {name for each in offering for name in each.partition.inputs}
     targets = [device.name if device else None for device in wanted]
     known = [*(device for _, device in fed), *filter(None, wanted), *(each.member.device for each in computes)]
     wiring = Wiring(plan, {name: device.name for name, device in fed}, targets, known)
@@ -153,4 +156,4 @@ def _schedule(
         return Transfer(move.tensor, source, target, party(copy, move.tensor), direct)
 
     steps = [(bound(step), step.reads, step.writes, step.frees) for step in wiring.steps]
-    return Schedule(slots, wiring.feeds, steps, wiring.outputs, residents)
+    return Schedule(slots, wiring.feeds, steps, wiring.outputs, residents, overwritable)

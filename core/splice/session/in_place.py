@@ -27,7 +27,7 @@ class InPlace:
 
     def __init__(self, engine: Engine, inputs: Mapping[str, Any], outputs: Mapping[str, Device | OrtValue]) -> None:
         arrays = {name: array for name, feed in inputs.items() if (array := _plain(feed)) is not None}
-        sources = {_place(array): name for name, array in arrays.items() if name in engine.inputs}
+        sources = {_place(array): name for name, array in arrays.items() if _is_as_declared(engine, name, array)}
         targets = {_place(array): name for name, to in outputs.items() if (array := _plain(to)) is not None}
         shared = tuple((sources[place], name) for place, name in targets.items() if place in sources)
         self._engine, self._plan = weakref.ref(engine), weakref.ref(engine.plan)
@@ -40,6 +40,8 @@ class InPlace:
         self._schedule = weakref.ref(schedule) if schedule else None
         for name, buffer in self.buffers.items():
             engine.feeds.check_one(name, buffer)  # The session may have been resized since it was bound.
+            buffer.flags.writeable = schedule is not None and name in schedule.overwritable
+        self._names = engine.inputs.keys()
         self._others = {name: port for name, port in engine.inputs.items() if name not in self.buffers}
         self._checker = FeedChecker(self._others, {}, engine.feeds.find_device)
         written_over = {output: self.buffers[name] for name, output in shared}
@@ -52,9 +54,9 @@ class InPlace:
     def run(self, feeds: Mapping[str, Any]) -> list[Any] | None:
         """Each bound output, or WRITTEN if it is in its place already. None if the run must be an ordinary one."""
         schedule = self._schedule and self._schedule()
-        if not schedule or len(feeds) != len(self._others) + len(self.buffers):
+        if not schedule or feeds.keys() != self._names:
             return None
-        others, devices = self._checker.check({name: feeds[name] for name in self._others if name in feeds})
+        others, devices = self._checker.check({name: feeds[name] for name in self._others})
         if devices or any(map(self._touches, others.values())):
             return None
         results, given = schedule.run(self.buffers | others), set[int]()
@@ -80,6 +82,11 @@ def _plain(value: Any) -> NDArray[Any] | None:
     array = value._tensor if isinstance(value, OrtValue) and value._device == HOST else value
     is_numbers = type(array) is np.ndarray and array.dtype.isnative and array.dtype.kind not in "OSUT"
     return array if is_numbers and array.flags.carray and array.size else None
+
+
+def _is_as_declared(engine: Engine, name: str, array: NDArray[Any]) -> bool:
+    """Whether a kernel gets the feed in this very shape. A scalar may be fed as a vector of one."""
+    return name in engine.inputs and (engine.inputs[name].shape != () or array.ndim == 0)
 
 
 def _place(array: NDArray[Any]) -> tuple[Any, ...]:

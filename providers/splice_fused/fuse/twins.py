@@ -16,7 +16,7 @@ def merge_twins(flow: p.Flow) -> None:
     """Drop each piece of glue that equals an earlier one. Under an If, that one might not run, or run needlessly."""
     if any(isinstance(each, p.Choice) for each in flow.primitives):
         return
-    seen: dict[Hashable, list[p.Primitive]] = {}
+    seen: dict[tuple[object, ...], list[p.Primitive]] = {}
     twins: dict[p.Tensor, p.Tensor] = {}
     kept, outputs = [], set(flow.outputs)
     for op in flow.primitives:

@@ -346,7 +346,9 @@ def group_query_attention(b: Builder, *inputs: Tensor | None, **attributes: Any)
     require(total >= count, "its total length is wrong")
     lengths = b.reshape(form.last_positions, (batch, 1, 1, 1)).load().cast("int64") + 1
     first_prompt = count == total  # It is padded on the right.
-    before = lengths * 0 if first_prompt else lengths - b.size(count)
+    before = lengths - b.size(count)
+    if first_prompt:  # A length that does not fit gets a start that the kernel refuses.
+        before = (lengths < 0).apply("or", b.size(count) < lengths).where(lengths.like(-1), 0)
     places = b.map(before + b.count(count, 1), (batch, 1, count, 1))
     q, k = _turned(b, form, q, k, b.reshape(places, (batch, count)), first_prompt)
 

@@ -7,8 +7,9 @@ import pytest
 
 import splice
 from splice import OrtValue
+from splice.errors import InvalidArgument
 from support.contrib import int32
-from support.models import alone, assert_close, fused, graph, normal, oracle, session
+from support.models import alone, assert_close, fused, graph, ints, model, normal, oracle, session
 from support.targets import RUNNABLE
 
 PRESENTS = {"past_k": "next_k", "past_v": "next_v"}
@@ -150,6 +151,43 @@ def test_a_binding_follows_new_buffers_and_new_providers():
         opened.run_with_iobinding(binding)
         assert_close(binding.copy_outputs_to_cpu(), want)
         np.testing.assert_array_equal(apart, feeds["past_k"])
+
+
+@pytest.mark.parametrize("provider", ["fused", "numpy"])
+@pytest.mark.parametrize("count, length", [(1, 2), (7, 8), (7, -1)])
+def test_a_length_that_a_first_prompt_cannot_have_is_refused(provider, count, length):
+    feeds = step(count, [count, count], 0) | {"last": int32(count, length) - 1}
+    with pytest.raises(InvalidArgument, match="GroupQueryAttention"):
+        alone(attention(feeds), provider).run(None, feeds)
+
+
+def test_a_scalar_may_be_fed_in_the_buffer_of_a_vector():
+    feeds = {"x": np.float32([3])}
+    opened = session(model("(float x) => (float[1] y) { n = Neg(x) y = Unsqueeze(n, axes) }", axes=ints(0)))
+    opened.run_with_iobinding(bound(opened, feeds, {"x": "y"}))
+    assert feeds["x"].tolist() == [-3]
+
+
+def test_a_fed_initializer_counts_beside_an_absent_optional():
+    text = "(float[1] x, optional(float[1]) o, float[1] w) => (float[1] y, bool has)"
+    opened = session(model(text + "{ y = Add(x, w) has = OptionalHasElement(o) }", w=np.float32([1])))
+    feeds = {"x": np.float32([2]), "w": np.float32([5])}
+    opened.run_with_iobinding(bound(opened, feeds, {"x": "y"}))
+    assert feeds["x"].tolist() == [7]
+
+
+def test_a_kernel_that_makes_no_offer_gets_the_buffer_read_only():
+    class Negator:
+        def claim(self, free, ctx):
+            return [splice.Claim(free)]
+
+        def compile(self, partition, ctx):
+            return lambda inputs: writable.append(inputs[0].flags.writeable) or [-inputs[0]]
+
+    feeds, writable = {"x": np.float32([1, 2])}, []
+    opened = session(graph("y = Neg(x)", feeds), splice.ProviderSpec("own", splice.API_VERSION, Negator))
+    opened.run_with_iobinding(bound(opened, feeds, {"x": "y"}))
+    assert feeds["x"].tolist() == [-1, -2] and writable == [False]
 
 
 def test_any_providers_kernel_may_offer_to_overwrite():
