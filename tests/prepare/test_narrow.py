@@ -1,8 +1,9 @@
 """A part of a product's rows is taken before the product."""
 
+import numpy as np
 import pytest
 
-from support.models import PROVIDERS, alone, assert_close, graph, ints, normal, oracle, placement, session
+from support.models import PROVIDERS, alone, assert_close, graph, ints, model, normal, oracle, placement, session
 
 FEEDS = {"x": normal(2, 5, 8)}
 WEIGHTS = {
@@ -41,6 +42,15 @@ def order(body, outputs="y"):
 )
 def test_only_rows_that_nothing_else_needs_are_left_out(body, expected):
     assert order(body) == expected
+
+
+@pytest.mark.parametrize("axis", [1, -2])
+def test_a_rank_that_is_declared_wrongly_changes_no_result(axis):
+    text = "(float[?, ?, ?] x) => (float[] y) <float[?, ?, 8] h>"
+    text += "{ h = Squeeze(x) p = MatMul(h, w) y = Slice(p, last, end, a) }"
+    feeds = {"x": normal(1, 5, 8)}
+    opened = session(model(text, a=ints(axis), **WEIGHTS), "numpy")
+    assert_close(opened.run(None, feeds), [np.take(feeds["x"][0] @ WEIGHTS["w"], [-1], axis)])
 
 
 def test_the_whole_product_can_still_be_asked_for():

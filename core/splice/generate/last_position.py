@@ -18,14 +18,17 @@ _SLICE_WITH_INPUTS = 10  # The opset.
 
 @splice.hookimpl
 def splice_rewrite(model: Model) -> None:
-    """End the logits with a Slice. The session then moves that ahead of the product that makes them."""
+    """End the logits with a Slice. The session then moves that ahead of the product that makes them.
+
+    Its axis counts from the end, so that the move needs no proof of the rank.
+    """
     ir, graph = imported("onnx_ir"), model.graph
     found = [i for i, value in enumerate(graph.outputs) if value.name == LOGITS and len(value.shape or ()) == 3]
     if len(found) != 1 or model.opset_imports.get("", 0) < _SLICE_WITH_INPUTS or not graph.outputs[found[0]].producer():
         return
     whole = graph.outputs[found[0]]
     assert whole.shape
-    bounds = {"start": -1, "end": np.iinfo(np.int64).max, "axis": 1}
+    bounds = {"start": -1, "end": np.iinfo(np.int64).max, "axis": -2}
     constants = [
         ir.node("Constant", [], {"value": ir.tensor(np.array([number], np.int64))}, name=f"{LOGITS}/last/{role}")
         for role, number in bounds.items()

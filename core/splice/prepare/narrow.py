@@ -20,18 +20,19 @@ _ELEMENTWISE = {("", name) for name in ("Add", "Cast", "Div", "Identity", "Mul",
 def narrow_early(draft: Draft) -> None:
     """Move a Slice or a Gather ahead of the product whose rows it picks, as for the logits of the last position.
 
-    Which axis is the last must be certain, and a body's ranks, like declared ones, are not.
+    Its axis must not be the last. For one that counts from the front that takes a proved rank, and the ranks in
+    an exported decoder rarely are.
     """
     ctx = draft.ctx
-    if ctx.optimization_level < GraphOptimizationLevel.ORT_ENABLE_EXTENDED or draft.is_body or ctx.taken_on_trust:
+    if ctx.optimization_level < GraphOptimizationLevel.ORT_ENABLE_EXTENDED or draft.is_body:
         return
     ahead: dict[ir.Node, ir.Node] = {}
     doubts = cache(lambda: doubts_of(subgraph(draft.nodes, draft.outputs)))
     for node in draft.nodes:
         chain = _from_product(node, ctx) if not node.domain and node.op_type in ("Gather", "Slice") else []
-        if not chain or chain[0] in ahead or not _picks_rows(node, chain[0], ctx):
+        if not chain or chain[0] in ahead or (axis := _axis_of_rows(node, chain[0], ctx)) is None:
             continue
-        if doubts()[chain[0].outputs[0]] < Doubt.RANK:
+        if axis < 0 or (not ctx.taken_on_trust and doubts()[chain[0].outputs[0]] < Doubt.RANK):
             _move_ahead(node, chain, draft)
             ahead[chain[0]] = node
     if ahead:
@@ -59,18 +60,18 @@ def _from_product(last: ir.Node, ctx: GraphContext) -> list[ir.Node]:
     return []
 
 
-def _picks_rows(node: ir.Node, product: ir.Node, ctx: GraphContext) -> bool:
-    """Whether it takes a constant part along one axis that is not the last, and no more than there is."""
+def _axis_of_rows(node: ir.Node, product: ir.Node, ctx: GraphContext) -> int | None:
+    """Its axis, if it takes a constant part along one that is not the last, and no more than there is."""
     source, (_, *parameters) = product.inputs[0], ctx.inputs(node)
     shape = source.shape if source else None
     arrays = [ctx.constant(value) if value else None for value in parameters]
     if shape is None or len(shape) < 3 or any(v and each is None for v, each in zip(parameters, arrays, strict=True)):
-        return False
+        return None
     picked = arrays[0] if node.op_type == "Gather" else arrays[2] if len(arrays) > 2 else None
     if picked is None or picked.size != 1:
-        return False
+        return None
     axis = ctx.attributes(node)["axis"] if node.op_type == "Gather" else picked.item()
-    return bool(-len(shape) <= axis < -1 or 0 <= axis < len(shape) - 1)
+    return int(axis) if -len(shape) <= axis < -1 or 0 <= axis < len(shape) - 1 else None
 
 
 def _move_ahead(node: ir.Node, chain: list[ir.Node], draft: Draft) -> None:
