@@ -1,9 +1,12 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import splice
 from splice.cli import main
-from support.cards import CHAIN, homes, reasons, run_chain, spec
+from support.cards import CHAIN, Card, homes, reasons, run_chain, spec
 from support.models import alone, model, normal, session
 
 STATIC = spec(static_shapes=True)
@@ -102,3 +105,23 @@ def test_shapes_stay_fixed_after_an_expand_as_torch_exports_it():
     feeds = {"x": np.ones((3, 2), np.float32), "row": np.float32([[1, 2]])}
     assert opened.run(None, feeds)[0].tolist() == [[2, 3]] * 3
     assert compiled == [(3, 2)] and homes(opened)[-1] == "card"
+
+
+def test_a_known_shape_runs_while_another_is_compiled():
+    compiling, has_run = threading.Event(), threading.Event()
+
+    class Slow(Card):
+        def compile(self, partition, ctx):
+            if partition.outputs[0].shape[0] == 2:
+                compiling.set()
+                assert has_run.wait(5)
+            return super().compile(partition, ctx)
+
+    opened = alone(CHAIN, spec(kind=Slow, static_shapes=True))
+    run_chain(opened, 3)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(run_chain, opened, 2)
+        compiling.wait(5)
+        run_chain(opened, 3)
+        has_run.set()
+        assert other.result() == ["card"] * 5

@@ -59,7 +59,7 @@ class Engine:
         self.feeds = FeedChecker(self.inputs, self.signature.overridable, setup.find_device)
         self.warnings = warnings or Warnings(setup.log)
         self._extra: Recent[PlanRequest, Runner] = Recent(MAX_EXTRA_PLANS)
-        self._lock = ForkSafeLock()
+        self._lock, self._compiling = ForkSafeLock(), ForkSafeLock()
         needs_fixed = any(member.static_shapes for member in self.services.members)
         self._open = [port for port in self.inputs.values() if needs_fixed and port.is_open()]
         self._fixed: Recent[Shapes, Engine] = Recent(MAX_SHAPE_PLANS)
@@ -111,8 +111,13 @@ class Engine:
             return self
         checked, _ = self.feeds.check(feeds)
         shapes = tuple(_shape_of(feeds[port.name], checked[port.name]) for port in self._open)
-        with self._lock:
-            self._latest = engine = self._fixed.get(shapes, partial(self._fixed_at, shapes))
+        engine = self._kept_for(shapes)
+        if engine is None:
+            with self._compiling:  # Runs with shapes that are known go on meanwhile.
+                engine = self._kept_for(shapes) or self._fixed_at(shapes)
+                with self._lock:
+                    self._fixed.put(shapes, engine)
+        self._latest = engine
         return engine
 
     def run(self, names: Iterable[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
@@ -183,6 +188,10 @@ class Engine:
     def _adopt(self, main: Runner) -> None:
         self._main, self.plan = main, main.plan
         self._shortcut = None if self._sparse or self.awaits_measuring else Shortcut.of(main, self.inputs)
+
+    def _kept_for(self, shapes: Shapes) -> Engine | None:
+        with self._lock:
+            return self._fixed.find(shapes)
 
     def _fixed_at(self, shapes: Shapes) -> Engine:
         fixed = {port.name: replace(port, shape=shape) for port, shape in zip(self._open, shapes, strict=True)}

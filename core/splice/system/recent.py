@@ -20,8 +20,17 @@ class Recent(Generic[Key, Item]):
         return len(self._items)
 
     def get(self, key: Key, make: Callable[[], Item]) -> Item:
-        item = self._items.pop(key) if key in self._items else make()
+        item = self._items[key] if key in self._items else make()
+        self.put(key, item)
+        return item
+
+    def find(self, key: Key) -> Item | None:
+        if key in self._items:
+            self.put(key, self._items[key])
+        return self._items.get(key)
+
+    def put(self, key: Key, item: Item) -> None:
+        self._items.pop(key, None)
         self._items[key] = item
         if len(self._items) > self._size:
             del self._items[next(iter(self._items))]
-        return item
