@@ -26,7 +26,18 @@ ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 TEST_TOOLS = ("gevent", "hypothesis", "onnxruntime", "pytest", "pytest-xdist")
-KERNELS = ("attention", "bfloat16", "convolution", "elementwise", "layers", "products", "quantised", "rows")
+KERNELS = (
+    "attention",
+    "bfloat16",
+    "blocks",
+    "convolution",
+    "decoding",
+    "elementwise",
+    "layers",
+    "products",
+    "quantised",
+    "rows",
+)
 KERNEL_TESTS = tuple(f"tests/providers/fused/test_{name}.py" for name in KERNELS)
 WIDER_TESTS = ("tests/providers/fused", "tests/cli", "tests/system")
 SPLICE = ("-c", "import sys, splice.cli; sys.exit(splice.cli.main())")
