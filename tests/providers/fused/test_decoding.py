@@ -23,10 +23,10 @@ def step(count, lengths, room, heads=6, kv_heads=2, size=24):
     return feeds | {"last": int32(*lengths) - 1, "total": np.array(total, np.int32)}
 
 
-def attention(feeds, heads=6, kv_heads=2, more="", outputs="y next_k next_v", settings=""):
+def attention(feeds, heads=6, kv_heads=2, more="", outputs="y next_k next_v", settings="", **weights):
     node = f"GroupQueryAttention<num_heads = {heads}, kv_num_heads = {kv_heads}{settings}>"
     node += "(q, k, v, past_k, past_v, last, total)"
-    return graph(f"y, next_k, next_v = com.microsoft.{node} {more}", feeds, outputs, dynamic=True)
+    return graph(f"y, next_k, next_v = com.microsoft.{node} {more}", feeds, outputs, dynamic=True, **weights)
 
 
 def bound(opened, feeds, shared=PRESENTS):
@@ -216,3 +216,12 @@ def test_a_value_that_is_not_finite_reaches_earlier_queries_as_in_the_reference(
     got, want = (each.run(["y"], feeds)[0] for each in (fused(data), alone(data, "numpy")))
     assert np.isnan(want[0, 0]).any()
     assert_close([got], [want])
+
+
+def test_a_run_that_is_handed_over_after_writing_its_rows_is_still_right():
+    feeds = step(1, [5], 5)
+    data = attention(feeds, more="a = Mul(y, huge) z = Sin(a)", outputs="y next_k next_v z", huge=np.float32(1e12))
+    want, opened = oracle(data, feeds), session(data)
+    opened.run_with_iobinding(binding := bound(opened, feeds))
+    assert "handed" in str(opened.explain())
+    assert_close(binding.copy_outputs_to_cpu()[:3], want[:3])
