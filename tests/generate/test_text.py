@@ -1,15 +1,15 @@
 """Tokenizers, chat templates and the command."""
 
+import json
 import re
 
 import pytest
-import tokenizers
 
 import splice
 from splice.cli import main
 from splice.errors import InvalidArgument, InvalidModel, NoSuchFile
 from splice.generate import Generator
-from support.decoders import CONTEXT, Oracle, genai_folder, write_json, write_tokenizer
+from support.decoders import CONTEXT, Oracle, genai_folder, read_tokenizer, write_json, write_pieces, write_tokenizer
 
 TEMPLATE = """{{ bos_token }}
 {%- for message in messages %}
@@ -34,7 +34,7 @@ def opened(folder):
 
 
 def rendered(folder, messages):
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = read_tokenizer(folder)
     return tokenizer.decode(opened(folder).encode(messages), skip_special_tokens=False)
 
 
@@ -123,9 +123,12 @@ def test_a_missing_or_damaged_tokenizer_is_named(folder):
 def test_a_tokenizers_saved_truncation_and_padding_are_ignored(folder):
     tokenizer = write_tokenizer(folder)
     want = tokenizer.encode("Hello").ids
-    tokenizer.enable_truncation(3)
-    tokenizer.enable_padding(length=20)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    described = json.loads((folder / "tokenizer.json").read_text())
+    described["truncation"] = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    described["padding"] = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_to_multiple_of": None}
+    described["padding"] |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "!"}
+    write_json(folder / "tokenizer.json", described)
+    assert len(read_tokenizer(folder).encode("Hello").ids) == 20
     assert opened(folder).encode("Hello") == want
 
 
@@ -141,13 +144,13 @@ def test_a_character_comes_whole_and_as_soon_as_its_last_token(folder):
 
 def test_spaces_survive_a_tokenizer_that_strips_the_first(folder):
     words = ["▁one", "▁two", "▁", "s", "<0xC3>", "<0xA9>"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, []))
-    steps = tokenizers.decoders
-    tokenizer.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
-    )
-    tokenizer.add_special_tokens(["<s>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    write_pieces(folder, words, ["<s>"], decoder={"type": "Sequence", "decoders": steps})
     assert "".join(opened(folder).decode([0, 1, 3, 6, 0, 2, 2, 4, 5, 4, 5, 1])) == "one twos one  éé two"
 
 

@@ -159,15 +159,35 @@ def empty_pasts(session, window=WINDOW):
     }
 
 
+_TEMPLATE_PARTS = [("SpecialToken", "<s>"), ("Sequence", "A"), ("Sequence", "B")]
+
+
 def write_tokenizer(path, **config):
     """A token for each byte, and then <s>, </s> and filler. Every plain text starts with <s>."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>", *(f"<{i}>" for i in range(258, VOCABULARY))])
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
-    tokenizer.save(str(path / "tokenizer.json"))
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    alphabet = map(chr, [*visible, *range(256, 512 - len(visible))])  # A byte-level tokenizer's letter for each byte.
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    start, first, second = ({kind: {"id": name, "type_id": 0}} for kind, name in _TEMPLATE_PARTS)
+    processor = {"type": "TemplateProcessing", "single": [start, first], "pair": [start, first, second]}
+    processor["special_tokens"] = {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}}
+    specials = ["<s>", "</s>", *(f"<{i}>" for i in range(258, VOCABULARY))]
+    write_pieces(path, alphabet, specials, pre_tokenizer=by_bytes, decoder=by_bytes, post_processor=processor)
     write_json(path / "tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>"} | config)
-    return tokenizer
+    return read_tokenizer(path)
+
+
+def write_pieces(path, pieces, specials, **steps):
+    """A tokenizer.json without merges. It is written as text, since the library's releases build one differently."""
+    vocabulary = {piece: i for i, piece in enumerate(pieces)}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    ids = [vocabulary.get(text, len(vocabulary) + i) for i, text in enumerate(specials)]
+    added = [{"id": i, "content": text, **flags} for i, text in zip(ids, specials, strict=True)]
+    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    write_json(path / "tokenizer.json", {"version": "1.0", "added_tokens": added, "model": model, **steps})
+
+
+def read_tokenizer(path):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(path / "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

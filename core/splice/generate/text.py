@@ -24,11 +24,12 @@ class Text:
             raise NoSuchFile(f"Text needs {path}, which is missing. Copy it from the original model, or give ids.")
         source = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
+            # A file keeps the truncation and the padding that its last user had set.
+            described = json.loads(source) | {"truncation": None, "padding": None}
+            tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(described))
+            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
         except Exception as error:  # The library raises nothing narrower.
             raise InvalidModel(f"{path} is no tokenizer that tokenizers can read: {error}") from None
-        self._tokenizer.no_truncation()  # A file keeps whatever its last user had set.
-        self._tokenizer.no_padding()
 
     def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
         if isinstance(prompt, str):
