@@ -192,6 +192,18 @@ def test_a_rewriter_cannot_fold_what_a_feed_may_override():
     assert opened.run(None, {"x": np.float32([1, 1]), "w": np.float32([5, 5])})[0].tolist() == [6, 6]
 
 
+def test_a_model_with_a_map_in_a_body_can_be_rewritten():
+    def branch(label):
+        zipped = f"m{label} = ai.onnx.ml.ZipMap<classlabels_int64s = [{label}]>(x)"
+        return f"g{label} () => (seq(map(int64, float[])) m{label}) {{ {zipped} }}"
+
+    text = f"""<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 1]>
+        g (bool c, float[1, 1] x) => (seq(map(int64, float[])) y) {{
+            y = If<then_branch = {branch(3)}, else_branch = {branch(4)}>(c) }}"""
+    opened = session(onnx.parser.parse_model(text).SerializeToString(), rewriters=[Rewriter(len)])
+    assert opened.run(None, {"c": np.array(False), "x": np.float32([[2]])}) == [[{4: 2.0}]]
+
+
 @pytest.mark.parametrize(
     "plugin, message",
     [

@@ -53,14 +53,13 @@ def draft_of(
     return draft
 
 
-def _deserialize(source: Source) -> tuple[ir.Model, dict[str, NDArray[Any]]]:
-    """The model and its weights. Constant nodes, which are half of some graphs, become weights too."""
+def readable_copy(source: Source) -> onnx.ModelProto:
+    """The skeleton as onnx-ir can read it, with a name for each node and an input for each weight."""
     proto = onnx.ModelProto()
     proto.CopyFrom(source.skeleton)
     graph = proto.graph
     for node, name in zip(graph.node, node_names(graph.node), strict=True):
         node.name = name
-    del proto.functions[:]
     for each in graphs_of(graph):  # onnx-ir has no type for maps.
         for info in (*each.input, *each.output, *each.value_info):
             if not info.type.HasField("tensor_type") and "map_type" in str(info.type):
@@ -68,16 +67,27 @@ def _deserialize(source: Source) -> tuple[ir.Model, dict[str, NDArray[Any]]]:
     # As graph inputs, initializers become values without their data passing through a proto again.
     defined = {value.name for value in graph.input}
     graph.input.extend(onnx.ValueInfoProto(name=name) for name in source.weights if name not in defined)
-    _check_names(graph)
-    constants = detach_constants(graph)
-    graph.input.extend(onnx.ValueInfoProto(name=name) for name in constants)
+    return proto
+
+
+def ir_model(proto: onnx.ModelProto) -> ir.Model:
     try:
-        return ir.serde.deserialize_model(proto), {**source.weights, **constants}
+        return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise InvalidModel(f"The model is malformed: {cause}") from error
+
+
+def _deserialize(source: Source) -> tuple[ir.Model, dict[str, NDArray[Any]]]:
+    """The model and its weights. Constant nodes, which are half of some graphs, become weights too."""
+    proto = readable_copy(source)
+    del proto.functions[:]
+    _check_names(proto.graph)
+    constants = detach_constants(proto.graph)
+    proto.graph.input.extend(onnx.ValueInfoProto(name=name) for name in constants)
+    return ir_model(proto), {**source.weights, **constants}
 
 
 def _check_names(graph: onnx.GraphProto) -> None:

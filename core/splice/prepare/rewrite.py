@@ -11,9 +11,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import NameFixPass
 
-from splice.errors import InvalidModel, PluginError, SpliceError
-from splice.model.names import node_names
+from splice.errors import PluginError, SpliceError
 from splice.model.source import Source
+from splice.prepare.deserialize import ir_model, readable_copy
 from splice.runtime.mapped import check_files
 from splice.system.wording import listed
 
@@ -53,20 +53,7 @@ def rewritten(source: Source, hooks: Sequence[tuple[str, Callable[..., object]]]
 
 
 def _as_model(source: Source, overridable: dict[str, NDArray[Any]]) -> ir.Model:
-    proto = onnx.ModelProto()
-    proto.CopyFrom(source.skeleton)
-    graph = proto.graph
-    for node, name in zip(graph.node, node_names(graph.node), strict=True):
-        node.name = name
-    for info in (*graph.input, *graph.output, *graph.value_info):
-        if not info.type.HasField("tensor_type") and "map_type" in str(info.type):
-            info.ClearField("type")
-    declared = {info.name for info in graph.input}
-    graph.input.extend(onnx.ValueInfoProto(name=name) for name in source.weights if name not in declared)
-    try:
-        model = ir.serde.deserialize_model(proto)
-    except ir.serde.SerdeError as error:
-        raise InvalidModel(f"The model is malformed: {error.__cause__ or error}") from error
+    model = ir_model(readable_copy(source))
     constants = source.weights.keys() - overridable.keys()
     weights = [value for value in model.graph.inputs if value.name in constants]
     model.graph.inputs[:] = [value for value in model.graph.inputs if value.name not in constants]
