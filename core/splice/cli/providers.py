@@ -24,14 +24,9 @@ def show(_: argparse.Namespace) -> None:
 def _state(registry: Registry, listing: Listing) -> tuple[str, str]:
     """A provider's device and status, which it is started to find out."""
     if listing.spec is None:
-        return (
-            "-",
-            f"unavailable: {listing.problem}"
-            if listing.problem
-            else "a rewriter"
-            if listing.rewriters
-            else "a partitioner",
-        )
+        if listing.problem:
+            return "-", f"unavailable: {listing.problem}"
+        return "-", "a rewriter" if listing.rewriters else "a partitioner"
     try:
         spec, options = resolve(registry, (listing.name, {}))
         parameters = inspect.signature(spec.create).parameters.values()

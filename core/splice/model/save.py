@@ -27,13 +27,17 @@ def whole_model(source: Source) -> onnx.ModelProto:
     return model
 
 
+def fits_one_file(source: Source) -> bool:
+    size: int = source.skeleton.ByteSize() + sum(array.nbytes + 64 for array in source.weights.values())
+    return size <= MAX_EMBEDDED_BYTES
+
+
 def save(source: Source, path: Path, data_name: str = "", min_external_bytes: int = 1024) -> None:
     """Write the model. Large weights go to a second file if that is named, or if they must.
 
     A file that is not named gets a new name each time, so that the model it replaces stays whole until the end.
     """
-    size = source.skeleton.ByteSize() + sum(array.nbytes + 64 for array in source.weights.values())
-    if not data_name and size > MAX_EMBEDDED_BYTES:
+    if not data_name and not fits_one_file(source):
         data_name = f"{path.name}.{secrets.token_hex(4)}.data"
     if data_name and (Path(data_name).name != data_name or data_name in ("..", path.name)):
         raise InvalidArgument(f"External data goes beside the model, so {data_name!r} must be another file's name.")

@@ -18,13 +18,16 @@ class Restriction(NamedTuple):
     min_nodes: int = 1
 
 
-def read_restriction(settings: Mapping[str, Any]) -> Restriction:
-    """The restriction whose fields are among the settings. One that is None has its default."""
+def read_restriction(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a Restriction that the settings give, checked. One that is None is not given."""
     given = {key: settings[key] for key in Restriction._fields if settings.get(key) is not None}
-    min_nodes = given.pop("min_nodes", 1)
-    if not isinstance(min_nodes, Integral) or isinstance(min_nodes, bool) or int(min_nodes) < 0:
-        raise InvalidArgument(f"min_nodes must be a whole number from 0, but is {min_nodes!r}.")
-    return Restriction(**{key: _names(key, names) for key, names in given.items()}, min_nodes=int(min_nodes))
+    return {key: _count(key, each) if key == "min_nodes" else _names(key, each) for key, each in given.items()}
+
+
+def _count(key: str, given: object) -> int:
+    if not isinstance(given, Integral) or isinstance(given, bool) or int(given) < 0:
+        raise InvalidArgument(f"{key} must be a whole number from 0, but is {given!r}.")
+    return int(given)
 
 
 def _names(key: str, given: object) -> tuple[str, ...]:

@@ -103,8 +103,7 @@ class SessionOptions(SessionOptionsExtras):
         if not isinstance(name, str):
             raise InvalidArgument(f"restrict_provider takes a provider's name, but got {name!r}.")
         settings = {"nodes": nodes, "exclude_nodes": exclude_nodes, "exclude_ops": exclude_ops, "min_nodes": min_nodes}
-        checked = read_restriction(settings)._asdict()
-        given = {key: checked[key] for key, setting in settings.items() if setting is not None}
+        given = read_restriction(settings)
         self._restrictions = {**self._restrictions, name: {**self._restrictions.get(name, {}), **given}}
 
     def has_providers(self) -> bool:

@@ -41,7 +41,7 @@ class KernelMaker:
         by_name = {member.name: member for member in members}
         for partition in partitions:
             member, ctx = by_name[partition.provider], self.ctx.for_partition()
-            planned = _described(partition, graph, member, ())
+            planned = _described(partition, graph, member)
             if self.checks_shapes(member):
                 planned = replace(planned, shapes=_proved_shapes(partition, ctx))
             if self.recall and (stored := self.recall(planned, partition, ctx)):
@@ -55,8 +55,7 @@ class KernelMaker:
                 part, later = subgraph(partition.nodes, partition.outputs), successors(members, member.name)
                 yield from self.kernels(place(part, later, self.partitioner, self.ctx, self.declines), part, later)
             else:
-                baked = ctx.baked.intersection((*partition.inputs, *partition.outputs))
-                yield replace(planned, baked=frozenset(names(baked))), kernel
+                yield replace(planned, baked=_on_border(partition, ctx.baked)), kernel
 
 
 def successors(members: Sequence[Member], name: str) -> Sequence[Member]:
@@ -77,10 +76,12 @@ def type_texts(graph: Subgraph) -> dict[str, str]:
 
 def described_whole(graph: Subgraph, member: Member, constants: Iterable[Value]) -> PlannedPartition:
     """All of a graph as one provider's partition."""
-    return _described(Partition(member.name, graph.nodes, graph.inputs, graph.outputs), graph, member, constants)
+    partition = Partition(member.name, graph.nodes, graph.inputs, graph.outputs)
+    return replace(_described(partition, graph, member), baked=_on_border(partition, constants))
 
 
-def _described(partition: Partition, graph: Subgraph, member: Member, baked: Iterable[Value]) -> PlannedPartition:
+def _described(partition: Partition, graph: Subgraph, member: Member) -> PlannedPartition:
+    """The partition before it is compiled, so with no constant baked."""
     notes = {node: claim.note for claim in partition.claims for node in claim.nodes}
     nodes = [
         PlannedNode(
@@ -93,7 +94,6 @@ def _described(partition: Partition, graph: Subgraph, member: Member, baked: Ite
         )
         for node in partition.nodes
     ]
-    border = {*partition.inputs, *partition.outputs}
     on_host = [value for claim in partition.claims for value in claim.on_host]
     return PlannedPartition(
         provider=member.name,
@@ -101,11 +101,15 @@ def _described(partition: Partition, graph: Subgraph, member: Member, baked: Ite
         nodes=nodes,
         inputs=names(partition.inputs),
         outputs=names(partition.outputs),
-        on_host=frozenset(names(border.intersection(on_host))),
-        baked=frozenset(names(border.intersection(baked))),
+        on_host=_on_border(partition, on_host),
+        baked=frozenset(),
         output_types=tuple(map(_element_type, partition.outputs)),
         precision=member.precision,
     )
+
+
+def _on_border(partition: Partition, values: Iterable[Value]) -> frozenset[str]:
+    return frozenset(names({*partition.inputs, *partition.outputs}.intersection(values)))
 
 
 def _proved_shapes(partition: Partition, ctx: GraphContext) -> dict[str, Dims]:

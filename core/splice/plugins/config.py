@@ -137,10 +137,9 @@ def _read(path: Path, origin: str) -> Config:
 def _entry(table: Any, origin: str, where: str) -> Entry:
     _check(table, _PROVIDER_KEYS | _RESTRICTION_KEYS, "name", where)
     try:
-        checked = read_restriction(table)._asdict()
+        restriction = read_restriction(table)
     except InvalidArgument as error:
         raise PluginError(f"In {where}, {error}") from None
-    restriction = {key: checked[key] for key in _RESTRICTION_KEYS if key in table}
     return Entry(origin=origin, restriction=restriction, **{key: table[key] for key in _PROVIDER_KEYS if key in table})
 
 

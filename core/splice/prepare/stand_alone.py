@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from splice.contract import Partition
 from splice.errors import Unsupported
-from splice.model.save import MAX_EMBEDDED_BYTES, whole_model
+from splice.model.save import fits_one_file, whole_model
 from splice.model.source import FunctionKey, Source, all_graphs, function_key, graphs_of
 from splice.runtime.ports import Dims
 from splice.system.hashing import digest_of_pieces
@@ -43,7 +43,7 @@ def source_of(
 
 
 def whole(source: Source) -> onnx.ModelProto:
-    if source.skeleton.ByteSize() + sum(array.nbytes + 64 for array in source.weights.values()) > MAX_EMBEDDED_BYTES:
+    if not fits_one_file(source):
         raise Unsupported("its weights take 2 GiB or more, which no ONNX model can hold")
     return whole_model(source)
 

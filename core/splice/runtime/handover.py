@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from splice.contract import HOST, Device
+from splice.contract import Device
 from splice.errors import InvalidArgument, Unsupported, UnsupportedOperator
 from splice.runtime.plan import Handover, PlannedPartition, PlanRequest, Warn
 from splice.runtime.steps import Party
@@ -43,7 +43,7 @@ class Understudy:
                 self._warn(f"Provider {provider!r} handed {nodes} to the next provider at run time: {refusal}")
         results = zip(self._partition.outputs, self._results(self._run, inputs), strict=True)
         with Party(provider, self._partition.nodes[0].name).answering("taking back what it had handed over"):
-            return [self._device_of(name).upload(array) for name, array in results]
+            return [self._partition.holder_of(name, self._device).upload(array) for name, array in results]
 
     def reference(self, inputs: list[Any]) -> Sequence[Any] | None:
         """The outputs on the host, as the provider that folds constants computes them. None if it cannot."""
@@ -55,7 +55,7 @@ class Understudy:
     def download(self, name: str, tensor: Any) -> Any:
         """One of the kernel's inputs or outputs, on the host."""
         with Party(self._partition.provider).answering(f"downloading {name!r}"):
-            return self._device_of(name).download(tensor)
+            return self._partition.holder_of(name, self._device).download(tensor)
 
     def _opened(self, reason: str, to_reference: bool) -> Run:
         partition = self._partition
@@ -65,6 +65,3 @@ class Understudy:
     def _results(self, run: Run, inputs: list[Any]) -> Sequence[Any]:
         given = dict(zip(self._partition.inputs, inputs, strict=True))
         return run(lambda name: self.download(name, given[name]))
-
-    def _device_of(self, tensor: str) -> Device:
-        return HOST if tensor in self._partition.on_host else self._device

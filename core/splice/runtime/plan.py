@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from splice.contract import HOST, Kernel
+from splice.contract import HOST, Device, Kernel
 from splice.runtime.ports import Dims, Port
 
 Warn = Callable[[str], None]
@@ -97,6 +97,10 @@ class PlannedPartition:
 
     def device_of(self, tensor: str) -> str:
         return HOST.name if tensor in self.on_host else self.device
+
+    def holder_of(self, tensor: str, own: Device) -> Device:
+        """As `device_of`, but the device itself. `own` is that of the partition's provider."""
+        return HOST if tensor in self.on_host else own
 
     def node_names(self) -> tuple[str, ...]:
         return tuple(node.name for node in self.nodes)

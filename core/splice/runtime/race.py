@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from splice.contract import HOST
 from splice.errors import Fail, InvalidArgument, Terminated
 from splice.runtime.plan import Choice, Handover, Plan, PlanRequest, Withheld
 from splice.runtime.runner import Runner, Services
 from splice.runtime.steps import Action, Compute
-from splice.runtime.supervision import supervised, supervision
+from splice.runtime.supervision import steps_run_by
 from splice.runtime.timing import step_costs
 from splice.system.log import HeldWarnings
 
@@ -36,8 +35,7 @@ class _Candidate:
 
 def fastest(ordered: Runner, services: Services, feeds: Feeds) -> tuple[Runner, Choice]:
     """The best of the candidates, of which `ordered` is the first. Feeds on which it fails raise as in any run."""
-    around = supervision.get()
-    with supervised(around and around.options, None):  # A profile shows the run that follows, and not these.
+    with steps_run_by(None):  # A profile shows the run that follows, and not these.
         ordered.run(feeds)
         race = _Race(services, feeds)
         candidates = [_Candidate("in the order given", ordered), *race.rivals(ordered)]
@@ -120,19 +118,18 @@ class _Race:
 
         def compare(step: Action, inputs: list[Any]) -> Sequence[Any]:
             if any(step is each for each in own) and isinstance(step, Compute):
-                with supervised(around and around.options, None):
+                with steps_run_by(None):
                     slower.extend([step] if self._is_slower(runner.plan, step, inputs, providers[-1]) else [])
             return step.run(inputs)
 
-        around = supervision.get()
-        with supervised(around and around.options, compare):
+        with steps_run_by(compare):
             runner.run(self._feeds)
         return tuple(name for each in slower for name in each.partition.node_names()) if len(slower) < len(own) else ()
 
     def _is_slower(self, plan: Plan, step: Compute, inputs: list[Any], after: str) -> bool:
         """Whether the providers after the named one beat the kernel, from arrays on the host to arrays there."""
         partition = step.partition
-        devices = {name: HOST if name in partition.on_host else step.member.device for name in partition.inputs}
+        devices = {name: partition.holder_of(name, step.member.device) for name in partition.inputs + partition.outputs}
         given = dict(zip(partition.inputs, inputs, strict=True))
         moving = [name for name in partition.inputs if name not in partition.baked and name not in plan.constants]
         arrays = {name: devices[name].download(given[name]) for name in moving}
@@ -140,7 +137,7 @@ class _Race:
         def there_and_back() -> None:
             moved = given | {name: devices[name].upload(array) for name, array in arrays.items()}
             for name, output in zip(partition.outputs, step.run(list(moved.values())), strict=True):
-                (HOST if name in partition.on_host else step.member.device).download(output)
+                devices[name].download(output)
 
         handover = Handover(after, _SLOWER, partition.node_names(), partition.outputs)
         rival = self._tried(replace(plan.request, handover=handover), arrays)

@@ -102,7 +102,9 @@ def _schedule(
     wanted: Sequence[Device | None],
     shared: Shared,
 ) -> Schedule:
-    plain, computes = computes, [overwriting(each, plan, shared) for each in computes] if shared else computes
+    plain = computes
+    if shared:
+        computes = [overwriting(each, plan, shared) for each in plain]
     offering = (new for old, new in zip(plain, computes, strict=True) if new is not old)
     overwritable = {name for each in offering for name in each.partition.inputs}
     targets = [device.name if device else None for device in wanted]
@@ -117,7 +119,7 @@ def _schedule(
             compute = computes[step.action]
             partition, own = compute.partition, compute.member.device
             for slot, name in zip((*step.reads, *step.writes), (*partition.inputs, *partition.outputs), strict=True):
-                devices.setdefault(slot, HOST if name in partition.on_host else own)
+                devices.setdefault(slot, partition.holder_of(name, own))
                 users.setdefault(slot, compute)
             checks |= {slot: partial(compute.check_download, position) for position, slot in enumerate(step.writes)}
     for slot, device in zip(wiring.outputs, wanted, strict=True):

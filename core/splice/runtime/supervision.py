@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -45,3 +45,9 @@ def supervised(options: RunOptions | None, run_step: RunStep | None) -> Iterator
         yield
     finally:
         supervision.reset(token)
+
+
+def steps_run_by(run_step: RunStep | None) -> AbstractContextManager[None]:
+    """Another way to run steps, within a run whose options still hold."""
+    around = supervision.get()
+    return supervised(around.options if around else None, run_step)

@@ -12,7 +12,7 @@ from splice.contract import HOST, Timing
 from splice.errors import SpliceError
 from splice.runtime.members import blaming
 from splice.runtime.steps import Action, Compute, Prefetch, Transfer
-from splice.runtime.supervision import supervised, supervision
+from splice.runtime.supervision import steps_run_by
 from splice.system.wording import listed
 
 Record = tuple[str, Timing]
@@ -48,7 +48,7 @@ class Stopwatch:
         _wait_for(step, outputs)
         seconds = time.perf_counter() - start
         if isinstance(step, Transfer):
-            size = _bytes_of(inputs[0]) or _bytes_of(outputs[0])
+            size = _bytes_moved(inputs[0], outputs[0])
             self.records.append(("", Timing(f"To {step.target.name}", [step.tensor], seconds, 0, size)))
             return outputs
         name = listed(dict.fromkeys(node.op_type for node in step.partition.nodes), 3).replace("'", "")
@@ -64,10 +64,10 @@ class StepCost(NamedTuple):
 
 def step_costs(run: Callable[[], object], runs: int) -> list[StepCost]:
     """The median cost of each partition and transfer of a plan, in running order. Each is waited for by itself."""
-    rounds, around = [], supervision.get()
+    rounds = []
     for _ in range(runs):
         rounds.append(meter := _Meter())
-        with supervised(around and around.options, meter):
+        with steps_run_by(meter):
             run()
     steps = zip(*(meter.costs for meter in rounds), strict=True)
     return [StepCost(float(np.median([each.seconds for each in step])), step[0].bytes) for step in steps]
@@ -82,13 +82,12 @@ class _Meter:
     def __call__(self, step: Action, inputs: list[Any]) -> Sequence[Any]:
         if isinstance(step, Prefetch):
             return ()  # Or the copy's time would count for the next step.
-        around = supervision.get()
-        with supervised(around and around.options, None):
+        with steps_run_by(None):
             start = time.perf_counter()
             outputs = step.run(inputs)
             _wait_for(step, outputs)
             seconds = time.perf_counter() - start
-        size = (_bytes_of(inputs[0]) or _bytes_of(outputs[0])) if isinstance(step, Transfer) else 0
+        size = _bytes_moved(inputs[0], outputs[0]) if isinstance(step, Transfer) else 0
         self.costs.append(StepCost(seconds, size))
         return outputs
 
@@ -104,5 +103,5 @@ def _wait_for(step: Transfer | Compute, outputs: Sequence[Any]) -> None:
                 device.wait(output)
 
 
-def _bytes_of(tensor: Any) -> int:
-    return int(getattr(tensor, "nbytes", 0))
+def _bytes_moved(source: Any, copy: Any) -> int:
+    return int(getattr(source, "nbytes", 0)) or int(getattr(copy, "nbytes", 0))

@@ -14,6 +14,7 @@ from typing import ClassVar, Literal, NamedTuple
 from splice_fused.generate.code import Code, KernelRoutine, Var, share, unravel
 from splice_fused.generate.dots import add_dot, byte_pairs, widened_pairs
 from splice_fused.generate.epilogue import Epilogue
+from splice_fused.generate.functions import from_bfloat16
 from splice_fused.generate.tile import RowTiles
 from splice_fused.generate.typed import Pointer, Val
 from splice_fused.native.abi import FEW_ROWS
@@ -178,7 +179,7 @@ class BlockTile:
 
     def _scale(self, k: Code, scales: Pointer, vector: int) -> Val:
         if self.form.scales == "bfloat16":
-            return ((scales.view("uint16") + vector * k.lanes).load(k.lanes).cast("int32") << 16).bits("float32")
+            return from_bfloat16((scales.view("uint16") + vector * k.lanes).load(k.lanes))
         return (scales.view(self.form.scales) + vector * k.lanes).load(k.lanes).cast("float32")
 
 

@@ -13,8 +13,10 @@ def overwrites(flow: p.Flow) -> Iterator[tuple[int, int, p.Scatter]]:
 
     Nothing else may read the input. A run that is made again, as after a handover, then has the same results.
     """
-    users = flow.users() if flow.shared else {}
-    producers = {each.output: each for each in flow.primitives} if flow.shared else {}
+    if not flow.shared:
+        return
+    users = flow.users()
+    producers = {each.output: each for each in flow.primitives}
     for i, o in flow.shared:
         source, result = flow.inputs[i], flow.outputs[o]
         if source.dtype != result.dtype or not same_shape(source.shape, result.shape):

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import splice
 from splice_fused import primitives as p
 from splice_fused.expr import Expr
+from splice_fused.generate.blocks import Blocks
 from splice_fused.lower.builder import Builder, constant, require, require_shape, with_absent
 from splice_fused.lower.quantize import by_column
 from splice_fused.lower.rules import MICROSOFT, NIBBLES, rule
@@ -61,7 +62,7 @@ def matmul_nbits(
 
 def _rounded(b: Builder, x: Tensor, bits: int, block: int, centred: bool) -> Tensor:
     """The left factor as bytes. The products of one input share it."""
-    words = Tensor((*x.shape[:-1], x.shape[-1] // block * (block // 4 + 2)), "float32")
+    words = Tensor((*x.shape[:-1], x.shape[-1] // block * Blocks(bits, block, centred).row_words), "float32")
     return b.shared(
         ("rounded", x, bits, block, centred), lambda: b.add(p.RoundedBlocks([x], words, bits, block, centred))
     )
