@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from onnx_ir import Node
 from torch import Tensor
-from torch.nn import functional
 
-import splice
 from splice_torch.ops.conv import conv
 from splice_torch.table import MICROSOFT, Kind, axis_of, op
 from splice_torch.types import torch_type
@@ -120,40 +115,3 @@ def qlinear_conv(*inputs: Tensor, **window: Any) -> Tensor:
     total = conv_integer(x, w, x_zero, w_zero, **window)
     total = total + _spread(bias[0], total, 1) if bias else total
     return _requantize(total, _plain(x_scale) * _spread(w_scale, total, 1), y_scale, y_zero)
-
-
-def _unpacked(x: Tensor, bits: int) -> Tensor:
-    """The numbers that the bytes hold, along the last axis, low bits first."""
-    return torch.stack([(x >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
-
-
-def _matrix(packed: Tensor, scales: Tensor, zeros: Tensor | None, a: Mapping[str, Any]) -> Tensor:
-    bits = a["bits"]
-    scales = scales.reshape(a["N"], -1, 1)
-    values = _unpacked(packed.reshape(a["N"], scales.shape[1], -1), bits).float()
-    if zeros is not None:
-        zeros = zeros.reshape(a["N"], -1)
-        zeros = (_unpacked(zeros, bits) if zeros.dtype == torch.uint8 else zeros)[:, : scales.shape[1], None]
-    values = (values - (2 ** (bits - 1) if zeros is None else zeros)) * scales
-    return values.flatten(1)[:, : a["K"]].to(scales.dtype).contiguous()
-
-
-def _unpack_once(constants: Sequence[Any], attributes: Mapping[str, Any]) -> dict[int, Callable[[], Tensor]]:
-    zeros = constants[3] if len(constants) > 3 else None
-    return {1: partial(_matrix, constants[1], constants[2], zeros, attributes)}
-
-
-def _constant_weights(node: Node, ctx: splice.Context) -> str | None:
-    packed, scales, zeros, groups = (*ctx.inputs(node), None, None)[1:5]
-    if groups or ctx.attributes(node)["bits"] not in (2, 4, 8):
-        return "only weights of 2, 4 or 8 bits in consecutive blocks are implemented"
-    fed = any(value and ctx.constant(value) is None for value in (packed, scales, zeros))
-    return "its weights are not constants" if fed else None
-
-
-@op("MatMulNBits", Kind.HEAVY, domain=MICROSOFT, check=_constant_weights, arrange=_unpack_once)
-def matmul_nbits(
-    a: Tensor, matrix: Tensor, *rest: Tensor, K: int, N: int, block_size: int, bits: int, accuracy_level: int
-) -> Tensor:
-    """The product with the unpacked weights. `accuracy_level` only permits less precision, and is not used."""
-    return functional.linear(a, matrix, *rest[3:])
