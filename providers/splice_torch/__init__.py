@@ -9,7 +9,12 @@ _importing = splice.ForkSafeLock(delays_forks=True)  # A child would wait for ev
 
 
 def _create(
-    device: str = "cpu", nodes: Sequence[str] | None = None, cuda_graphs: bool = False, allow_tf32: bool = False
+    device: str = "cpu",
+    nodes: Sequence[str] | None = None,
+    cuda_graphs: bool = False,
+    allow_tf32: bool = False,
+    precision: str = "float32",
+    compile: bool = False,
 ) -> splice.Provider:
     with _importing:
         try:
@@ -22,7 +27,7 @@ def _create(
         from splice_torch.memory import open_device
         from splice_torch.provider import TorchProvider
 
-    return TorchProvider(open_device(device), nodes, cuda_graphs, allow_tf32)
+    return TorchProvider(open_device(device), nodes, cuda_graphs, allow_tf32, precision, compile)
 
 
 @splice.hookimpl

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from splice_torch.claims import ON_HOST
 from splice_torch.memory import CPU
 from splice_torch.table import Traits, table
 from splice_torch.types import TORCH_TYPES
+from splice_torch.weights import Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +26,25 @@ class Call:
     function: Callable[..., Any]
     """Takes the inputs alone."""
     traits: Traits
-    inputs: Sequence[Value | None]
+    inputs: Sequence[Value | Weight | None]
+    outputs: Sequence[Value]
+    operator: str
+    """The node's op_type, or the name of what several nodes have become."""
     on_host: bool = False
     fused: bool = False
-    widened: bool = False
-    """Whether it gets 16-bit floats as float32."""
+    floats: torch.dtype | None = None
+    """The type in which it gets floats of up to 32 bits, if not as they are declared."""
+
+    @property
+    def values(self) -> list[Value]:
+        """The inputs that are values of the graph."""
+        return [each for each in self.inputs if isinstance(each, Value)]
+
+
+def sole_readers(calls: Sequence[Call], outputs: Sequence[Value]) -> dict[Value, Call]:
+    """The values that are read just once, each with the call that does so."""
+    uses = Counter([*outputs, *(value for call in calls for value in call.values)])
+    return {value: call for call in calls for value in call.values if uses[value] == 1}
 
 
 def label_of(node: Node) -> str:
@@ -46,5 +62,5 @@ def calls_of(partition: splice.Partition, ctx: splice.Context, device: torch.dev
             )
         except ValueError as error:
             raise InvalidModel(f"The model's {label_of(node)} is malformed: {error}") from None
-        calls.append(Call(node, function, entry.traits, ctx.inputs(node), on_host))
+        calls.append(Call(node, function, entry.traits, ctx.inputs(node), node.outputs, node.op_type, on_host))
     return calls

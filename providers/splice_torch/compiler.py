@@ -1,29 +1,25 @@
-"""From a partition's calls to its program, for inference and for training alike."""
+"""From a partition's calls to its program."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
-from numpy.typing import NDArray
 from onnx_ir import Value
-from torch import Tensor
 
 import splice
 import splice_torch.ops  # noqa: F401  Fills the table.
-from splice_torch import patterns
-from splice_torch.calls import Call
+from splice_torch import convolutions, int4, linears, patterns, precision, recurrences
+from splice_torch.builder import Builder, Side
+from splice_torch.calls import Call, label_of
 from splice_torch.memory import CPU, typed_exhaustion
-from splice_torch.program import Builder, Program, Side
+from splice_torch.options import Options
+from splice_torch.program import Program
 from splice_torch.reuse import reusing
 from splice_torch.settings import affordable_threads, limited_threads
-from splice_torch.table import Kind
-
-Weights = MutableMapping[Hashable, Tensor]
-"""The constants that a provider has on its device. All its partitions and plans share one copy of each form."""
+from splice_torch.weights import Weights
 
 
 class Compiled(NamedTuple):
@@ -32,15 +28,59 @@ class Compiled(NamedTuple):
     """The positions, among the partition's inputs, of those that the program takes."""
     host_inputs: Sequence[bool]
     """For each of those, whether it arrives on the host."""
+    open_axes: Sequence[Sequence[int] | None]
+    """For each of those, the axes whose sizes may change. None if its rank is not known."""
     host_outputs: Sequence[bool]
+    name: str
 
 
-def compile_calls(
+def compile_for_inference(
+    partition: splice.Partition, calls: list[Call], ctx: splice.Context, options: Options, weights: Weights
+) -> Compiled:
+    with _loading(ctx, options.device):
+        calls = _fused_and_widened(partition, calls, ctx, options.device)
+        if options.low_type:
+            calls = precision.lowered(calls, ctx, options.low_type, options.device)
+        calls = [int4.keeping_packed(call, ctx, options.device) or call for call in calls]
+        calls = [recurrences.flattened(call, ctx, options.device) or call for call in calls]
+        calls = linears.prepared(calls, ctx, options, joining=_may_fuse(ctx))
+        calls = convolutions.prepared(calls, partition.outputs, ctx, options, folding=_may_fuse(ctx))
+        if _may_fuse(ctx) and not options.compile:
+            calls = list(reusing(calls, partition.outputs))
+        one_side = options.device == CPU and not options.compile
+        return _built(partition, calls, ctx, Builder(options.device, ctx, weights, one_side))
+
+
+def compile_for_training(
     partition: splice.Partition, calls: list[Call], ctx: splice.Context, device: torch.device, weights: Weights
 ) -> Compiled:
-    if ctx.optimization_level >= splice.GraphOptimizationLevel.ORT_ENABLE_EXTENDED:
-        calls = list(reusing(patterns.fuse(calls, ctx), partition.outputs))
-    calls = _widening(calls, partition, ctx, device)
+    """Its program can be differentiated."""
+    with _loading(ctx, device):
+        calls = _fused_and_widened(partition, calls, ctx, device)
+        if _may_fuse(ctx):
+            calls = list(reusing(calls, partition.outputs))
+        return _built(partition, calls, ctx, Builder(device, ctx, weights, one_side=device == CPU))
+
+
+@contextmanager
+def _loading(ctx: splice.Context, device: torch.device) -> Iterator[None]:
+    with limited_threads(affordable_threads(ctx.threads)), typed_exhaustion(device), torch.inference_mode(False):
+        yield
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()  # A run may use the weights on another stream.
+
+
+def _may_fuse(ctx: splice.Context) -> bool:
+    return ctx.optimization_level >= splice.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+
+
+def _fused_and_widened(
+    partition: splice.Partition, calls: list[Call], ctx: splice.Context, device: torch.device
+) -> list[Call]:
+    return precision.widening(patterns.fuse(calls, ctx) if _may_fuse(ctx) else calls, partition, ctx, device)
+
+
+def _built(partition: splice.Partition, calls: Sequence[Call], ctx: splice.Context, builder: Builder) -> Compiled:
     fed = []
     for i, value in enumerate(partition.inputs):
         if ctx.constant(value) is None:
@@ -53,28 +93,15 @@ def compile_calls(
     def sided(values: Sequence[Value]) -> list[tuple[Value, Side]]:
         return [(value, Side.HOST if value in hosted else Side.DEVICE) for value in values]
 
-    with limited_threads(affordable_threads(ctx.threads)), typed_exhaustion(device), torch.inference_mode(False):
-        program = Builder(device, ctx, partial(_upload, device, weights)).program(sided(inputs), calls, sided(outputs))
-    return Compiled(program, fed, [value in hosted for value in inputs], [value in hosted for value in outputs])
+    return Compiled(
+        builder.program(sided(inputs), calls, sided(outputs)),
+        fed,
+        host_inputs=[value in hosted for value in inputs],
+        open_axes=list(map(_open_axes, inputs)),
+        host_outputs=[value in hosted for value in outputs],
+        name=label_of(partition.nodes[0]),
+    )
 
 
-def _widening(
-    calls: Sequence[Call], partition: splice.Partition, ctx: splice.Context, device: torch.device
-) -> list[Call]:
-    """The calls, with those marked that compute 16-bit floats in float32. A GPU multiplies them as they are."""
-    excepted = {call.node for call in calls if call.traits.kind is Kind.HEAVY and device != CPU}
-    widened = splice.widened_nodes(partition.nodes, ctx, excepted)
-    return [replace(call, widened=call.node in widened) for call in calls]
-
-
-def _upload(
-    device: torch.device, weights: Weights, constant: NDArray[Any], form: Hashable, make: Callable[[], Tensor]
-) -> Tensor:
-    key = id(constant), form
-    tensor = weights.get(key)
-    if tensor is None:
-        with splice.reading(constant):
-            tensor = make().to(device, copy=True)
-        tensor.__dict__["source"] = constant  # So that its id is not reused while the entry lives.
-        weights[key] = tensor
-    return tensor
+def _open_axes(value: Value) -> list[int] | None:
+    return None if value.shape is None else [i for i, size in enumerate(value.shape) if not isinstance(size, int)]

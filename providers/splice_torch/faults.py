@@ -7,7 +7,7 @@ kernel's results, and whoever reads one of them gets the error.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 
 import torch
@@ -19,14 +19,39 @@ OUT_OF_RANGE, ZERO_DIVISOR = 1, 2
 _MESSAGES = {OUT_OF_RANGE: "an index is out of range", ZERO_DIVISOR: "an integer is divided by zero"}
 _MARK = "splice_fault"
 
-noted: ContextVar[tuple[str, list[Tensor]]] = ContextVar("faults")
-"""The type of the device that a kernel is running on, and its flags."""
+_noted: ContextVar[tuple[Callable[[Tensor], bool], list[Tensor]] | None] = ContextVar("faults", default=None)
+"""Which tensors may not be looked at, and the flags so far."""
+
+
+def noting(
+    is_hidden: Callable[[Tensor], bool], work: Callable[..., list[Tensor]], *arguments: object
+) -> tuple[list[Tensor], Tensor | None]:
+    """The results of `work`, and a flag if it may have met a fault in a hidden tensor."""
+    noted: list[Tensor] = []
+    token = _noted.set((is_hidden, noted))
+    try:
+        return work(*arguments), worst(noted)
+    finally:
+        _noted.reset(token)
+
+
+def flags() -> list[Tensor]:
+    noted = _noted.get()
+    return noted[1] if noted else []
+
+
+def note(flag: Tensor) -> None:
+    """Add a flag to those of the kernel that is running. If it keeps none, look at this one now."""
+    if noted := _noted.get():
+        noted[1].append(flag)
+    else:
+        raise_if_noted(flag)
 
 
 def refuse(bad: Tensor, fault: int) -> None:
-    kind, flags = noted.get(("", list[Tensor]()))
-    if bad.device.type == kind:
-        flags.append(bad.any() * fault)  # On the device, where an `if` would wait.
+    noted = _noted.get()
+    if noted and noted[0](bad):
+        noted[1].append(bad.any() * fault)  # On the device, where an `if` would wait.
     elif bad.any():
         raise ValueError(_MESSAGES[fault])
 

@@ -1,78 +1,97 @@
-"""Calls wired together by slots, with each value on the side where it is needed."""
+"""Steps wired together by slots, as one straight Python function."""
 
 from __future__ import annotations
 
 import enum
-import operator
-from collections.abc import Callable, Container, Hashable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import NDArray
-from onnx_ir import Value
 from torch import Tensor
 
-import splice
 from splice.errors import InvalidArgument, OutOfMemory, SpliceError, Unsupported
-from splice_torch import faults
-from splice_torch.calls import Call, label_of
-from splice_torch.memory import CPU, exhausted, fetch, from_array
-from splice_torch.staging import staged
-from splice_torch.table import Kind
-from splice_torch.types import HALVES, TORCH_TYPES
+from splice_torch.memory import exhausted
 
-Upload = Callable[[NDArray[Any], Hashable, Callable[[], Tensor]], Tensor]
-"""From a constant, the name of one of its forms and a way to make that on the host, to the device's copy."""
+_FIRST_STEP_LINE = 3
 
 
-class Side(enum.Enum):
-    DEVICE = enum.auto()
-    HOST = enum.auto()  # A tensor on the CPU.
-    LIST = enum.auto()  # Flat, of Python numbers.
+class Needs(enum.IntEnum):
+    """What a step asks of the way in which it is run. Each level rules out more."""
+
+    NOTHING = enum.auto()
+    EAGER = enum.auto()  # torch.compile cannot take it.
+    EACH_TIME = enum.auto()  # It waits for the device, or is random, so neither can a CUDA graph.
 
 
 class Step(NamedTuple):
     label: str
     function: Callable[..., Any]
+    """It gives one result, or a tuple of at least as many as the step writes."""
+    traced: Callable[..., Any]
+    """The same for torch.compile, where tensors have no values and sizes are symbols."""
     reads: Sequence[int]
     writes: Sequence[int]
-    frees: list[int]
+    on_host: bool = False
+    needs: Needs = Needs.NOTHING
 
 
-@dataclass(frozen=True)
 class Program:
     """A pure function of tensors."""
 
-    device: torch.device
-    slots: Sequence[Any]
-    inputs: Sequence[int]
-    steps: Sequence[Step]
-    outputs: Sequence[int]
-    repeatable: bool
-    """Whether the inputs' shapes and the host's values fix all that the device is asked to do."""
+    def __init__(
+        self,
+        device: torch.device,
+        constants: Mapping[int, Any],
+        inputs: Sequence[int],
+        steps: Sequence[Step],
+        outputs: Sequence[int],
+    ) -> None:
+        self.device, self.inputs, self.steps, self.outputs = device, inputs, steps, outputs
+        read = {*outputs, *(slot for step in steps for slot in step.reads)}
+        self.constants = {slot: constant for slot, constant in constants.items() if slot in read}
+        """By slot. The others hold inputs, or what steps write."""
+        self._function: Callable[[Sequence[Any]], list[Any]] | None = None
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether the inputs' shapes and the host's values fix all that the device is asked to do."""
+        return all(step.needs < Needs.EACH_TIME for step in self.steps)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        slots, label = list(self.slots), ""
-        for slot, tensor in zip(self.inputs, inputs, strict=True):
-            slots[slot] = tensor
+        function = self._function = self._function or self._written_out()
         try:
-            for label, function, reads, writes, frees in self.steps:  # noqa: B007  The handler names the step.
-                result = function(*[slots[slot] for slot in reads])
-                if type(result) is tuple:
-                    for slot, tensor in zip(writes, result[: len(writes)], strict=True):
-                        slots[slot] = tensor
-                else:
-                    slots[writes[0]] = result
-                for slot in frees:
-                    slots[slot] = None
+            return function(inputs)
         except (RuntimeError, ValueError, IndexError, ZeroDivisionError, OverflowError, Unsupported) as error:
-            slots = []
-            if (translated := self._translated(error, label)) is None:
+            lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code is function.__code__]
+            step = lines[0] - _FIRST_STEP_LINE if lines else -1
+            if step < 0 or (translated := self._translated(error, self.steps[step].label)) is None:
                 raise
+            error.__traceback__ = None  # Its frames hold the run's tensors.
             raise translated from None
-        return [slots[slot] for slot in self.outputs]
+
+    def _written_out(self) -> Callable[[Sequence[Any]], list[Any]]:
+        """The function, with a line for each step. Its source is made of numbers alone, and holds no model's text."""
+
+        def listed(slots: Sequence[int]) -> str:
+            return "".join(f"v{slot}, " for slot in slots)
+
+        last_use = {slot: i for i, step in enumerate(self.steps) for slot in (*step.reads, *step.writes)}
+        freed: list[list[int]] = [[] for _ in self.steps]
+        for slot in last_use.keys() - self.constants.keys() - set(self.outputs):
+            freed[last_use[slot]].append(slot)
+        lines = ["def program(inputs):", f"    [{listed(self.inputs)}] = inputs"]
+        for i, step in enumerate(self.steps):
+            call, first = f"f{i}({listed(step.reads)})", f"v{step.writes[0]}"
+            line = f"{listed(step.writes)}*_ = {call}; del _"
+            if len(step.writes) == 1:
+                line = f"{first} = {first}[0] if type({first} := {call}) is tuple else {first}"
+            lines.append(f"    {line}; del {listed(freed[i])}" if freed[i] else f"    {line}")
+        lines.append(f"    return [{listed(self.outputs)}]")
+        names = {f"v{slot}": constant for slot, constant in self.constants.items()}
+        names |= {f"f{i}": step.function for i, step in enumerate(self.steps)}
+        exec(compile("\n".join(lines), "<partition>", "exec"), names)
+        return names.pop("program")  # Left there, it would make a cycle that keeps the weights.
 
     def _translated(self, error: Exception, label: str) -> SpliceError | None:
         text = str(error).strip().split("\n")[0].rstrip(".")
@@ -80,158 +99,8 @@ class Program:
             return OutOfMemory(f"Cannot run {label}: {error}")
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in text:
             return exhausted(self.device, error)
-        if isinstance(error, torch.AcceleratorError) or any(word in text for word in ("CUDA", "cuDNN", "device")):
-            return error if isinstance(error, SpliceError) else None
         if isinstance(error, NotImplementedError | Unsupported) or "not implemented for" in text:
             return Unsupported(f"{label}: {text}")
+        if isinstance(error, torch.AcceleratorError) or any(word in text for word in ("CUDA", "cuDNN", "device")):
+            return error if isinstance(error, SpliceError) else None
         return InvalidArgument(f"Cannot run {label}: {text}. Check the feeds' shapes and values.")
-
-
-@dataclass
-class Builder:
-    device: torch.device
-    ctx: splice.Context
-    upload: Upload
-    slots: list[Any] = field(default_factory=lambda: [None])
-    steps: list[Step] = field(default_factory=list)
-    places: dict[Value, dict[Side, int]] = field(default_factory=dict)
-    measured: set[int] = field(default_factory=lambda: {0})
-    """The slots that hold constants, or host values made of shapes and constants alone."""
-    repeatable: bool = True
-    unrounded: set[Value] = field(default_factory=set)
-    """The results of widened calls. Those of a 16-bit type may be held in float32."""
-
-    def program(
-        self, inputs: Sequence[tuple[Value, Side]], calls: Sequence[Call], outputs: Sequence[tuple[Value, Side]]
-    ) -> Program:
-        given = [self._make(value, side) for value, side in inputs]
-        wanted = {value for value, _ in outputs}
-        for call in calls:
-            self._add(call, wanted)
-        results = [self._read_as(value, side, wide=False) for value, side in outputs]
-        last_use = {slot: step for step in self.steps for slot in (*step.reads, *step.writes)}
-        for slot in last_use.keys() - self.measured - set(results):
-            last_use[slot].frees.append(slot)
-        return Program(self.device, self.slots, given, self.steps, results, self.repeatable)
-
-    def _side(self, side: Side) -> Side:
-        return Side.DEVICE if side is Side.HOST and self.device == CPU else side
-
-    def _make(self, value: Value, side: Side, content: Any = None) -> int:
-        self.places.setdefault(value, {})[self._side(side)] = len(self.slots)
-        return self._hold(content)
-
-    def _hold(self, content: Any) -> int:
-        self.slots.append(content)
-        if content is not None:
-            self.measured.add(len(self.slots) - 1)
-        return len(self.slots) - 1
-
-    def _add(self, call: Call, wanted: Container[Value]) -> None:
-        traits = call.traits
-        side = Side.HOST if call.on_host else Side.DEVICE
-        arrays = [self.ctx.constant(value) if value else None for value in call.inputs]
-        arranged = self._arranged(call, arrays) if traits.arrange else {}
-        reads = []
-        for i, (value, array) in enumerate(zip(call.inputs, arrays, strict=True)):
-            if value is None or i in arranged:
-                reads.append(self._hold(arranged.get(i)) if value else 0)
-            elif array is not None and array.ndim == 0 and i in traits.literals:
-                reads.append(self._hold(from_array(array).item()))
-            elif traits.kind is Kind.MEASURE and value in self.places:
-                reads.append(next(iter(self.places[value].values())))
-            elif i in traits.sizes:
-                reads.append(self._read(value, Side.LIST))
-            else:
-                reads.append(self._read_as(value, side, call.widened))
-        read = [i for i, value in enumerate(call.node.outputs) if value.uses() or value in wanted]
-        needed = max(read, default=0) + 1
-        writes = [self._make(value, side) for value in call.node.outputs[:needed]]
-        if call.widened:
-            self.unrounded.update(call.node.outputs)
-        function = call.function
-        if (call.on_host or self.device == CPU) and not call.fused:
-            function = self.ctx.metered(call.node, function)
-        self._step(label_of(call.node), function, reads, writes, call.on_host)
-        if traits.kind is Kind.MEASURE:
-            self.measured.update(writes)
-        if traits.kind is Kind.UNIQUE:
-            self.repeatable = False
-
-    def _arranged(self, call: Call, arrays: Sequence[NDArray[Any] | None]) -> dict[int, Tensor]:
-        assert call.traits.arrange
-        attributes = self.ctx.attributes(call.node)
-        as_tensor = _as_wide_tensor if call.widened else from_array
-        forms = call.traits.arrange([None if each is None else as_tensor(each) for each in arrays], attributes)
-        name = (call.node.op_type, *map(id, arrays), repr(attributes), call.widened)
-        return {
-            i: self.upload(array, name, forms[i]) for i, array in enumerate(arrays) if i in forms and array is not None
-        }
-
-    def _step(
-        self, label: str, function: Callable[..., Any], reads: list[int], writes: list[int], hosted: bool
-    ) -> None:
-        if hosted and self.measured.issuperset(reads):
-            function = _remembering(function)
-            self.measured.update(writes)
-        self.steps.append(Step(label, function, reads, writes, []))
-
-    def _read_as(self, value: Value, side: Side, wide: bool) -> int:
-        """The slot that holds the value in its declared type, or if it is `wide` and has 16 bits, in float32."""
-        declared = TORCH_TYPES.get(value.dtype) if value.dtype else None
-        if declared not in HALVES or not (wide or value in self.unrounded):
-            return self._read(value, side)
-        if (array := self.ctx.constant(value)) is not None and self._side(side) is Side.DEVICE:
-            return self._hold(self.upload(array, "float32", partial(_as_wide_tensor, array)))
-        source, slot = self._read(value, side), self._hold(None)
-        convert = partial(Tensor.to, dtype=torch.float32 if wide else declared)
-        self._step(f"the use of {value.name!r}", convert, [source], [slot], side is Side.HOST)
-        return slot
-
-    def _read(self, value: Value, side: Side) -> int:
-        side, places = self._side(side), self.places.get(value, {})
-        if side in places:
-            return places[side]
-        if (array := self.ctx.constant(value)) is not None:
-            if side is Side.DEVICE:
-                return self._make(value, side, self.upload(array, None, partial(from_array, array)))
-            return self._make(
-                value, side, from_array(array.copy()) if side is Side.HOST else _listed(from_array(array))
-            )
-        function: Callable[..., Any]
-        if side is Side.HOST:
-            function, source = _fetched, places[Side.DEVICE]
-            self.repeatable = False
-        else:
-            function = _listed if side is Side.LIST else partial(staged, device=self.device)
-            source = self._read(value, Side.HOST)
-        self._step(f"the use of {value.name!r}", function, [source], [self._make(value, side)], side is Side.LIST)
-        return len(self.slots) - 1
-
-
-def _as_wide_tensor(array: NDArray[Any]) -> Tensor:
-    tensor = from_array(array)
-    return tensor.float() if tensor.dtype in HALVES else tensor
-
-
-def _listed(tensor: Tensor) -> list[Any]:
-    return tensor.reshape(-1).tolist()
-
-
-def _fetched(tensor: Tensor) -> Tensor:
-    faults.raise_if_noted(faults.worst(faults.noted.get()[1]))
-    return fetch(tensor)
-
-
-def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, called again only for other objects than last time. Equal shapes are one object."""
-    last: tuple[tuple[Any, ...], Any] | None = None
-
-    def remembered(*inputs: Any) -> Any:
-        nonlocal last
-        seen = last
-        if seen is None or not all(map(operator.is_, inputs, seen[0])):
-            last = seen = inputs, function(*inputs)
-        return seen[1]
-
-    return remembered

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -10,16 +9,16 @@ from onnx_ir import Value
 from torch import Tensor
 from torch.nn import functional
 
-from splice_torch.calls import Call
+from splice_torch.calls import Call, sole_readers
+from splice_torch.ops.shape import broadcasts_to
 
 # Their results are new, and their gradients do not need them, so the program can still be differentiated.
-_FRESH = {"Add", "Conv", "ConvTranspose", "Gemm", "Mul", "Sub"}
+_FRESH = {"Add", "Conv", "ConvTranspose", "Gemm", "Linear", "Mul", "Sub"}
 
 
 def _into(function: Callable[..., Tensor], in_place: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(a: Tensor, b: Tensor) -> Tensor:
-        fits = b.ndim <= a.ndim and all(n in (1, m) for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False))
-        return in_place(a, b) if fits else function(a, b)
+        return in_place(a, b) if broadcasts_to(b.shape, a.shape) else function(a, b)
 
     return run
 
@@ -35,14 +34,14 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
 
 
 def reusing(calls: Sequence[Call], outputs: Sequence[Value]) -> Iterator[Call]:
-    uses = Counter([*outputs, *(value for call in calls for value in call.inputs)])
-    spare: set[Value | None] = set()
+    read_once = sole_readers(calls, outputs)
+    spare: set[object] = set()
     for call in calls:
         plain = not (call.on_host or call.fused or call.node.domain)
-        if plain and call.node.op_type in _IN_PLACE and spare.intersection(call.inputs):
+        if plain and call.operator in _IN_PLACE and spare.intersection(call.inputs):
             spare_first = sorted(call.inputs, key=lambda value: value not in spare)
-            yield replace(call, function=_IN_PLACE[call.node.op_type], inputs=spare_first)
+            yield replace(call, function=_IN_PLACE[call.operator], inputs=spare_first)
         else:
             yield call
-        if not call.on_host and call.node.op_type in _FRESH and uses[call.node.outputs[0]] == 1:
-            spare.add(call.node.outputs[0])
+        if not call.on_host and call.operator in _FRESH and len(call.outputs) == 1 and call.outputs[0] in read_once:
+            spare.add(call.outputs[0])

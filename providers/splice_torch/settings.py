@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any
 
 import torch
 
 import splice
 
 _POLL_SECONDS = 0.0005
+_OPERATIONS = ("matmul", "conv", "rnn")
 _THREAD_BYTES = 80 << 20  # The address space of a thread's stack and of its arena in glibc.
 _FIRST_PROCESS = os.getpid()  # Unlike a fork handler, comparing with it also notices a fork made by C code.
 
@@ -86,13 +86,16 @@ def _switched_off(switch: Callable[[bool], object]) -> Iterator[None]:
 
 
 class Precision:
-    """Switches that the whole process shares. Kernels that want the same setting run together, and others wait."""
+    """The switches of one of torch's backends, which the whole process shares.
 
-    def __init__(self, *switches: Any) -> None:
-        self._switches = switches
+    Kernels that want the same setting run together, and others wait.
+    """
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
         self._users: set[object] = set()
         self._setting = ""
-        self._before: list[tuple[Any, str]] = []
+        self._before: list[tuple[str, str]] = []
         self._lock = splice.ForkSafeLock(in_child=self._reset)
 
     def _reset(self) -> None:
@@ -114,24 +117,54 @@ class Precision:
     def _join(self, user: object, setting: str) -> bool:
         with self._lock:
             if not self._users:
-                fine = ("ieee", "none") if setting == "ieee" else (setting,)
-                self._before = [(each, old) for each in self._switches if (old := each.fp32_precision) not in fine]
-                for switch, _ in self._before:
-                    switch.fp32_precision = setting
                 self._setting = setting
+                self._switch()
             if self._setting == setting:
                 self._users.add(user)
             return user in self._users
+
+    def _switch(self) -> None:
+        """Set the switches so that they can be put back exactly.
+
+        A switch without a setting of its own reads as the one above it, and would stop following that if what it read
+        were written back. So the one above is set first. Those that then still differ have settings of their own.
+        """
+        fine = ("ieee", "none") if self._setting == "ieee" else (self._setting,)
+        for operation in _OPERATIONS:
+            if _read(self._backend, operation) not in fine and not self._before:
+                self._change("all", _own_setting(self._backend))
+            if (old := _read(self._backend, operation)) not in fine:
+                self._change(operation, old)
+
+    def _change(self, operation: str, old: str) -> None:
+        self._before.append((operation, old))
+        _write(self._backend, operation, self._setting)
 
     def _leave(self, user: object) -> None:
         with self._lock:
             self._users.discard(user)
             if not self._users:
-                for switch, old in self._before:
-                    switch.fp32_precision = old
+                for operation, old in self._before:
+                    if _read(self._backend, operation) == self._setting:  # Else the program has set it meanwhile.
+                        _write(self._backend, operation, old)
                 self._before = []
 
 
-_backends: Any = torch.backends
-CPU_PRECISION = Precision(_backends.mkldnn.matmul, _backends.mkldnn.conv, _backends.mkldnn.rnn)
-CUDA_PRECISION = Precision(_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn)
+def _own_setting(backend: str) -> str:
+    """The setting of the backend's switch for all operations, and not the one that it inherits."""
+    general = _read("generic", "all")
+    if general == "none":
+        return _read(backend, "all")
+    try:
+        _write("generic", "all", "none")
+        return _read(backend, "all")
+    finally:
+        _write("generic", "all", general)
+
+
+# The attributes of torch.backends call these. They are slower, and the one for all of mkldnn writes the general switch.
+_read, _write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+CPU_PRECISION, CUDA_PRECISION = Precision("mkldnn"), Precision("cuda")
+
+exclusive = splice.ForkSafeLock()
+"""Held while a graph is compiled or captured. Each concerns the whole process, and compiling would spoil a capture."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splice_torch import symbols
 from splice_torch.memory import from_array, send, to_array
 
 kept: ContextVar[dict[Hashable, Tensor] | None] = ContextVar("staged", default=None)
@@ -17,6 +19,8 @@ kept: ContextVar[dict[Hashable, Tensor] | None] = ContextVar("staged", default=N
 
 
 def staged(value: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    if symbols.tracing.get():
+        return symbols.staged(symbols.of_array(value) if isinstance(value, np.ndarray) else value, device)
     tensor = value if isinstance(value, Tensor) else from_array(value)
     if tensor.device == device:
         return tensor
@@ -27,6 +31,11 @@ def staged(value: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     if (key := content(tensor)) not in copies:
         copies[key] = send(tensor, device)
     return copies[key]
+
+
+def signature(inputs: Sequence[Tensor], on_host: Sequence[bool]) -> Hashable:
+    """All that decides what a repeatable program asks of the device."""
+    return tuple([content(x) if hosted else (x.shape, x.dtype) for x, hosted in zip(inputs, on_host, strict=True)])
 
 
 def content(tensor: Tensor) -> Hashable:

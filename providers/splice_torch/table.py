@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any, TypeVar
 
 from onnx_ir import Node, TensorType
@@ -45,6 +44,12 @@ class Traits:
     """The inputs that arrive as Python numbers if they are 0-d constants."""
     arrange: Arrange | None = None
     """From the inputs that are constants, ways to make better forms of some of them."""
+    widen: bool = False
+    """Whether it computes 16-bit floats in float32, and rounds once at the end, unless a lower precision is chosen."""
+    masks: Sequence[int] = ()
+    """The inputs that stay float32 at a lower precision, in which their lowest numbers would be infinite."""
+    eager: bool = False
+    """Whether it is kept from torch.compile."""
 
 
 def _only_torch_types(node: Node, ctx: splice.Context) -> str | None:
@@ -74,29 +79,26 @@ def op(
     arrange: Arrange | None = None,
     floats: bool = False,
     widen: bool = False,
+    masks: Sequence[int] = (),
+    eager: bool = False,
     **options: Any,
 ) -> Callable[[Function], Function]:
     """`splice.OpTable.op`, with the fields of `Traits`. A function may also name `device` and `result_type`.
 
     floats: the first input must be a float.
-    widen: compute 16-bit floats in float32, and round once at the end.
     """
-    add = table.op(op_type, types=_FLOATS if floats else None, traits=Traits(kind, sizes, literals, arrange), **options)
-
-    def register(function: Function) -> Function:
-        add(_widened(function) if widen else function)
-        return function
-
-    return register
+    traits = Traits(kind, sizes, literals, arrange, widen, masks, eager)
+    return table.op(op_type, types=_FLOATS if floats else None, traits=traits, **options)
 
 
-def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def compute(*inputs: Any, **attributes: Any) -> Any:
+def widened(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, computing 16-bit floats in float32."""
+
+    def compute(*inputs: Any) -> Any:
         dtype = inputs[0].dtype
         if dtype not in HALVES:
-            return function(*inputs, **attributes)
-        result = function(*(x.float() if getattr(x, "dtype", None) in HALVES else x for x in inputs), **attributes)
+            return function(*inputs)
+        result = function(*(x.float() if getattr(x, "dtype", None) in HALVES else x for x in inputs))
         if isinstance(result, Tensor):
             return result.to(dtype)
         return tuple(x.to(dtype) if x.is_floating_point() else x for x in result)

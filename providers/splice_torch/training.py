@@ -18,11 +18,12 @@ import splice
 from splice.errors import Unsupported, UnsupportedOperator
 from splice_torch import claims
 from splice_torch.calls import Call, calls_of
-from splice_torch.compiler import Weights, compile_calls
+from splice_torch.compiler import compile_for_training
 from splice_torch.memory import CPU, fetch, from_array, send, to_array, typed_exhaustion
 from splice_torch.ops.random import lent_generator
 from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads, without_autocast
 from splice_torch.table import Kind, Traits
+from splice_torch.weights import Weights
 
 
 class TrainingProvider:
@@ -66,10 +67,15 @@ class TrainingProvider:
     def compile(self, partition: splice.Partition, ctx: splice.Context) -> splice.Kernel:
         try:
             calls = [self._with_train_mode(call, ctx) for call in calls_of(partition, ctx, self.torch_device)]
-            compiled = compile_calls(partition, calls, ctx, self.torch_device, self._weights)
+            compiled = compile_for_training(partition, calls, ctx, self.torch_device, self._weights)
         except Unsupported as refusal:
             raise _no_gradient(refusal) from None
-        program, fed, host_inputs, host_outputs = compiled
+        program, fed, host_inputs, host_outputs = (
+            compiled.program,
+            compiled.fed,
+            compiled.host_inputs,
+            compiled.host_outputs,
+        )
 
         def kernel(inputs: Sequence[Any]) -> list[Any]:
             try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 import torch
-from onnx_ir import DataType
+from onnx_ir import DataType, Value
 
 from splice.errors import Unsupported
 
@@ -23,6 +23,7 @@ TORCH_TYPES = {
 }
 FLOAT_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
 HALVES = (torch.float16, torch.bfloat16)
+NARROW_FLOATS = (torch.float32, *HALVES)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 NUMPY_TYPES = frozenset(kind.numpy() for kind in TORCH_TYPES)
 
@@ -31,6 +32,10 @@ def torch_type(number: int) -> torch.dtype:
     if number not in TORCH_TYPES:
         raise Unsupported(f"torch does not compute with ONNX's type {number}")
     return TORCH_TYPES[DataType(number)]
+
+
+def declared_type(value: Value) -> torch.dtype | None:
+    return TORCH_TYPES.get(value.dtype) if value.dtype else None
 
 
 def lowest(dtype: torch.dtype) -> float:

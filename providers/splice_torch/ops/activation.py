@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splice_torch.symbols import can_look_at
 from splice_torch.table import MICROSOFT, axis_of, op, option_of
 
 
@@ -57,7 +58,11 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 def fused_gelu(x: Tensor) -> Tensor:
     """Gelu by torch's own kernel, except where it would turn an infinity into NaN."""
-    return gelu(x) if x.is_cpu and x.numel() and not x.detach().max() < math.inf else functional.gelu(x)
+    return gelu(x) if can_look_at(x) and x.numel() and not x.detach().max() < math.inf else functional.gelu(x)
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
 
 
 @op("Elu")

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from splice import AttentionForm, Unsupported, check_attention, read_attention
 from splice_torch.faults import OUT_OF_RANGE, positions, refuse
 from splice_torch.ops.matmul import linear
 from splice_torch.ops.norm import rms_normalization
+from splice_torch.ops.scores import attend, repeated
 from splice_torch.ops.shape import padded
 from splice_torch.table import MICROSOFT, Kind, op
 
@@ -27,56 +27,15 @@ def _joined(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-def _finite(*tensors: Tensor) -> bool:
-    """Whether the tensors may be taken as finite, which matters because torch's CPU kernel answers some NaN with 0.
-
-    On a device they always may, since looking would mean waiting.
-    """
-    return not tensors[0].is_cpu or all(math.isfinite(x.detach().sum(dtype=torch.float32)) for x in tensors)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, zeroing: bool = True) -> Tensor:
-    """Attention over [batch, head, position, size]. With `zeroing`, a query whose scores are all -inf gives zeros."""
-    # torch's CPU kernel checks none of this, and would read past the values' end.
-    if not (q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]):
-        raise ValueError(f"queries, keys and values of shapes {[list(x.shape) for x in (q, k, v)]} do not match")
-    if not _finite(q, k):
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-        if mask is not None:
-            scores = scores + (torch.where(mask, 0, -math.inf).to(q.dtype) if mask.dtype == torch.bool else mask)
-        weights = scores.softmax(-1)
-        return (weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) if zeroing else weights) @ v
-    return _attend_finite(q, k, v, mask, scale)
-
-
-def _attend_finite(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    if mask is not None:
-        mask = mask.expand(*q.shape[:-1], k.shape[-2])
-    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-
-
-def written_out(q: Tensor, keys: Tensor, v: Tensor, mask: Tensor | None, *, scale: float, zero_nan: bool) -> Tensor:
-    """softmax(q @ keys * scale + mask) @ v, and with `zero_nan`, 0 for each NaN of the softmax."""
-    scores = (*q.shape[:-1], keys.shape[-1])
-    fits = mask is None or (
-        mask.ndim <= 4 and all(a in (1, b) for a, b in zip(mask.shape[::-1], scores[::-1], strict=False))
-    )
-    alike = q.ndim == 4 and q.shape[:2] == keys.shape[:-2] == v.shape[:-2] and v.shape[-2] == keys.shape[-1]
-    if not (fits and alike and keys.numel() and _finite(q, keys)):
-        weights = (q @ keys * scale if mask is None else q @ keys * scale + mask).softmax(-1)
-        return (weights.nan_to_num(0) if zero_nan else weights) @ v
-    y = _attend_finite(q, keys.mT, v, mask, scale)
-    if zero_nan:  # Weights of 0 still pass a NaN of v on.
-        return torch.where(y.isnan(), v.detach().sum(-2, keepdim=True) * 0, y)
-    return y if mask is None else y + mask.detach().amax(-1, keepdim=True) * 0  # A row of -inf is NaN.
+def _mask_type(q: Tensor) -> torch.dtype:
+    return torch.promote_types(q.dtype, torch.float32)
 
 
 def _causal(q: Tensor, total: int, offset: int) -> Tensor:
     return q.new_ones(q.shape[2], total, dtype=torch.bool).tril(offset)
 
 
-@op("Attention", Kind.HEAVY, max_inputs=6, max_outputs=3, widen=True)
+@op("Attention", Kind.HEAVY, max_inputs=6, max_outputs=3, widen=True, masks=[3])
 def attention(
     q: Tensor,
     k: Tensor,
@@ -97,12 +56,13 @@ def attention(
     if past_key is not None and past_value is not None:
         k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)
     if mask is not None:
-        mask = q.new_zeros(mask.shape).masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else mask.to(q.dtype)
-        mask = padded(mask, [(0, k.shape[2] - mask.shape[-1])], -math.inf)
+        if mask.dtype == torch.bool:
+            mask = q.new_zeros(mask.shape).masked_fill(~mask, -math.inf)
+        mask = padded(mask.to(_mask_type(q)), [(0, k.shape[2] - mask.shape[-1])], -math.inf)
     if is_causal:
         visible = _causal(q, k.shape[2], k.shape[2] - new)
         mask = visible if mask is None else torch.where(visible, mask, -math.inf)
-    y = _attend(q, k, v, mask, scale)
+    y = attend(q, k, v, mask, scale)
     return _joined(y) if flat else y, k, v
 
 
@@ -128,7 +88,7 @@ def rotary_embedding(
 ) -> Tensor:
     heads = x if x.ndim == 4 else _heads(x, num_heads)
     if ids is not None:
-        ids = positions(ids, len(cos))
+        ids = positions(ids, cos.shape[0])
         cos, sin = cos[ids], sin[ids]
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     if 2 * pairs > heads.shape[3] or min(cos.shape[-1], sin.shape[-1]) < pairs:
@@ -197,21 +157,22 @@ def _hidden(form: AttentionForm, batch: int, total: int) -> Tensor:
 
 def _attend_masked(form: AttentionForm, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries, total = q.shape[2], k.shape[2]
-    lowest = torch.finfo(q.dtype).min
+    dtype = _mask_type(q)
+    lowest = torch.finfo(dtype).min
     extra = None
     if form.mask_form:
-        hidden = _hidden(form, len(q), total)
-        extra = q.new_zeros(hidden.shape).masked_fill(hidden, max(form.mask_filler, lowest))
+        hidden = _hidden(form, q.shape[0], total)
+        extra = q.new_zeros(hidden.shape, dtype=dtype).masked_fill(hidden, max(form.mask_filler, lowest))
     if form.causal and queries > 1:
         visible = _causal(q, total, form.past_length)
         visible[-1].fill_(True)
-        extra = torch.where(visible, q.new_zeros(()) if extra is None else extra, lowest)
+        extra = torch.where(visible, q.new_zeros((), dtype=dtype) if extra is None else extra, lowest)
     if form.attention_bias is not None:
         extra = form.attention_bias if extra is None else extra + form.attention_bias
-    return _joined(_attend(q, k, v, extra, form.scale, zeroing=False))
+    return _joined(attend(q, k, v, extra, form.scale, zeroing=False))
 
 
-@op("Attention", Kind.HEAVY, domain=MICROSOFT, max_outputs=2, check=_without_sinks)
+@op("Attention", Kind.HEAVY, domain=MICROSOFT, max_outputs=2, check=_without_sinks, masks=[5])
 def packed_attention(*inputs: Tensor | None, num_outputs: int, **attributes: Any) -> tuple[Tensor, ...]:
     form = read_attention("Attention", inputs, attributes)
     q, k, v = _unpacked(form)
@@ -221,7 +182,7 @@ def packed_attention(*inputs: Tensor | None, num_outputs: int, **attributes: Any
     return (y,) if num_outputs == 1 else (y, torch.stack([k, v]))
 
 
-@op("MultiHeadAttention", Kind.HEAVY, domain=MICROSOFT, max_outputs=3, check=_without_sinks)
+@op("MultiHeadAttention", Kind.HEAVY, domain=MICROSOFT, max_outputs=3, check=_without_sinks, masks=[5])
 def multi_head_attention(*inputs: Tensor | None, **attributes: Any) -> tuple[Tensor, Tensor, Tensor]:
     form = read_attention("MultiHeadAttention", inputs, attributes)
     q, k, v = _unpacked(form)
@@ -235,7 +196,7 @@ def _appended(past: Tensor | None, new: Tensor, before: Tensor, places: Tensor, 
     old = new[:, :, :0] if past is None else past
     stale = torch.arange(room, device=new.device) >= before
     old = padded(old, [(0, room - old.shape[2]), (0, 0)]).masked_fill(stale[:, None, :, None], 0)
-    return old.scatter(2, positions(places, room)[:, None, :, None].expand(new.shape), new) if new.shape[2] else old
+    return old.scatter_(2, positions(places, room)[:, None, :, None].expand(new.shape), new) if new.shape[2] else old
 
 
 def _rolled(
@@ -257,7 +218,7 @@ def _rolled(
 _check_group_query = partial(check_attention, sinks=False, extras=("bidirectional", "rolling", "norms"))
 
 
-@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], max_outputs=3, check=_check_group_query)
+@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], masks=[10], max_outputs=3, check=_check_group_query)
 def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tensor, Tensor]:
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(form)
@@ -267,7 +228,7 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
     if form.rolling and k.shape[2] != count:
         raise Unsupported("torch has a rolling cache only with a key for each query")
     (total,) = form.total_length
-    lengths = form.last_positions.reshape(len(q), 1).long() + 1
+    lengths = form.last_positions.reshape(q.shape[0], 1).long() + 1
     before = lengths * 0 if count == total else lengths - count  # A first prompt is padded on the right.
     filled = before if k.shape[2] else lengths  # Without new keys, the past holds those of the queries too.
     if not k.shape[2] and form.past_key is None:
@@ -305,10 +266,11 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
         visible = visible & (age >= 0)
     if form.window is not None:
         visible = visible & (age < form.window)
-    mask = torch.where(visible[:, None], q.new_zeros(()) if bias is None else bias, -math.inf)
+    mask = visible[:, None] if bias is None else torch.where(visible[:, None], bias, -math.inf)
     if not form.softcap:
-        return _joined(_attend(q, k, v, mask, form.scale)), present_key, present_value
-    k, v = (x.repeat_interleave(form.heads // form.kv_heads, 1) for x in (k, v))
-    scores = form.softcap * (q @ k.mT * ((form.scale or q.shape[3] ** -0.5) / form.softcap)).tanh() + mask
+        return _joined(attend(q, k, v, mask, form.scale)), present_key, present_value
+    scores = (q @ repeated(k, form.heads).mT).to(_mask_type(q)) * (form.scale or q.shape[3] ** -0.5)
+    scores = form.softcap * (scores / form.softcap).tanh()
+    scores = torch.where(mask, scores, -math.inf) if bias is None else scores + mask
     weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
-    return _joined(weights @ v), present_key, present_value
+    return _joined(weights.to(q.dtype) @ repeated(v, form.heads)), present_key, present_value

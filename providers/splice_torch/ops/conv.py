@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from onnx_ir import Node
@@ -16,7 +17,7 @@ import splice
 from splice import WindowAxis, transposed_window_axes, window_axes
 from splice.errors import Unsupported
 from splice_torch.ops.activation import activate
-from splice_torch.ops.shape import padded
+from splice_torch.ops.shape import Sizes, padded
 from splice_torch.table import MICROSOFT, Kind, op
 
 
@@ -26,12 +27,19 @@ def _by_rank(name: str, x: Tensor) -> Callable[..., Tensor]:
     return getattr(functional, f"{name}{x.ndim - 2}d")
 
 
+def as_image(x: Tensor) -> Tensor:
+    """A signal as an image of one row, since only so can it be channels-last."""
+    return x.mT[:, None].movedim(3, 1) if x.ndim == 3 else x
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def _channels_last(constants: Sequence[Tensor | None], _: Mapping[str, Any]) -> dict[int, Callable[[], Tensor]]:
     """Arrange constant weights channels-last. torch then keeps images so too, which its fastest kernels take."""
     weights = constants[1]
-    if weights is None or weights.ndim not in (3, 4):
-        return {}
-    return {1: lambda: weights.movedim(1, -1).contiguous().movedim(-1, 1)}
+    return {} if weights is None or weights.ndim not in (3, 4) else {1: partial(channels_last, weights)}
 
 
 def _check_weights(x: Tensor, w: Tensor, window: Mapping[str, Any]) -> None:
@@ -39,19 +47,65 @@ def _check_weights(x: Tensor, w: Tensor, window: Mapping[str, Any]) -> None:
         raise ValueError(f"weights of shape {list(w.shape)} do not match the input, or kernel_shape")
     if 0 in (*x.shape[1:], *w.shape):
         raise Unsupported("torch convolves no empty images")
+    if not 3 <= x.ndim <= 5:
+        raise Unsupported("torch has windows of 1 to 3 axes only")
+
+
+def check_input(x: Tensor, weights_shape: Sequence[int], group: int) -> None:
+    shape = x.shape
+    if len(shape) != len(weights_shape) or shape[1] != weights_shape[1] * group:
+        raise ValueError(f"weights of shape {list(weights_shape)} do not match an input of shape {list(shape)}")
+    if 0 in shape[2:]:
+        raise Unsupported("torch convolves no empty images")
+
+
+def convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, strides: Sizes, pads: Sizes, dilations: Sizes, group: int
+) -> Tensor:
+    return (functional.conv2d if x.ndim == 4 else functional.conv3d)(x, w, bias, strides, pads, dilations, group)
+
+
+class Geometry(NamedTuple):
+    """A convolution's window in torch's terms. That of a signal has a first axis of one row."""
+
+    uneven: Sequence[tuple[int, int]] | None
+    """The padding that is left when `pads` is taken from both ends."""
+    pads: Sizes
+    strides: Sizes
+    dilations: Sizes
+
+    def apply(self, core: Callable[..., Tensor], x: Tensor, w: Tensor, bias: Tensor | None, group: int) -> Tensor:
+        """`core` is like `convolve`, and `w` is an image."""
+        image = as_image(x)
+        if self.uneven:
+            image = padded(image, self.uneven)
+        y = core(image, w, bias, self.strides, self.pads, self.dilations, group)
+        return y.select(2, 0) if x.ndim == 3 else y
+
+    def reserve(self, x: Tensor, weights_shape: Sequence[int]) -> None:
+        """Hold about the result's size against the memory limit."""
+        size = x.shape[0] * weights_shape[0] * x.itemsize
+        for length, pad, stride in zip(x.shape[:1:-1], self.pads[::-1], self.strides[::-1]):  # noqa: B905
+            size *= (length + 2 * pad) // stride
+        if type(size) is int:
+            splice.reserve(size)
+
+
+def geometry(sizes: Sizes, kernel: Sizes, window: Mapping[str, Any]) -> Geometry:
+    axes = window_axes(sizes, kernel, window)
+    if len(axes) == 1:
+        axes = [WindowAxis(kernel=1, stride=1, dilation=1, before=0, after=0, output=1), *axes]
+    pads = [int(min(a.before, a.after)) for a in axes]
+    uneven = [(a.before - shared, a.after - shared) for a, shared in zip(axes, pads, strict=True)]
+    return Geometry(
+        uneven if any(map(any, uneven)) else None, pads, [a.stride for a in axes], [a.dilation for a in axes]
+    )
 
 
 @op("Conv", Kind.HEAVY, floats=True, arrange=_channels_last)
 def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any) -> Tensor:
     _check_weights(x, w, window)
-    axes = window_axes(x.shape[2:], w.shape[2:], window)
-    both = [min(a.before, a.after) for a in axes]
-    x = padded(x, [(a.before - shared, a.after - shared) for a, shared in zip(axes, both, strict=True)])
-    strides, dilations = [a.stride for a in axes], [a.dilation for a in axes]
-    if x.ndim == 3:  # Only as an image of one row can it be channels-last.
-        x, w = (each.mT[:, None].movedim(3, 1) for each in (x, w))
-        return functional.conv2d(x, w, bias, [1, *strides], [0, *both], [1, *dilations], group)[:, :, 0]
-    return _by_rank("conv", x)(x, w, bias, strides, both, dilations, group)
+    return geometry(x.shape[2:], w.shape[2:], window).apply(convolve, x, as_image(w), bias, group)
 
 
 @op("FusedConv", Kind.HEAVY, domain=MICROSOFT, floats=True, arrange=_channels_last)

@@ -56,12 +56,21 @@ def layer_normalization(
     return y.to(x.dtype), *(each.to(torch_type(stash_type)) for each in statistics)
 
 
+def last_axis_rms(x: Tensor, scale: Tensor, *, epsilon: float) -> Tensor:
+    if scale.shape == x.shape[-1:] and x.numel():
+        return functional.rms_norm(x, scale.shape, scale, epsilon)
+    return rms_normalization(x, x.new_ones(()), axis=-1, epsilon=epsilon)[0] * scale
+
+
 @op("RMSNormalization", Kind.HEAVY)
 @op("SimplifiedLayerNormalization", Kind.HEAVY)
 @op("SimplifiedLayerNormalization", Kind.HEAVY, domain=MICROSOFT)
 def rms_normalization(
-    x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int = 1
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int = 1, num_outputs: int = 2
+) -> tuple[Tensor, ...]:
+    is_plain = axis_of(axis, x.ndim) == x.ndim - 1 and scale.shape == x.shape[-1:] and scale.dtype == x.dtype
+    if num_outputs == 1 and is_plain and x.numel():
+        return (functional.rms_norm(x, scale.shape, scale, epsilon),)
     wide = _wide(x)
     inverse = ((wide * wide).mean(tuple(range(axis_of(axis, x.ndim), x.ndim)), keepdim=True) + epsilon).rsqrt()
     return (wide * inverse * scale.expand(x.shape)).to(scale.dtype), inverse
@@ -79,7 +88,7 @@ def group_normalization(
     """Standardise each group of channels. Scale and bias are per group in opset 18, and per channel from 21."""
     if not x.numel():
         return x
-    y = _standardized(x.reshape(len(x), num_groups, -1), (2,), epsilon)[0].reshape(x.shape)
+    y = _standardized(x.reshape(x.shape[0], num_groups, -1), (2,), epsilon)[0].reshape(x.shape)
     scale, bias = (_per_channel(each[:, None].expand(-1, x.shape[1] // len(each)), x) for each in (scale, bias))
     return y * scale + bias
 
@@ -162,5 +171,5 @@ def embed_layer_normalization(
 
     total = rows(words, ids) + (places.narrow(0, 0, ids.shape[1]) if place_ids is None else rows(places, place_ids))
     total = total if segments is None or segment_ids is None else total + rows(segments, segment_ids)
-    lengths = ids.new_zeros(len(ids)) if mask is None else (mask == 1).sum(1)
+    lengths = ids.new_zeros(ids.shape[0]) if mask is None else (mask == 1).sum(1)
     return last_axis(total, scale, shift, epsilon=epsilon), lengths.int(), total

@@ -20,20 +20,25 @@ def unpacked(x: Tensor, bits: int) -> Tensor:
     return torch.stack([(x >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
 
 
-def _matrix(packed: Tensor, scales: Tensor, zeros: Tensor | None, a: Mapping[str, Any]) -> Tensor:
-    bits = a["bits"]
-    scales = scales.reshape(a["N"], -1, 1)
-    values = unpacked(packed.reshape(a["N"], scales.shape[1], -1), bits).float()
-    if zeros is not None:
-        zeros = zeros.reshape(a["N"], -1)
-        zeros = (unpacked(zeros, bits) if zeros.dtype == torch.uint8 else zeros)[:, : scales.shape[1], None]
-    values = (values - (2 ** (bits - 1) if zeros is None else zeros)) * scales
+def zero_points(zeros: Tensor | None, shape: Sequence[int], bits: int) -> Tensor | int:
+    """One for each block, where the scales have that shape."""
+    if zeros is None:
+        return 2 ** (bits - 1)
+    zeros = zeros.reshape(shape[0], -1)
+    return (unpacked(zeros, bits) if zeros.dtype == torch.uint8 else zeros)[:, : shape[1]].float()
+
+
+def matrix_of(packed: Tensor, scales: Tensor, zeros: Tensor | None, a: Mapping[str, Any]) -> Tensor:
+    """MatMulNBits' weights as [N, K], in the type of the scales."""
+    scales = scales.reshape(a["N"], -1)
+    values = unpacked(packed.reshape(*scales.shape, -1), a["bits"]).float().movedim(2, 0)
+    values = ((values - zero_points(zeros, scales.shape, a["bits"])) * scales).movedim(0, 2)
     return values.flatten(1)[:, : a["K"]].to(scales.dtype).contiguous()
 
 
 def _unpack_once(constants: Sequence[Any], attributes: Mapping[str, Any]) -> dict[int, Callable[[], Tensor]]:
     zeros = constants[3] if len(constants) > 3 else None
-    return {1: partial(_matrix, constants[1], constants[2], zeros, attributes)}
+    return {1: partial(matrix_of, constants[1], constants[2], zeros, attributes)}
 
 
 def _constant_weights(node: Node, ctx: splice.Context) -> str | None:
@@ -48,5 +53,5 @@ def _constant_weights(node: Node, ctx: splice.Context) -> str | None:
 def matmul_nbits(
     a: Tensor, matrix: Tensor, *rest: Tensor, K: int, N: int, block_size: int, bits: int, accuracy_level: int
 ) -> Tensor:
-    """The product with the unpacked weights. `accuracy_level` only permits less precision, and is not used."""
+    """The product with the unpacked weights, where int4.py has no kernel for them."""
     return functional.linear(a, matrix, *rest[3:])

@@ -51,6 +51,8 @@ def range_(*bounds: Sequence[Any], stash_type: int = 1, result_type: torch.dtype
         count = math.ceil(float(np.float32(limit - start) if wide == torch.float32 else limit - start) / step)
     else:
         count = -((start - limit) // step)
+        if step == 1 and type(start) is int and start == 0:
+            return torch.arange(max(count, 0), dtype=wide, device=device)
     return (torch.arange(max(count, 0), dtype=wide, device=device) * step + start).to(result_type)
 
 
@@ -85,6 +87,8 @@ def squeeze(x: Tensor, axes: Sizes | None = None) -> Tensor:
 
 @op("Unsqueeze", Kind.MOVE, sizes=[1])
 def unsqueeze(x: Tensor, axes: Sizes) -> Tensor:
+    if len(axes) == 1:
+        return x.unsqueeze(axes[0])
     ordered = sorted({axis_of(axis, x.ndim + len(axes)) for axis in axes})
     if len(ordered) < len(axes):
         raise ValueError(f"an axis is repeated in {axes}")
@@ -100,7 +104,17 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @op("Expand", Kind.GROW, sizes=[1])
 def expand(x: Tensor, shape: Sizes) -> Tensor:
-    return x.expand(np.broadcast_shapes(x.shape, tuple(shape)))
+    own = [1] * (len(shape) - x.ndim) + list(x.shape)
+    asked = [1] * (x.ndim - len(shape)) + list(shape)
+    if any(size < 0 for size in asked):
+        raise ValueError(f"the shape {shape} has a negative size")
+    return x.expand([size if wanted == 1 else wanted for size, wanted in zip(own, asked, strict=True)])
+
+
+def broadcasts_to(shape: Sizes, target: Sizes) -> bool:
+    if shape == target:
+        return True
+    return len(shape) <= len(target) and all(n == 1 or n == m for n, m in zip(shape[::-1], target[::-1], strict=False))
 
 
 @op("Concat", Kind.MOVE)
