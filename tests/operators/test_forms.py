@@ -15,7 +15,7 @@ DECLINED = {
     "ReduceLogSumExp": ["fused"],
     "Hardmax": ["fused"],
     "LpPool": ["fused"],
-    "MaxRoiPool": ["fused", "torch"],
+    "MaxRoiPool": ["fused"],
     "spatial = 0": ["fused", "torch"],
     "clip = ": ["fused"],
     "input_forget": ["fused"],

@@ -87,7 +87,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     rows, flat = _rows(x, indices)
     if updates.shape != indices.shape[:-1] + rows.shape[1:]:
         raise ValueError("its updates do not match its indices")
-    updates = updates.reshape(len(flat), *rows.shape[1:])
+    updates = updates.reshape(flat.shape[0], *rows.shape[1:])
     places = flat.reshape(-1, *[1] * (rows.ndim - 1)).expand(updates.shape)
     return _scattered(rows, 0, places, updates, reduction).reshape(x.shape)
 
@@ -116,3 +116,29 @@ def one_hot(indices: Tensor, depth: Sequence[Any], values: Tensor, *, axis: int)
     count, whole = int(depth[0]), indices.long()
     hot = torch.where(whole < 0, whole + count, whole)[..., None] == torch.arange(count, device=indices.device)
     return torch.where(hot.movedim(-1, axis), values[1], values[0])
+
+
+def _ranks(x: Tensor) -> Tensor:
+    """For each element of a vector, how many distinct values are smaller. All NaNs are one value, the largest."""
+    # A GPU sorts floats by their bits, so equal ones must look alike.
+    keys = torch.where(x.isnan(), math.nan, x + 0.0) if x.is_floating_point() else x.long()
+    ordered, order = keys.sort()
+    differs = (ordered[1:] != ordered[:-1]) & ~ordered[:-1].isnan()
+    return torch.zeros_like(order).scatter(0, order[1:], differs.cumsum(0))
+
+
+@op("Unique", Kind.UNIQUE)
+def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    count = x.shape[axis]
+    inverse = _ranks(x.detach().movedim(axis, 0).reshape(-1))
+    if not x.numel():
+        inverse = inverse.new_zeros(count)
+    elif x.numel() > count:
+        inverse = inverse.reshape(count, -1).unique(dim=0, return_inverse=True)[1]  # type: ignore[no-untyped-call]
+    counts = inverse.bincount()
+    first = torch.full_like(counts, count).scatter_reduce(0, inverse, torch.arange(count, device=x.device), "amin")
+    if not sorted:
+        first, order = first.sort()
+        inverse, counts = order.argsort()[inverse], counts[order]
+    return x.index_select(axis, first), first, inverse, counts
