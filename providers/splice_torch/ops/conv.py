@@ -8,15 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from onnx_ir import Node
 from torch import Tensor
 from torch.nn import functional
 
-import splice
 from splice import WindowAxis, transposed_window_axes, window_axes
 from splice.errors import Unsupported
 from splice_torch.ops.activation import activate
 from splice_torch.ops.shape import padded
+from splice_torch.ops.windows import places_of_maxima
 from splice_torch.table import MICROSOFT, Kind, op
 
 
@@ -83,12 +82,17 @@ def _spanned(x: Tensor, axes: Sequence[WindowAxis], fill: float) -> Tensor:
     return padded(x, [(a.before, max(span - size - a.before, 0)) for a, span, size in sides], fill)
 
 
-def _without_indices(node: Node, _: splice.Context) -> str | None:
-    return "torch numbers a maximum's place otherwise" if any(value.name for value in node.outputs[1:]) else None
+@op("MaxPool", Kind.HEAVY)
+def max_pool_with_indices(
+    x: Tensor, *, kernel_shape: list[int], num_outputs: int, storage_order: int = 0, **window: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    y = max_pool(x, kernel_shape=kernel_shape, **window)
+    if num_outputs == 1:
+        return y
+    return y, places_of_maxima(x, y, window_axes(x.shape[2:], kernel_shape, window), storage_order)
 
 
-@op("MaxPool", Kind.HEAVY, check=_without_indices)
-def max_pool(x: Tensor, *, kernel_shape: list[int], storage_order: int = 0, **window: Any) -> Tensor:
+def max_pool(x: Tensor, *, kernel_shape: list[int], **window: Any) -> Tensor:
     if not x.is_floating_point():  # Of 8 bits, which float32 holds exactly.
         return max_pool(x.float(), kernel_shape=kernel_shape, **window).clamp(torch.iinfo(x.dtype).min).to(x.dtype)
     axes = window_axes(x.shape[2:], kernel_shape, window)
