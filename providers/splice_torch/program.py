@@ -21,7 +21,7 @@ from splice_torch.calls import Call, label_of
 from splice_torch.memory import CPU, exhausted, fetch, from_array
 from splice_torch.staging import staged
 from splice_torch.table import Kind
-from splice_torch.types import HALVES, TORCH_TYPES
+from splice_torch.types import HALVES, NIBBLES, TORCH_TYPES
 
 Upload = Callable[[NDArray[Any], Hashable, Callable[[], Tensor]], Tensor]
 """From a constant, the name of one of its forms and a way to make that on the host, to the device's copy."""
@@ -162,7 +162,9 @@ class Builder:
         assert call.traits.arrange
         attributes = self.ctx.attributes(call.node)
         as_tensor = _as_wide_tensor if call.widened else from_array
-        forms = call.traits.arrange([None if each is None else as_tensor(each) for each in arrays], attributes)
+        nibbles = [each.numpy() for each in NIBBLES]
+        held = [each.astype("int8") if each is not None and each.dtype in nibbles else each for each in arrays]
+        forms = call.traits.arrange([None if each is None else as_tensor(each) for each in held], attributes)
         name = (call.node.op_type, *map(id, arrays), repr(attributes), call.widened)
         return {
             i: self.upload(array, name, forms[i]) for i, array in enumerate(arrays) if i in forms and array is not None

@@ -14,7 +14,7 @@ from torch import Tensor
 import splice
 from splice import axis_of as axis_of
 from splice import option_of as option_of
-from splice_torch.types import FLOAT_TYPES, HALVES, TORCH_TYPES
+from splice_torch.types import FLOAT_TYPES, HALVES, NIBBLES, TORCH_TYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Check = Callable[[Node, splice.Context], str | None]
@@ -44,14 +44,15 @@ class Traits:
     literals: Sequence[int] = ()
     """The inputs that arrive as Python numbers if they are 0-d constants."""
     arrange: Arrange | None = None
-    """From the inputs that are constants, ways to make better forms of some of them."""
+    """From the inputs that are constants, ways to make better forms of some of them. 4-bit ones arrive as int8."""
 
 
 def _only_torch_types(node: Node, ctx: splice.Context) -> str | None:
     for value in filter(None, (*ctx.inputs(node), *node.outputs)):
         if value.type is not None and not isinstance(value.type, TensorType):
             return "torch computes with tensors only"
-        if value.dtype and value.dtype not in TORCH_TYPES:
+        packed = node.op_type == "GatherBlockQuantized" and value.dtype in NIBBLES and ctx.constant(value) is not None
+        if value.dtype and value.dtype not in TORCH_TYPES and not packed:
             return f"torch does not compute with {value.dtype.name.lower()}"
     return None
 

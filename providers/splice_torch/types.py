@@ -23,6 +23,7 @@ TORCH_TYPES = {
 }
 FLOAT_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
 HALVES = (torch.float16, torch.bfloat16)
+NIBBLES = (DataType.INT4, DataType.UINT4)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 NUMPY_TYPES = frozenset(kind.numpy() for kind in TORCH_TYPES)
 
