@@ -61,8 +61,8 @@ def test_tree_classifier(labels, ids, weights, more):
 @pytest.mark.parametrize("transform", ["NONE", "SOFTMAX", "LOGISTIC"])
 def test_linear_models(transform):
     common = f'coefficients = {numbers(9)}, intercepts = {numbers(3)}, post_transform = "{transform}"'
-    agree(f"LinearRegressor<{common}, targets = 3>(x)")
-    agree(f"LinearClassifier<{common}, classlabels_ints = [7, 8, 9]>(x)", X, "y s")
+    agree(f"LinearRegressor<{common}, targets = 3>(x)", declining=[])
+    agree(f"LinearClassifier<{common}, classlabels_ints = [7, 8, 9]>(x)", X, "y s", declining=[])
 
 
 @pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])
@@ -89,7 +89,7 @@ def test_support_vector_machines(kernel):
     ],
 )
 def test_features(node):
-    agree(node, at=ints(2, 0))
+    agree(node, declining=["torch"] if "OneHotEncoder" in node else [], at=ints(2, 0))
 
 
 def test_scaler():
