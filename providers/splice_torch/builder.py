@@ -22,7 +22,7 @@ from splice_torch.memory import CPU, fetch, from_array
 from splice_torch.program import Needs, Program, Step
 from splice_torch.staging import staged
 from splice_torch.table import Kind, widened
-from splice_torch.types import HALVES, NARROW_FLOATS, declared_type
+from splice_torch.types import HALVES, NARROW_FLOATS, NIBBLES, declared_type
 from splice_torch.weights import Weight, Weights, plain_weight
 
 _NOTHING = 0  # The slot that stands for an input that is left out.
@@ -112,7 +112,7 @@ class Builder:
         assert call.traits.arrange
 
         def converted(array: NDArray[Any]) -> Tensor:
-            tensor = from_array(array)
+            tensor = from_array(array.astype("int8") if array.dtype in [each.numpy() for each in NIBBLES] else array)
             return tensor.to(call.floats) if call.floats and tensor.dtype in NARROW_FLOATS else tensor
 
         def uploaded(make: Callable[[], Tensor]) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,34 @@ from splice_torch.table import Kind, op, option_of
 Numbers = Sequence[float] | None
 
 
-def _repeats(each: ResizeAxis, size: int) -> bool:
-    """Whether it only repeats each pixel of an image, a power of two times: then torch's coordinates are exact."""
-    times = each.places.shape[1] // size
-    plain = each.weights is None and each.outside is None and each.axis > 1 and times.bit_count() == 1
-    return plain and np.array_equal(each.places[0], np.arange(size * times) // times)
+_FACTORS = (1, 2, 4, 8, 16, 32)  # Powers of two, with which torch's coordinates are exact.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    *product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
+}
+
+
+def _doubled(x: Tensor, scales: Numbers, sizes: Numbers, attributes: Mapping[str, Any]) -> Tensor | None:
+    """The result by torch's own kernel, if an image only grows by powers of two, as in a feature pyramid."""
+    given = sizes or scales or ()
+    is_plain = not attributes.get("axes") and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (is_plain and x.ndim == len(given) == 4 and x.is_floating_point() and x.numel()) or (sizes and scales):
+        return None
+    units = x.shape if sizes else [1] * 4
+    factors = [next((n for n in _FACTORS if n * unit == each), 0) for unit, each in zip(units, given, strict=True)]
+    way = attributes.get("coordinate_transformation_mode"), attributes.get("nearest_mode")
+    if factors[:2] != [1, 1] or not all(factors) or attributes["mode"] != "nearest" or way not in _REPEATING:
+        return None
+    return functional.interpolate(x, scale_factor=(float(factors[2]), float(factors[3])))
 
 
 @op("Resize", Kind.HEAVY, since=11, sizes=[1, 2, 3], widen=True)
 def resize(x: Tensor, roi: Numbers = None, scales: Numbers = None, sizes: Numbers = None, **attributes: Any) -> Tensor:
-    axes = resize_axes(x.shape, attributes, roi=roi, scales=scales, sizes=sizes)
-    if x.ndim == 4 and x.is_floating_point() and x.numel() and all(_repeats(a, x.shape[a.axis]) for a in axes):
-        outputs = {each.axis: each.places.shape[1] for each in axes}
-        return functional.interpolate(x, [outputs.get(axis, x.shape[axis]) for axis in (2, 3)])
+    if (doubled := _doubled(x, scales, sizes, attributes)) is not None:
+        return doubled
+    axes = resize_axes(
+        list(map(int, x.shape)), attributes, roi=roi, scales=scales, sizes=sizes and list(map(int, sizes))
+    )
     y, outside = x, np.array(False)
     for each in axes:
         along, places = (-1, *[1] * (x.ndim - 1 - each.axis)), staged(each.places, x.device)

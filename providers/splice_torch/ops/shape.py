@@ -206,5 +206,5 @@ def trilu(x: Tensor, k: Sizes | None = None, *, upper: int) -> Tensor:
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
     y = x.movedim((time_axis, batch_axis), (0, 1))
     times, rows = (torch.arange(size, device=x.device) for size in y.shape[:2])
-    lengths, times = positions(lengths, len(y) + 1, from_end=False), times[:, None]
+    lengths, times = positions(lengths, y.shape[0] + 1, from_end=False), times[:, None]
     return y[torch.where(times < lengths, lengths - 1 - times, times), rows].movedim((0, 1), (time_axis, batch_axis))
