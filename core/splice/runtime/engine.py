@@ -12,11 +12,10 @@ import numpy as np
 from splice.contract import HOST, Device
 from splice.errors import InvalidArgument
 from splice.runtime.feeds import FeedChecker
-from splice.runtime.members import blaming
 from splice.runtime.overwriting import Shared
 from splice.runtime.plan import Choice, Plan, PlanRequest
 from splice.runtime.ports import Port, Signature, resized_ports
-from splice.runtime.results import owned, with_sparse
+from splice.runtime.results import copied_on, owned, with_sparse
 from splice.runtime.runner import Runner, Schedule, Services
 from splice.runtime.shortcut import Shortcut
 from splice.runtime.timing import StepCost, step_costs
@@ -129,8 +128,10 @@ class Engine:
         names = [] if names is None else _checked_names(names)
         feeds, devices = self.feeds.check(feeds)
         given: set[int] = set()
-        if not (names or devices or self._sparse or self.awaits_measuring) and len(feeds) == len(self.inputs):
-            return [owned(result, given) for result in self._main.run(feeds)]
+        if not (names or self._sparse or self.awaits_measuring) and len(feeds) == len(self.inputs):
+            main = self._main
+            run = main.between(devices, [HOST] * len(main.plan.outputs)).run if devices else main.run
+            return [owned(result, given) for result in run(feeds)]
         groups = self._look_up(names)
         results = self._results({name: HOST for group in groups for name in group}, feeds, devices)
         return [owned(results[group[0]] if len(group) == 1 else [results[n] for n in group], given) for group in groups]
@@ -141,11 +142,14 @@ class Engine:
         given: set[int] = set()
         return [owned(results[name], given) if device == HOST else results[name] for name, device in wanted.items()]
 
-    def overwriting(self, wanted: Mapping[str, Device], shared: Shared) -> Schedule | None:
-        """The main plan's steps for host feeds, some of which it may overwrite. None if that plan does not serve."""
+    def schedule(self, fed: Mapping[str, Device], wanted: Mapping[str, Device], shared: Shared) -> Schedule | None:
+        """The main plan's steps for tensors on these devices. They may overwrite the shared feeds.
+
+        None if that plan does not serve.
+        """
         if self._open or self._sparse or self.awaits_measuring or not wanted.keys() <= set(self.plan.outputs):
             return None
-        return self._main.between({}, [wanted.get(name) for name in self.plan.outputs], shared)
+        return self._main.between(fed, [wanted.get(name) for name in self.plan.outputs], shared)
 
     def time_steps(self, feeds: Mapping[str, Any], runs: int) -> list[StepCost]:
         """What each step of the main plan costs, from these feeds on the host."""
@@ -173,11 +177,10 @@ class Engine:
             return with_sparse(dict(zip(tensors, runner.run(feeds), strict=True)), self._sparse)
         schedule = runner.between(fed, [wanted.get(name) for name in tensors])
         results = dict(zip(tensors, schedule.run(feeds), strict=True))
-        taken = set(map(id, (*feeds.values(), *schedule.slots)))
+        taken = set(map(id, feeds.values()))
         for name, device in wanted.items():
-            if device != HOST and id(results[name]) in taken:  # A feed, a weight or another result.
-                with blaming(device.name, f"copying {name!r}"):
-                    results[name] = device.upload(device.download(results[name]))
+            if device != HOST and (id(results[name]) in taken or id(results[name]) in schedule.constant_ids):
+                results[name] = copied_on(device, name, results[name])
             taken.add(id(results[name]))
         return with_sparse(results, self._sparse)
 

@@ -72,20 +72,27 @@ class FeedChecker:
 
     def check_one(self, name: str, feed: Any) -> None:
         """Raise if a run would refuse this feed."""
-        ports = {**self.required, **self.optional}
-        if name not in ports:
+        port = self.required.get(name) or self.optional.get(name)
+        if port is None:
             raise no_such_input(name, self.required)
-        FeedChecker({}, ports, self.find_device).check({name: feed})
+        if type(feed) is not np.ndarray:
+            feed = self._shared(feed, port)
+        elif feed.dtype is port.dtype and feed.shape == port.accepted[0]:
+            return
+        if isinstance(feed, DeviceValue):
+            _resident(feed, port)
+        else:
+            self._value(feed, port)
 
     def _shared(self, feed: Any, port: Port) -> Any:
         """Another library's tensor as an array, or as a DeviceValue if it lies on a device."""
-        if not isinstance(feed, DeviceValue | np.ndarray) and hasattr(feed, "__dlpack__"):
+        if not isinstance(feed, (DeviceValue, np.ndarray)) and hasattr(feed, "__dlpack__"):
             try:
                 feed = DeviceValue(*share_dlpack(feed, self.find_device))
             except InvalidArgument as error:
                 if not hasattr(feed, "__array__"):  # That way knows more types.
                     raise InvalidArgument(f"Input {port.name!r}: {error}") from None
-        return feed._tensor if isinstance(feed, DeviceValue) and feed._device == HOST else feed
+        return feed._tensor if isinstance(feed, DeviceValue) and feed._device.name == HOST.name else feed
 
     def _value(self, feed: Any, port: Port) -> Any:
         """A feed of any kind on the host: a tensor, a sparse one, an optional, a sequence or a map."""
@@ -219,8 +226,10 @@ def _resident(feed: DeviceValue, port: Port) -> Any:
     """The tensor of a feed that lies on a device."""
     if port.dtype is None or feed._dtype() != port.dtype:
         raise InvalidArgument(f"Input {port.name!r} must be a {port.type}, but got {feed!r}. Convert it.")
-    if hasattr(feed._tensor, "shape") or feed._known_shape is not None:  # Else it would have to be downloaded.
-        _check_shape(tuple(feed.shape()), port)
+    stated = getattr(feed._tensor, "shape", feed._known_shape)  # Without one, it would have to be downloaded.
+    if stated is not None and (shape := tuple(stated)) != port.accepted[0]:
+        _check_shape(shape, port)
+        port.accepted[0] = shape
     return feed._tensor
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from splice.contract import Device
 from splice.errors import OutOfMemory
 from splice.ort.terms.sparse import SparseTensor, sparse_of
+from splice.runtime.members import blaming
 from splice.runtime.reuse import is_lent
 from splice.system.wording import memory_text
 
@@ -38,6 +40,12 @@ def owned(value: Any, given: set[int]) -> Any:
         given.add(id(value))
         return value
     return copy.deepcopy(value) if isinstance(value, SparseTensor) else value
+
+
+def copied_on(device: Device, name: str, tensor: Any) -> Any:
+    """A copy of a result that is a feed, a weight or another result too."""
+    with blaming(device.name, f"copying {name!r}"):
+        return device.upload(device.download(tensor))
 
 
 def with_sparse(results: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -45,6 +45,8 @@ class Schedule:
     """They keep the constants on their devices."""
     overwritable: Collection[str]
     """The inputs of the kernels that have offered to overwrite some. Only these feeds need to be writable."""
+    constant_ids: frozenset[int]
+    """The ids of what the slots hold before a run. A result that is one of those is not the caller's to keep."""
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         slots, watch = list(self.slots), supervision.get()
@@ -102,14 +104,14 @@ def _schedule(
     wanted: Sequence[Device | None],
     shared: Shared,
 ) -> Schedule:
-    plain = computes
+    plain, homes = computes, {name: device.name for name, device in fed}
     if shared:
-        computes = [overwriting(each, plan, shared) for each in plain]
+        computes = [overwriting(each, plan, shared, homes) for each in plain]
     offering = (new for old, new in zip(plain, computes, strict=True) if new is not old)
     overwritable = {name for each in offering for name in each.partition.inputs}
     targets = [device.name if device else None for device in wanted]
     known = [*(device for _, device in fed), *filter(None, wanted), *(each.member.device for each in computes)]
-    wiring = Wiring(plan, {name: device.name for name, device in fed}, targets, known)
+    wiring = Wiring(plan, homes, targets, known)
     # A plan names devices. A slot's tensor is handled by the very device of whoever makes it, or first needs it.
     devices = {wiring.feeds[name]: device for name, device in fed if name in wiring.feeds}
     users: dict[int, Compute] = {}
@@ -158,4 +160,4 @@ def _schedule(
         return Transfer(move.tensor, source, target, party(copy, move.tensor), direct)
 
     steps = [(bound(step), step.reads, step.writes, step.frees) for step in wiring.steps]
-    return Schedule(slots, wiring.feeds, steps, wiring.outputs, residents, overwritable)
+    return Schedule(slots, wiring.feeds, steps, wiring.outputs, residents, overwritable, frozenset(map(id, slots)))

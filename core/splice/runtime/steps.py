@@ -24,6 +24,7 @@ class Party(NamedTuple):
 
     @contextmanager
     def answering(self, doing: str) -> Iterator[None]:
+        """Entering it costs microseconds, so a step does that only once it has an exception to raise again."""
         doing += f" for node {self.node!r}" if self.node else ""
         try:
             with blaming(self.provider, doing):
@@ -48,13 +49,16 @@ class Transfer(NamedTuple):
     """Checks a tensor that a kernel has made on a device. That can be done only on the host."""
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
-        with self.party.answering(f"moving {self.tensor!r} from {self.source.name} to {self.target.name}"):
+        try:
             if self.direct:
                 return [self.direct(inputs[0])]
             array = self.source.download(inputs[0])
             if self.check:
                 self.check(array)
             return [self.target.upload(array)]
+        except Exception:
+            with self.party.answering(f"moving {self.tensor!r} from {self.source.name} to {self.target.name}"):
+                raise
 
 
 class Prefetch(NamedTuple):
@@ -65,9 +69,12 @@ class Prefetch(NamedTuple):
     party: Party
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
-        with self.party.answering(f"prefetching {self.tensor!r}"):
+        try:
             if self.device.prefetch:
                 self.device.prefetch(inputs[0])
+        except Exception:
+            with self.party.answering(f"prefetching {self.tensor!r}"):
+                raise
         return ()
 
 
@@ -105,14 +112,19 @@ class Compute:
 
     def checked(self, outputs: Any) -> Sequence[Any]:
         """What the kernel returned, if that is a value of the right type for each output."""
-        types = self.partition.output_types
+        partition = self.partition
+        types = partition.output_types
         if not isinstance(outputs, (list, tuple)) or len(outputs) != len(types):
             raise PluginError(f"A kernel of provider {self.member.name!r} must return a list of {len(types)}.")
-        for i, output in enumerate(outputs):
-            if type(output) is np.ndarray and output.dtype is types[i]:
-                continue
-            if output is None or self.partition.device_of(self.partition.outputs[i]) == HOST.name:
-                check_type(self.partition, i, output)
+        if partition.device == HOST.name:
+            for i, output in enumerate(outputs):
+                if type(output) is not np.ndarray or output.dtype is not types[i]:
+                    check_type(partition, i, output)
+            return outputs
+        on_host = partition.on_host
+        for i, name in enumerate(partition.outputs):
+            if outputs[i] is None or name in on_host:
+                check_type(partition, i, outputs[i])
         return outputs
 
     def check_download(self, position: int, array: Any) -> None:

@@ -37,8 +37,11 @@ class DeviceValue:
         """The value on the host: the array itself if it lies there, and else a copy."""
         if isinstance(self._tensor, SparseTensor):
             raise Misuse(f"{self!r} is sparse. Read it with .as_sparse_tensor().")
-        with blaming(self._device.name, "downloading a tensor"):
+        try:
             return self._device.download(self._tensor)
+        except Exception:
+            with blaming(self._device.name, "downloading a tensor"):
+                raise
 
     def shape(self) -> list[int]:
         """The tensor's dimensions."""
@@ -73,9 +76,12 @@ class DeviceValue:
         return self._known_dtype
 
     def _wait(self) -> None:
-        if self._device.wait:
-            with blaming(self._device.name, "finishing its work"):
+        try:
+            if self._device.wait:
                 self._device.wait(self._tensor)
+        except Exception:
+            with blaming(self._device.name, "finishing its work"):
+                raise
 
 
 class _Capsule:

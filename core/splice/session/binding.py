@@ -13,7 +13,8 @@ from splice.ort.terms.session import BindingExtras, NativeSession, taking_an_ort
 from splice.plugins.devices import find_device
 from splice.runtime.engine import Engine
 from splice.session.in_place import WRITTEN, InPlace
-from splice.session.values import OrtValue, at_address
+from splice.session.on_device import OnDevice, lies_on_device
+from splice.session.values import OrtValue, at_address, write_output
 from splice.session.vector import OrtValueVector
 
 
@@ -26,12 +27,18 @@ class IOBinding(BindingExtras):
         self._outputs: dict[str, Device | OrtValue] = {}
         self._results: list[OrtValue] | None = None
         self._in_place: InPlace | None = None
+        self._on_device: OnDevice | None = None
+        self._uses_device = False
+        """Whether anything has been bound on a device."""
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         """Bind anything that `run` takes as a feed. Each run reads it anew."""
         self._session._open().engine.feeds.check_one(name, arr_on_cpu)
         if self._in_place and (name in self._in_place.buffers or isinstance(arr_on_cpu, OrtValue)):
             self._in_place = None
+        if self._on_device and self._on_device.is_changed_by(name, arr_on_cpu):
+            self._on_device = None
+        self._uses_device = self._uses_device or lies_on_device(arr_on_cpu)
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -91,11 +98,11 @@ class IOBinding(BindingExtras):
 
     def clear_binding_inputs(self) -> None:
         """Forget the bound inputs."""
-        self._inputs, self._in_place = {}, None
+        self._inputs, self._in_place, self._on_device = {}, None, None
 
     def clear_binding_outputs(self) -> None:
         """Forget the bound outputs, and the last run's results."""
-        self._outputs, self._results, self._in_place = {}, None, None
+        self._outputs, self._results, self._in_place, self._on_device = {}, None, None, None
 
     def _device(self, kind: str | Device | OrtDevice, index: int = 0, vendor_id: int = -1) -> Device:
         own = (member.device for member in self._session._open().lineup.members)
@@ -103,21 +110,28 @@ class IOBinding(BindingExtras):
 
     def _bind(self, name: str, target: Device | OrtValue) -> None:
         self._session._open().engine.check_tensor_name(name)
-        self._outputs[name], self._in_place = target, None
+        if self._outputs.get(name) is not target or isinstance(target, OrtValue):
+            self._outputs[name], self._in_place, self._on_device = target, None, None
+        self._uses_device = self._uses_device or (target if isinstance(target, Device) else target._device) != HOST
 
     def _run(self, engine: Engine, feeds: Mapping[str, Any]) -> None:
         if not self._outputs:
             raise InvalidArgument("No output is bound. Call bind_output for each that you need.")
+        if self._uses_device and (results := self._run_on_device(engine, feeds)):
+            self._results = results
+            return
         results = self._run_in_place(engine, feeds) or self._run_apart(engine, feeds)
         for i, (name, target) in enumerate(self._outputs.items()):
             if isinstance(target, OrtValue):
-                try:
-                    if results[i] is not WRITTEN:
-                        target.update_inplace(results[i])
-                except InvalidArgument as error:
-                    raise InvalidArgument(f"Output {name!r} was not written. {error}") from None
+                if results[i] is not WRITTEN:
+                    write_output(name, target, results[i])
                 results[i] = target
         self._results = results
+
+    def _run_on_device(self, engine: Engine, feeds: Mapping[str, Any]) -> list[OrtValue] | None:
+        if self._on_device is None or not self._on_device.serves(engine):
+            self._on_device = OnDevice(engine, self._inputs, self._outputs)
+        return self._on_device.run(engine, feeds)
 
     def _run_in_place(self, engine: Engine, feeds: Mapping[str, Any]) -> list[Any] | None:
         if not any(isinstance(target, OrtValue) for target in self._outputs.values()):

@@ -1,4 +1,4 @@
-"""Runs in which some outputs are bound to the very memory of inputs, as a decoder's presents are to its pasts."""
+"""Runs on the host in which outputs are bound to the memory of inputs, as a decoder's presents are to its pasts."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class InPlace:
         self._bounds = sorted(map(byte_bounds, self.buffers.values()))
         apart = all(end <= start for (_, end), (start, _) in pairwise(self._bounds))
         on_host = all((to if isinstance(to, Device) else to._device) == HOST for to in outputs.values())
-        schedule = engine.overwriting(dict.fromkeys(outputs, HOST), shared) if shared and apart and on_host else None
+        schedule = engine.schedule({}, dict.fromkeys(outputs, HOST), shared) if shared and apart and on_host else None
         self._schedule = weakref.ref(schedule) if schedule else None
         for name, buffer in self.buffers.items():
             engine.feeds.check_one(name, buffer)  # The session may have been resized since it was bound.

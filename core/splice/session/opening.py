@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from splice.cache.folder import cache_dir
+from splice.contract import HOST
 from splice.errors import OutOfMemory
 from splice.options import Request, SessionOptions
 from splice.ort.terms import entries
 from splice.plugins.config import load_config
 from splice.plugins.devices import find_device
 from splice.plugins.lineup import Lineup, check_restricted_names, line_up
-from splice.plugins.registry import Registry
+from splice.plugins.registry import Registry, Rewriter
 from splice.runtime import budget
 from splice.runtime.engine import Engine, Setup
 from splice.runtime.ports import resized_ports
@@ -122,6 +123,7 @@ def open_model(
         settings, log = settings_of(options, portable), Log(options.log_severity_level)
         with few_collections(), budget.limited(settings.memory_limit):
             rewriters = registry.rewriters(options.rewriters, _installed_names(lineup, requests))
+            rewriters = [each for each in rewriters if _suits(each, lineup)]
             planner = Planner(read(), settings, lineup, registry, rewriters, chores, log)
             close, signature = planner.closing, planner.signature
             setup = Setup(signature, planner.services(), find_device, log, options.placement == "measured")
@@ -144,6 +146,13 @@ def open_model(
 def check_restrictions(options: SessionOptions, requests: Sequence[Request]) -> None:
     if options._restrictions:
         check_restricted_names(registry_of(options), requests, options._restrictions)
+
+
+def _suits(rewriter: Rewriter, lineup: Lineup) -> bool:
+    """A rewriter of the core's own may be only for sessions with a device that takes any shape."""
+    if not getattr(rewriter.plugin, "_FOR_DEVICES_ONLY", False):
+        return True
+    return any(member.device != HOST and not member.static_shapes for member in lineup.members)
 
 
 def _installed_names(lineup: Lineup, requests: Sequence[Request]) -> list[str]:

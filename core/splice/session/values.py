@@ -174,6 +174,14 @@ class OrtValue(DeviceValue, ValueExtras):
         return getattr(self._tensor, method)
 
 
+def write_output(name: str, target: OrtValue, result: OrtValue) -> None:
+    """Copy a run's result into the value to which that output is bound."""
+    try:
+        target.update_inplace(result)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"Output {name!r} was not written. {error}") from None
+
+
 def _exportable(array: NDArray[Any]) -> Any:
     """The array as something whose DLPack capsule other libraries can take."""
     if min(array.strides, default=0) < 0:  # torch aborts the process on these.
