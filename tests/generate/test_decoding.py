@@ -11,7 +11,7 @@ import splice
 from splice.errors import InvalidArgument, SessionClosed
 from splice.generate import Generator
 from support import decoders
-from support.decoders import CONTEXT, ROPE_SWITCH, VOCABULARY, Oracle, genai_folder, optimum_folder, prompt
+from support.decoders import CONTEXT, ROPE_SWITCH, VOCABULARY, Oracle, genai_folder, greedy, optimum_folder, prompt
 
 FOLDERS = {
     "shared": genai_folder,
@@ -26,10 +26,6 @@ def opened(folder, provider="numpy"):
     options = splice.SessionOptions(intra_op_num_threads=1)
     options.append_provider(provider)
     return Generator(folder, options)
-
-
-def greedy(generator, tokens, count):
-    return list(generator.stream(tokens, max_new_tokens=count, temperature=0))
 
 
 @pytest.fixture

@@ -29,6 +29,10 @@ def write_json(path, values):
     path.write_text(json.dumps(values, indent=2), encoding="utf-8")
 
 
+def greedy(generator, tokens, count):
+    return list(generator.stream(tokens, max_new_tokens=count, temperature=0))
+
+
 def _declared(kind, names):
     return "".join(f", {kind} {name}" for name in names.split(", "))
 
@@ -39,7 +43,9 @@ def _tables(name, base):
 
 
 def genai_folder(path, kind="plain", **search):
-    """`kind` is plain, sliding (a cache that drops old keys), longrope, or recurrent (with a running sum)."""
+    """`kind` is plain, sliding (a cache that drops old keys), longrope, recurrent (with a running sum), or
+    gated (which multiplies the tokens by the end of the mask, as hybrids do).
+    """
     length = "past_sliding_length" if kind == "sliding" else "past_sequence_length"
     inputs = _declared(f"float[batch_size, {HEADS}, {length}, kv_cache_dim]", _PASTS)
     outputs = _declared(f"float[batch_size, {HEADS}, ?, kv_cache_dim]", _PRESENTS)
@@ -55,6 +61,10 @@ def genai_folder(path, kind="plain", **search):
         weights |= _tables("_long", 3.0) | {switch: np.int64(ROPE_SWITCH)}
         choice = f"""["/model/rope_caches_subgraph/Greater"] long = Greater(total, "{switch}")
             cosines = Where(long, cos_long, cos) sines = Where(long, sin_long, sin)"""
+    if kind == "gated":
+        weights |= {"far": ints(CONTEXT), "third": ints(2)}
+        end = """length = Shape<start = 1>(input_ids) back = Neg(length) own = Slice(attention_mask, back, far, second)
+            column = Unsqueeze(own, third) gate = Cast<to = 1>(column) z = Mul(y, gate) logits = MatMul(z, head)"""
     if kind == "recurrent":
         inputs += f', float[batch_size, 1, {WIDTH}] "past.1.recurrent"'
         outputs += f', float[batch_size, 1, {WIDTH}] "present.1.recurrent"'
@@ -76,10 +86,12 @@ def genai_folder(path, kind="plain", **search):
     return path
 
 
-def optimum_folder(path, kind="plain", file="model.onnx", **config):
-    """`kind` is plain, unpositioned, float16, uncached, single (one token a run) or merged.
+def optimum_folder(path, kind="plain", file="model.onnx", masked=False, **config):
+    """`kind` is plain, unpositioned, counting, float16, uncached, single (one token a run) or merged.
 
-    A merged model ignores its past unless it is told to use it, and then masks nothing.
+    A counting model takes position_ids, and goes by the mask's width all the same. A merged model ignores its past
+    unless it is told to use it, and then masks nothing. Only a `masked` model heeds the mask's values. It also looks
+    its columns up in a table as long as the context, as GPT-2 does.
     """
     element, number = ("float16", 10) if kind == "float16" else ("float", 1)
     inputs = "" if kind == "unpositioned" else ", int64[batch_size, sequence_length] position_ids"
@@ -98,6 +110,9 @@ def optimum_folder(path, kind="plain", file="model.onnx", **config):
         inputs += ", bool[1] use_cache_branch"
         mask = """seen = Or(visible, use_cache_branch) new = GreaterOrEqual(places, start)
             usable = Or(new, use_cache_branch) both = And(seen, usable) masked = Where(both, scores, hidden)"""
+    if masked:
+        mask = """listed = Gather(columns, places) kept = Gather<axis = 1>(attention_mask, listed)
+            heeded = Cast<to = 9>(kept) both = And(visible, heeded) masked = Where(both, scores, hidden)"""
     heads = " ".join(f"{x}3 = Reshape({x}, split) {x}4 = Transpose<perm = [0, 2, 1, 3]>({x}3)" for x in "qkv")
     length = 1 if kind == "single" else "sequence_length"
     text = f"""(int64[batch_size, {length}] input_ids, int64[batch_size, total] attention_mask {inputs})
@@ -107,13 +122,15 @@ def optimum_folder(path, kind="plain", file="model.onnx", **config):
         places = Range(zero, total, one) own = Range(start, total, one)
         column = Unsqueeze(own, second) visible = LessOrEqual(places, column)
         words = Gather(embedding, input_ids)
-        where = Gather(positions, {"own" if kind == "unpositioned" else "position_ids"})
+        where = Gather(positions, {"own" if kind in ("unpositioned", "counting") else "position_ids"})
         x = Add(words, where) {_PROJECTIONS} {heads} {keys}
         turned = Transpose<perm = [0, 1, 3, 2]>(keys) products = MatMul(q4, turned) scores = Mul(products, scale)
         {mask} shares = Softmax(masked) mixed = MatMul(shares, values)
         rows = Transpose<perm = [0, 2, 1, 3]>(mixed) y = Reshape(rows, joined) logits = MatMul(y, head) }}"""
     weights = {"positions": normal(CONTEXT, WIDTH), "split": ints(0, 0, HEADS, HEAD_SIZE), "joined": ints(0, 0, WIDTH)}
     weights |= {"zero": np.int64(0), "hidden": np.float32(-1e9), "scale": np.float32(0.25)}
+    if masked:
+        weights["columns"] = np.arange(CONTEXT)
     (path / file).parent.mkdir(parents=True, exist_ok=True)
     (path / file).write_bytes(model(text, **_WEIGHTS, **weights))
     write_json(path / "config.json", {"architectures": ["GPT2LMHeadModel"], "n_positions": CONTEXT} | config)

@@ -1,9 +1,9 @@
-"""The two ways in which a decoder's states get from one run to the next."""
+"""The two ways in which a decoder's states get from one run to the next on the host."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,30 @@ from splice.generate.ports import LOGITS, State
 
 _MIN_CAPACITY = 256
 _CAPACITY_STEP = 64
+
+Feeds = Mapping[str, NDArray[Any]]
+
+
+class Cache(Protocol):
+    """Holds a decoder's states. After a call that raises, the next is `clear`."""
+
+    def clear(self) -> None:
+        """Begin a new sequence."""
+
+    def rewind(self, length: int, kept: int) -> bool:
+        """Keep only the first of the `length` tokens, if each of them still has its rows."""
+
+    def reserve(self, kept: int, total: int) -> None:
+        """Make room for `total` tokens, of which the first `kept` are there."""
+
+    def run(self, feeds: Feeds) -> NDArray[Any]:
+        """The logits of a run on these feeds and the states."""
+
+
+def capacity_for(total: int, context_length: int | None) -> int:
+    """The rows of a buffer that is made for `total` tokens."""
+    wanted = max(total + total // 2, _MIN_CAPACITY)
+    return -(-min(wanted, context_length or wanted) // _CAPACITY_STEP) * _CAPACITY_STEP
 
 
 class GrowingCache:
@@ -36,7 +60,7 @@ class GrowingCache:
     def reserve(self, kept: int, total: int) -> None:
         """The model makes its own room."""
 
-    def run(self, feeds: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    def run(self, feeds: Feeds) -> NDArray[Any]:
         logits, *presents = self._session.run(self._outputs, {**feeds, **self._pasts})
         self._pasts = dict(zip(self._pasts, presents, strict=True))
         return logits
@@ -63,8 +87,7 @@ class SharedCache:
         """Make room for `total` tokens, of which the first `kept` are there."""
         if total <= self._capacity:
             return
-        wanted = max(total + total // 2, _MIN_CAPACITY)
-        capacity = -(-min(wanted, self._context_length or wanted) // _CAPACITY_STEP) * _CAPACITY_STEP
+        capacity = capacity_for(total, self._context_length)
         for state in self._states:
             buffer = state.zeros(capacity)
             if kept:
@@ -75,7 +98,7 @@ class SharedCache:
             self._binding.bind_ortvalue_output(state.present, value)
         self._capacity = capacity
 
-    def run(self, feeds: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    def run(self, feeds: Feeds) -> NDArray[Any]:
         for name, feed in feeds.items():
             self._binding.bind_cpu_input(name, feed)
         self._session.run_with_iobinding(self._binding)

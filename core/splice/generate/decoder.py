@@ -2,39 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 from numpy.typing import NDArray
 
-import splice
-from splice.generate import last_position
-from splice.generate.caches import GrowingCache, SharedCache
+from splice.generate.caches import Cache
 from splice.generate.folder import Folder
-from splice.generate.ports import read_ports
+from splice.generate.ports import Ports
 
 CHUNK = 2048
 """The most tokens of a prompt in one run, which bounds the run's working memory."""
 
 
-def open_session(folder: Folder, options: splice.SessionOptions | None) -> splice.InferenceSession:
-    options = splice.SessionOptions() if options is None else copy.copy(options)
-    if isinstance(getattr(options, "rewriters", None), list | tuple):  # The session refuses anything else.
-        options.rewriters = [*options.rewriters, last_position]
-    return splice.InferenceSession(folder.model, options)
-
-
 class Decoder:
     """The cache only saves work: `logits` depends on its argument alone. For one thread at a time."""
 
-    def __init__(self, session: splice.InferenceSession, folder: Folder) -> None:
-        self.ports = ports = read_ports(session, folder)
+    def __init__(self, ports: Ports, cache: Cache, folder: Folder) -> None:
+        self.ports, self._cache = ports, cache
         self._rope_switch = folder.rope_switch
         # Optimum traced a merged model's branch with a past for one token. Given more, it may mask none of them.
         self._merged = "use_cache_branch" in ports.types
-        self._cache: GrowingCache | SharedCache = GrowingCache(session, ports.states)
-        if folder.shares_buffer and "attention_mask" in ports.types:
-            self._cache = SharedCache(session, ports.states, folder.context_length)
         # The cache holds the first `_length` tokens of this list, which is the last caller's own.
         self._tokens: list[int] = []
         self._length = 0

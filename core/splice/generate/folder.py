@@ -13,6 +13,8 @@ from splice.system.imports import imported
 from splice.system.wording import listed
 
 _GENAI, _TRANSFORMERS = "genai_config.json", "config.json"
+ROPE_CHOICE = "/model/rope_caches_subgraph/Greater"
+"""The node in which a LongRoPE model from the builder chooses its table."""
 _USUAL_NAMES = ("model.onnx", "decoder_model_merged.onnx")
 _OTHER_PARTS = ("encoder", "vision", "speech", "embedding")
 _HOW_TO_EXPORT = (
@@ -43,6 +45,17 @@ class Folder:
     """Whether one buffer, longer than the sequence, may be both a past and its present."""
     window: int | None = None
     """The keys that a sliding-window layer's cache must hold."""
+    attends_in_chunks: bool = False
+    """Whether a token sees only those of its own chunk, whose bounds padding could move."""
+
+    def mask_width(self, total: int, wanted: int) -> int:
+        """How far towards `wanted` the mask of `total` tokens may be padded.
+
+        A model may index its tables by the mask's width, and LongRoPE may choose its table by it.
+        """
+        if self.rope_switch is not None and total <= self.rope_switch:
+            wanted = min(wanted, self.rope_switch)
+        return min(wanted, self.context_length or wanted)
 
 
 def read_folder(given: str | os.PathLike[str]) -> Folder:
@@ -108,6 +121,7 @@ def _optimum_folder(path: Path, chosen: Path | None) -> Folder:
         eos=_eos(generation) or _eos(config),
         sampling=_sampling(generation),
         rope_switch=_stated_rope_switch(config),
+        attends_in_chunks=bool(config.values.get("attention_chunk_size")),
     )
 
 
@@ -153,7 +167,7 @@ def _built_rope_switch(file: Path) -> int | None:
     except (OSError, imported("google.protobuf.message").DecodeError):
         return None  # The session says what is wrong with the file.
     for node in graph.node:
-        if node.name == "/model/rope_caches_subgraph/Greater" and node.input:
+        if node.name == ROPE_CHOICE and node.input:
             length = node.input[-1].rpartition("/")[2]
             return int(length) if length.isdecimal() else None
     return None

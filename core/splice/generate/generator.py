@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 import splice
 from splice.errors import InvalidArgument, SessionClosed
-from splice.generate.decoder import Decoder, open_session
+from splice.generate.decoder import Decoder
 from splice.generate.folder import read_folder
+from splice.generate.opening import open_decoder
 from splice.generate.sampling import Sampling, choose
 from splice.system.extras import require
 from splice.system.imports import imported
@@ -35,12 +36,7 @@ class Generator:
 
     def __init__(self, folder: str | os.PathLike[str], options: splice.SessionOptions | None = None) -> None:
         self._folder = read_folder(folder)
-        self._session = open_session(self._folder, options)
-        try:
-            decoder = Decoder(self._session, self._folder)
-        except BaseException:
-            self._session.close()
-            raise
+        self._session, decoder = open_decoder(self._folder, options)
         self._decoder: Decoder | None = decoder
         self._vocabulary_size = decoder.ports.vocabulary_size
         self._lock = splice.ForkSafeLock()

@@ -17,8 +17,8 @@ from splice.system.imports import imported
 from splice.system.wording import listed, shape_text
 
 _LINE = 64  # Bytes.
-LOGITS = "logits"
-_STEP_INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep")
+LOGITS, MASK = "logits", "attention_mask"
+_STEP_INPUTS = ("input_ids", MASK, "position_ids", "use_cache_branch", "num_logits_to_keep")
 _PAST = re.compile(r"^past(_key_values)?")
 _WINDOW_SLACK = 64  # Rows beyond its window, so that a sliding cache drops old keys only once in as many steps.
 
@@ -46,6 +46,11 @@ class State:
         """A view of the rows of the first tokens."""
         return array if self.axis is None else array[(slice(None),) * self.axis + (slice(rows),)]
 
+    def last(self, array: NDArray[Any], rows: int) -> NDArray[Any]:
+        """A view of the last rows."""
+        assert self.axis is not None
+        return array[(slice(None),) * self.axis + (slice(array.shape[self.axis] - rows, None),)]
+
 
 @dataclass(frozen=True)
 class Ports:
@@ -62,8 +67,8 @@ class Ports:
         """The feeds beside the states, for tokens that follow `start` others."""
         types, end = self.types, start + len(tokens)
         feeds = {"input_ids": np.array([tokens], types["input_ids"])}
-        if "attention_mask" in types:
-            feeds["attention_mask"] = np.ones((1, end), types["attention_mask"])
+        if MASK in types:
+            feeds[MASK] = np.ones((1, end), types[MASK])
         if "position_ids" in types:
             feeds["position_ids"] = np.empty((*self.position_axes, len(tokens)), types["position_ids"])
             feeds["position_ids"][...] = np.arange(start, end)
@@ -74,10 +79,15 @@ class Ports:
         return feeds
 
 
+def present_of(name: str) -> str | None:
+    """The name that the output has, if the input is a past."""
+    return _PAST.sub("present", name) if _PAST.match(name) else None
+
+
 def read_ports(session: splice.InferenceSession, folder: Folder) -> Ports:
     inputs = {port.name: port for port in session.get_inputs()}
     outputs = {port.name: port for port in session.get_outputs()}
-    pasts = [name for name in inputs if _PAST.match(name) and _PAST.sub("present", name) in outputs]
+    pasts = [name for name in inputs if present_of(name) in outputs]
     if "input_ids" not in inputs:
         raise no_decoder(folder.model, f"it takes {listed(inputs, 3)}, and no 'input_ids'")
     if LOGITS not in outputs or len(outputs[LOGITS].shape) not in (0, 3):
