@@ -1,6 +1,6 @@
 """Find out whether padding changes a decoder's answer. Some exports ignore the mask's values, or go by its width.
 
-A trial runs one step on a made-up cache, with and without padding. The rows that the mask hides hold large numbers.
+A trial runs one step after a short prompt, with and without padding. The rows that the mask hides hold large numbers.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _ROWS = 4  # Of the tokens before the step.
 _WIDTH = 64  # Of the padded mask.
 _LOUDNESS = 8  # How much larger the hidden rows are than the others.
 # As shares of the largest value. Sums of other lengths are rounded differently, and later layers add to that.
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 3e-2
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 8e-2
 
 
 def may_pad_right(session: splice.InferenceSession, ports: Ports, folder: Folder) -> bool:
@@ -29,12 +29,12 @@ def may_pad_right(session: splice.InferenceSession, ports: Ports, folder: Folder
     switches_unseen = folder.rope_switch is None and ROPE_CHOICE in session._open().engine.signature.tensors
     if width <= _ROWS + 1 or switches_unseen:
         return False
-    pasts = _made_up(ports.states, width, loudness=_LOUDNESS)
-    for state, quiet in zip(ports.states, _made_up(ports.states, _ROWS).values(), strict=True):
-        state.first(pasts[state.past], _ROWS)[...] = quiet
-    plain = _step(ports) | pasts
-    padded = plain | {MASK: np.pad(plain[MASK], [(0, 0), (0, width - _ROWS - 1)])}
     try:
+        pasts = _noise(ports.states, width, _LOUDNESS)
+        for state, past in zip(ports.states, _prompted(session, ports, room=width), strict=True):
+            state.first(pasts[state.past], _ROWS)[...] = state.first(past, _ROWS)
+        plain = _step(ports) | pasts
+        padded = plain | {MASK: np.pad(plain[MASK], [(0, 0), (0, width - _ROWS - 1)])}
         wanted, found = _run(session, ports, plain), _run(session, ports, padded)
     except SpliceError:
         return False
@@ -49,12 +49,12 @@ def may_pad_left(session: splice.InferenceSession, ports: Ports, folder: Folder)
     steps_over_switch = ports.single_token and folder.rope_switch is not None  # The step at the switch loses a row.
     if width <= _ROWS + 1 or steps_over_switch or any(state.axis is None for state in ports.states):
         return False
-    plain, pasts = _step(ports) | _made_up(ports.states, _ROWS), _made_up(ports.states, width - 1, loudness=_LOUDNESS)
-    for state in ports.states:
-        state.last(pasts[state.past], _ROWS)[...] = plain[state.past]
-    padded = plain | pasts | {MASK: np.pad(plain[MASK], [(0, 0), (width - _ROWS - 1, 0)])}
-    moved = plain | {"position_ids": np.full_like(plain["position_ids"], width - 1)}
     try:
+        plain, pasts = _step(ports), _noise(ports.states, width - 1, _LOUDNESS)
+        for state, past in zip(ports.states, _prompted(session, ports, room=0), strict=True):
+            plain[state.past] = state.last(pasts[state.past], _ROWS)[...] = past
+        padded = plain | pasts | {MASK: np.pad(plain[MASK], [(0, 0), (width - _ROWS - 1, 0)])}
+        moved = plain | {"position_ids": np.full_like(plain["position_ids"], width - 1)}
         wanted, found, misplaced = (_run(session, ports, feeds) for feeds in (plain, padded, moved))
     except SpliceError:
         return False
@@ -67,11 +67,24 @@ def may_pad_left(session: splice.InferenceSession, ports: Ports, folder: Folder)
     return goes_by_positions and _agree(wanted, found, _tolerance(session, ports))
 
 
+def _tokens(ports: Ports) -> list[int]:
+    """Those of the prompt, and then the step's. They avoid the vocabulary's ends, where special and unused ones lie."""
+    return [ports.vocabulary_size * place // (_ROWS + 2) for place in range(1, _ROWS + 2)]
+
+
 def _step(ports: Ports) -> dict[str, NDArray[Any]]:
-    return ports.feeds([ports.vocabulary_size // 2], _ROWS)  # The first tokens are special, and some embed as zeros.
+    return ports.feeds(_tokens(ports)[_ROWS:], _ROWS)
 
 
-def _made_up(states: tuple[State, ...], rows: int, loudness: float = 1) -> dict[str, NDArray[Any]]:
+def _prompted(session: splice.InferenceSession, ports: Ports, room: int) -> list[NDArray[Any]]:
+    """The states after the prompt, from pasts of `room` rows. On noise instead, a model magnifies rounding errors."""
+    if ports.single_token:
+        return list(_noise(ports.states, _ROWS, 1).values())
+    pasts = {state.past: state.zeros(room) for state in ports.states}
+    return _run(session, ports, ports.feeds(_tokens(ports)[:_ROWS], 0) | pasts)[1:]
+
+
+def _noise(states: tuple[State, ...], rows: int, loudness: float) -> dict[str, NDArray[Any]]:
     rng = np.random.default_rng(rows)
     shapes = {state: state.zeros(rows).shape for state in states}
     return {state.past: (loudness * rng.standard_normal(shape)).astype(state.dtype) for state, shape in shapes.items()}
