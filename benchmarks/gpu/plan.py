@@ -34,7 +34,7 @@ SAMPLE = {
     ],
     "cpu": ["LayerNormalization", "NonZero"],
 }
-COMPILED_SAMPLE = {"cuda": ["GlobalAveragePool"], "cpu": ["GlobalAveragePool"]}
+COMPILED_SAMPLE = {"cuda": ["GroupNormalization", "LpNormalization", "NonZero", "RotaryEmbedding"], "cpu": ["LRN"]}
 KIT_WORKERS = 4
 
 CUDA_TESTS, THREADS_TEST = "tests/providers/torch/test_cuda.py", "test_threads_share_cuda_graphs"
