@@ -15,7 +15,7 @@ MACHINE = "machine"
 MODELS = ("llama", "bert", "vit", "resnet50")  # Those that take longest to compile start first.
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 BATCHES = {"cuda": (1, 32), "cpu": (1, 4)}
-ERROR_LIMITS = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 6e-2}
+ERROR_LIMITS = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 
 EAGER, COMPILED, PEER = "eager", "torch.compile", "onnxruntime"
 SPLICE: dict[str, dict[str, bool]] = {

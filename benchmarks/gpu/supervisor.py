@@ -183,7 +183,7 @@ class Supervisor:
         self._read(process)
         limit = self._limits.turn if process is self._alone else self._limits.silence
         if status == 0:
-            self._remove(process, "done")
+            self._remove(process, "done", "its job ended early")
         elif status is not None:
             self._fail(process, f"crashed with {signal.strsignal(-status) if status < 0 else f'status {status}'}")
         elif process.silent > limit:
@@ -205,9 +205,10 @@ class Supervisor:
     def _fail(self, process: _Process, ending: str) -> None:
         name = process.step or process.job.name
         self.results.setdefault(name, Result(name)).fail(f"the process {ending}", process.log_tail())
-        self._remove(process, ending)
+        self._remove(process, ending, f"its job {ending}")
 
-    def _remove(self, process: _Process, ending: str, stack: str = "") -> None:
+    def _remove(self, process: _Process, ending: str, reason: str, stack: str = "") -> None:
+        """`ending` is for the table of jobs, and `reason` for the results that the job still owes."""
         process.signal_group(signal.SIGKILL)  # A job that has ended may have left processes behind, too.
         process.connection.close()
         self._running.remove(process)
@@ -216,7 +217,7 @@ class Supervisor:
             self._asking.remove(process)
         if process is self._alone:
             self._end_turn()
-        self._leave_out(process.job, f"its job ended: {ending}")
+        self._leave_out(process.job, reason)
         now, name = time.monotonic(), process.job.name
         self.spent.append(Spent(name, process.start - self._start, now - process.start, process.paused, ending, stack))
         faults = sum(self.results[each].status == FAULT for each in process.job.results)
@@ -234,7 +235,7 @@ class Supervisor:
             process.signal_group(signal.SIGKILL)
         for process in list(self._running):
             self._read(process)
-            self._remove(process, reason, process.log_tail())
+            self._remove(process, "stopped", reason, process.log_tail())
         for job in waiting:
             self._leave_out(job, reason)
         until = time.monotonic() + REAP_SECONDS
