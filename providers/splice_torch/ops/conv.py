@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import splice
 from splice import WindowAxis, transposed_window_axes, window_axes
 from splice.errors import Unsupported
 from splice_torch.ops.activation import activate

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splice import ResizeAxis, resize_axes
+from splice import resize_axes
 from splice.errors import Unsupported
 from splice_torch.staging import staged
 from splice_torch.table import Kind, op, option_of
@@ -35,7 +35,7 @@ def _doubled(x: Tensor, scales: Numbers, sizes: Numbers, attributes: Mapping[str
         return None
     units = x.shape if sizes else [1] * 4
     factors = [next((n for n in _FACTORS if n * unit == each), 0) for unit, each in zip(units, given, strict=True)]
-    way = attributes.get("coordinate_transformation_mode"), attributes.get("nearest_mode")
+    way = attributes.get("coordinate_transformation_mode", "asymmetric"), attributes.get("nearest_mode", "floor")
     if factors[:2] != [1, 1] or not all(factors) or attributes["mode"] != "nearest" or way not in _REPEATING:
         return None
     return functional.interpolate(x, scale_factor=(float(factors[2]), float(factors[3])))
