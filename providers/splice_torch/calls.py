@@ -58,7 +58,10 @@ def calls_of(partition: splice.Partition, ctx: splice.Context, device: torch.dev
         entry, on_host, dtype = table.find(node, ctx), node in hosted, node.outputs[0].dtype
         try:
             function = entry.bind(
-                node, ctx, device=CPU if on_host else device, result_type=dtype and TORCH_TYPES[dtype]
+                node,
+                ctx,
+                device=CPU if on_host or device.type == "cpu" else device,
+                result_type=dtype and TORCH_TYPES[dtype],
             )
         except ValueError as error:
             raise InvalidModel(f"The model's {label_of(node)} is malformed: {error}") from None

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from splice_torch.memory import from_array
+from splice_torch.memory import CPU, from_array
 
 tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 """Whether this thread's tensors are stand-ins, without values."""
@@ -106,7 +106,7 @@ def listed(x: Hosted) -> list[Any]:
 
 def staged(x: Hosted, device: torch.device) -> Tensor:
     """The value on the device, made there and not copied."""
-    items = listed(x)
+    items, device = listed(x), CPU if device.type == "cpu" else device
     if any(isinstance(item, torch.SymInt) for item in items):
         return torch.stack([torch.full((), item, dtype=x.dtype, device=device) for item in items]).reshape(x.shape)
     return torch.tensor(items, dtype=x.dtype, device=device).reshape(x.shape)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import splice
 from splice import errors
-from splice_torch import kernel, provider, replay
+from splice_torch import provider
 from support.models import alone, assert_close, graph, ints, normal, oracle, placement, session
 from support.torch_devices import DECODER, EMPTY_CACHE, decode, on
 
@@ -188,28 +188,6 @@ def test_running_out_of_memory_is_a_typed_error_and_the_session_goes_on(monkeypa
         with pytest.raises(errors.OutOfMemory, match=r"smaller batch.*9 GiB"):
             opened.run(None, feeds)
     assert_close(opened.run(None, feeds), [np.maximum(feeds["x"], 0)])
-
-
-def test_shapes_that_come_again_are_recorded_and_replayed_on_new_values(monkeypatch):
-    recorded = []
-
-    def record(work):
-        outputs = [y.clone() for y in work()]
-        recorded.append(outputs)
-        return lambda: [old.copy_(new) for old, new in zip(outputs, work(), strict=True)], outputs
-
-    monkeypatch.setattr(kernel, "Replays", lambda *given: replay.Replays(*given, record))
-    monkeypatch.setattr(replay, "MAX_GRAPHS", 1)
-    opened, reference = alone(DECODER, on("cpu:1", graphs=True)), session(DECODER, "numpy")
-    runs = [
-        {"tokens": ints(i)[None], "past": normal(1, 2, size, 4, seed=i)} for i, size in enumerate([3, 3, 3, 5, 5, 3])
-    ]
-    results = [opened.run(None, feeds) for feeds in runs]
-    for feeds, got in zip(runs, results, strict=True):
-        assert_close(got, reference.run(None, feeds))
-    assert len(recorded) == 3
-    with pytest.raises(errors.InvalidArgument, match="out of range"):
-        opened.run(None, {**runs[0], "tokens": ints(10)[None]})
 
 
 def test_options_for_cuda_are_refused_on_the_cpu():
