@@ -69,6 +69,8 @@ def job_environment(folder: Path, device: str) -> dict[str, str]:
     torch = find_spec("torch")
     if torch and torch.cached and not Path(torch.cached).exists():
         environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+    if device == "cpu":  # Inductor would probe the C++ compiler for longer than it then compiles.
+        environment["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
     if index := device.partition(":")[2]:  # The CUDA tests use the current GPU, so the chosen one becomes the only one.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         chosen = visible.split(",")[int(index) : int(index) + 1] if visible is not None else [index]

@@ -24,7 +24,7 @@ The error is the RMS of the difference from eager float32 PyTorch, as a share of
 of four runs, the last on new values. Splice's limits are {limits}."""
 _ON_THE_CPU = """\
 On the CPU the models are tiny and run on one thread, so the figures show only that the command works. Compiling is
-timed only at the first precision and the larger batch. There are no CUDA graphs and no TF32."""
+timed only at the first precision and the larger batch, and gives scalar code. There are no CUDA graphs and no TF32."""
 
 
 @dataclass(frozen=True)
