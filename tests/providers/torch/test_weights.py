@@ -64,7 +64,7 @@ def test_an_input_that_does_not_fit_packed_weights_is_refused(device, body, bad)
 def test_only_a_finite_scale_or_shift_of_each_channel_is_folded_into_a_convolution(device, after, steps):
     feeds = {"x": normal(2, 3, 6, 6)}
     weights = {"w": normal(4, 3, 3, 3), "each": normal(4, 1, 1), "v": normal(4), "variance": normal(4) ** 2}
-    weights |= {"half": np.float32(0.5), "endless": np.float32(np.inf), "deeper": normal(1, 4, 1, 1, 1)}
+    weights |= {"half": np.float32(0.5), "endless": np.float32(np.inf), "deeper": normal(1, 1, 4, 1, 1)}
     data = graph(f"c = Conv(x, w) {after}", feeds, **weights)
     assert len(program(alone(data, on(device))).steps) == steps
     assert_like_numpy(device, data, feeds)
