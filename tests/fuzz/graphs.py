@@ -186,7 +186,8 @@ def _wrong(got, want, case, which):
     Floats must agree to 1e-4 of the largest value or of 1, or as well as the reference does with itself.
     For the latter the feeds are moved by a few roundings. That tells a badly conditioned graph from a fault.
     """
-    if b"Softmax" in case.model:  # A weight that underflows to 0 turns an infinity into NaN.
+    # A weight that underflows to 0 turns an infinity into NaN. So does taking a chunk of tokens at once.
+    if b"Softmax" in case.model or b"LinearAttention" in case.model:
         pairs = zip(got, want, strict=True)
         got = [np.where(np.isnan(a) & np.isinf(b), b, a) if _is_like(a, b) else a for a, b in pairs]
     scales = [np.abs(y[np.isfinite(y)]).max(initial=1) if y.dtype.kind == "f" else 0 for y in want]

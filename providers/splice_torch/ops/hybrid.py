@@ -32,7 +32,7 @@ _CHUNK_WITH_DECAY_PER_KEY = 16  # There each pair of tokens has a whole vector o
 
 def _heads(x: Tensor, count: int, shared_among: int | None = None) -> Tensor:
     """[batch, token, hidden] as [batch, head, token, size], with each head repeated to make `shared_among`."""
-    heads = x.unflatten(2, (count, x.shape[2] // count)).transpose(1, 2)
+    heads = x.reshape(*x.shape[:2], count, x.shape[2] // count).transpose(1, 2)
     if shared_among is None or shared_among == count:
         return heads
     if shared_among % count:
@@ -73,11 +73,16 @@ def _several_tokens(
             return (x @ k.mT * of_token[..., 0]).tril()
         return ((of_token * k[..., None, :, :]) @ x[..., None])[..., 0].tril()
 
+    written = v if rates is None else (v - (k * of_state) @ state) * rates
+    # In a product, the zeros above the diagonal would carry a NaN or an infinity back to earlier tokens.
+    # So those are taken out, and come back as NaN from their own token on.
+    spoilt, clean = (written * 0).cumsum(-2), written.nan_to_num(0, 0, 0)
     if rates is not None:
-        lacking = (v - (k * of_state) @ state) * rates
-        v = torch.linalg.solve_triangular(matches(k) * rates, lacking, upper=False, unitriangular=True)
-    y = (q * of_state) @ state + matches(q) @ v
-    return y, state * of_state[..., -1, :, None] + (k * of_token[..., -1, :, :]).mT @ v
+        overlaps = (matches(k) * rates).nan_to_num(0, 0, 0)
+        clean = torch.linalg.solve_triangular(overlaps, clean, upper=False, unitriangular=True)
+        written = clean + spoilt
+    y = (q * of_state) @ state + matches(q) @ clean + spoilt
+    return y, state * of_state[..., -1, :, None] + (k * of_token[..., -1, :, :]).mT @ written
 
 
 @op("LinearAttention", Kind.HEAVY, domain=MICROSOFT, floats=True, widen=True, neutral={"state_window": 0})
@@ -102,7 +107,7 @@ def linear_attention(
     batch, count, size = *query.shape[:2], query.shape[2] // q_num_heads
     heads = max(q_num_heads, kv_num_heads)
     # Everything is [batch, head of the state, query that reads it, token, size].
-    q = _heads(query, q_num_heads, heads).unflatten(1, (kv_num_heads, heads // kv_num_heads))
+    q = _heads(query, q_num_heads, heads).reshape(batch, kv_num_heads, heads // kv_num_heads, count, size)
     k, v = _heads(key, key.shape[2] // size, kv_num_heads)[:, :, None], _heads(value, kv_num_heads)[:, :, None]
     decay = _heads(_required(decay, "decay", query), kv_num_heads)[:, :, None] if decays else None
     rates = _required(beta, "beta", query).mT[:, :, None, :, None] if corrects else None

@@ -131,6 +131,17 @@ def test_linear_attention(device, rule, tokens, heads, key_heads, value_heads, p
     assert_like_numpy(device, *call(node, *parts, past, *gates, outputs="y, state"))
 
 
+@on_real_devices
+@pytest.mark.parametrize("rule", ["gated", "gated_delta"])
+@pytest.mark.parametrize("poisoned", range(5))
+def test_a_nan_reaches_no_earlier_token(device, rule, poisoned):
+    inputs = [*(normal(1, 9, 8, seed=seed) / 3 for seed in range(3)), -np.abs(normal(1, 9, 2)), normal(1, 9, 2)]
+    inputs[poisoned][0, 5, 1] = np.nan
+    node = f'LinearAttention<q_num_heads = 2, kv_num_heads = 2, update_rule = "{rule}">'
+    gates = inputs[3:] if "delta" in rule else inputs[3:4]
+    assert_like_numpy(device, *call(node, *inputs[:3], None, *gates, outputs="y, state"))
+
+
 @on_all_devices
 @pytest.mark.parametrize("channels_last", [0, 1])
 @pytest.mark.parametrize(("taps", "tokens", "with_past"), [(4, 5, False), (4, 1, True), (1, 5, False), (2, 0, True)])
