@@ -1,4 +1,4 @@
-"""Fourier transforms."""
+"""Fourier transforms. They run in float64: in float32 a bin that should be 0 gets noise that differs by device."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ Number = Sequence[int]
 
 
 def _complex(x: Tensor) -> Tensor:
+    x = x.double()
     if x.shape[-1] not in (1, 2):
         raise ValueError("the last axis must hold a real part, or a real and an imaginary part")
     return torch.complex(x[..., 0], x[..., 1]) if x.shape[-1] == 2 else x[..., 0]
@@ -35,30 +36,30 @@ def _check_not_empty(x: Tensor) -> None:
         raise Unsupported("torch transforms no empty signals")
 
 
-@op("DFT", Kind.HEAVY, sizes=[1, 2], floats=True, widen=True)
+@op("DFT", Kind.HEAVY, sizes=[1, 2], floats=True)
 def dft(x: Tensor, length: Number | None = None, axis: Number | None = None, *, inverse: int, onesided: int) -> Tensor:
     along, signal = axis_of(-2 if axis is None else axis[0], x.ndim), _complex(x)
     _check_not_empty(signal)
     count = None if length is None else length[0]
     if not inverse:
-        return _spectrum(signal, count or x.shape[along], along, onesided)
+        return _spectrum(signal, count or x.shape[along], along, onesided).to(x.dtype)
     if not onesided:
-        return _parts(torch.fft.ifft(signal, count, along))
+        return _parts(torch.fft.ifft(signal, count, along)).to(x.dtype)
     # cuFFT's answer is undefined unless the first bin and the middle one are real.
     count = 2 * (x.shape[along] - 1) if count is None else count
     bins = torch.arange(x.shape[along], device=x.device).reshape(-1, *[1] * (signal.ndim - 1 - along))
     if signal.is_complex():
-        signal = torch.complex(x[..., 0], x[..., 1].masked_fill((bins == 0) | (2 * bins == count), 0))
-    return torch.fft.irfft(signal, count, along)[..., None]
+        signal = torch.complex(signal.real, signal.imag.masked_fill((bins == 0) | (2 * bins == count), 0))
+    return torch.fft.irfft(signal, count, along)[..., None].to(x.dtype)
 
 
-@op("STFT", Kind.HEAVY, sizes=[1, 3], floats=True, widen=True)
+@op("STFT", Kind.HEAVY, sizes=[1, 3], floats=True)
 def stft(
     x: Tensor, step: Number, window: Tensor | None = None, length: Number | None = None, *, onesided: int
 ) -> Tensor:
-    signal = _complex(x) if x.ndim == 3 else x
+    signal = _complex(x) if x.ndim == 3 else x.double()
     _check_not_empty(signal)
     default_size = signal.shape[1] if window is None else window.numel()
     size = default_size if length is None else length[0]
     frames = signal.unfold(1, size, step[0])
-    return _spectrum(frames if window is None else frames * window, size, 2, onesided)
+    return _spectrum(frames if window is None else frames * window, size, 2, onesided).to(x.dtype)
