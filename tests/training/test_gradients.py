@@ -22,15 +22,14 @@ WITH_GRADIENT = """
     Gemm GlobalAveragePool GlobalMaxPool GridSample HardSigmoid HardSwish Identity InstanceNormalization LSTM
     LayerNormalization LeakyRelu Log Log1p LogSoftmax MatMul Max MaxPool Mean Min Mish Mod Mul Neg PRelu Pad Pow
     RMSNormalization RNN Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
-    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ScatterElements ScatterND Selu Sigmoid Sin Sinh Slice
-    Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh Tile TopK Transpose Trilu
+    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RoiAlign ScatterElements ScatterND Selu Sigmoid Sin Sinh
+    Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh Tile TopK Transpose Trilu
     Unsqueeze Where
 """
 STEP_FUNCTIONS = """
     ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Round Shape Sign Size
 """
 READ_AS_NUMBERS = ["Range"]  # Its inputs decide a size, so torch reads them as plain numbers.
-LACKING = ["RoiAlign"]  # torch has no kernel for it.
 
 # The kit has no float64 cases of these, since their statistics are float32 unless `stash_type` says otherwise.
 NORMS = {
@@ -73,7 +72,7 @@ def planned(case, floats):
 
 
 def test_every_operator_that_the_kit_feeds_float64_is_listed():
-    assert float64_families().keys() <= {*WITH_GRADIENT.split(), *STEP_FUNCTIONS.split(), *READ_AS_NUMBERS, *LACKING}
+    assert float64_families().keys() <= {*WITH_GRADIENT.split(), *STEP_FUNCTIONS.split(), *READ_AS_NUMBERS}
 
 
 @pytest.mark.parametrize("operator", WITH_GRADIENT.split())

@@ -20,7 +20,8 @@ def _measured(boxes: Tensor, centred: int) -> Tensor:
     """Five rows: the low corner, the high corner and the area of each box."""
     a, b = boxes.T.chunk(2)
     low, high = (a - b / 2, a + b / 2) if centred else (torch.minimum(a, b), torch.maximum(a, b))
-    return torch.cat([low, high, (high - low).prod(0, keepdim=True)])
+    height, width = (high - low).chunk(2)
+    return torch.cat([low, high, height * width])
 
 
 def _overlapping(first: Tensor, second: Tensor, max_overlap: float) -> Tensor:

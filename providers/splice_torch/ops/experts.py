@@ -42,8 +42,8 @@ class _Layer:
 
     def __call__(self, experts: Tensor, x: Tensor) -> Tensor:
         """For blocks of [block, token, input], each with its expert, the float32 [block, token, output]."""
-        weights = self._matrices(experts, x.dtype).flatten(1)
-        weights = weights.unflatten(1, (-1, x.shape[2]))  # Early models state the two sizes swapped.
+        # Early models state the two sizes of a matrix swapped.
+        weights = self._matrices(experts, x.dtype).reshape(x.shape[0], -1, x.shape[2])
         y = x.bmm(weights.mT).float()
         return y if self.bias is None else y + self.bias.index_select(0, experts)[:, None]
 
@@ -52,7 +52,7 @@ class _Layer:
         if self.scales is None:
             return weights.to(dtype)
         rows, blocks = self.scales.shape[1], math.prod(self.scales.shape[2:])
-        values = unpacked(weights.flatten(1), self.bits).unflatten(1, (rows, blocks, -1)).to(dtype)
+        values = unpacked(weights.flatten(1), self.bits).reshape(experts.shape[0], rows, blocks, -1).to(dtype)
         if self.zeros is None:
             values -= 2 ** (self.bits - 1)
         else:
@@ -129,7 +129,7 @@ def _mixed(x: Tensor, chosen: Tensor, shares: Tensor, layers: Sequence[_Layer], 
     else:
         slots, experts, size = _layout(picks, count)
         blocks = rows.new_zeros(2 * count * size, x.shape[-1]).index_copy(0, slots, rows)
-        y = _through_experts(blocks.unflatten(0, (2 * count, size)), experts, layers, activation)
+        y = _through_experts(blocks.reshape(2 * count, size, -1), experts, layers, activation)
         y = y.flatten(0, 1).index_select(0, slots)
     return (y.reshape(tokens, k, x.shape[-1]) * shares[..., None]).sum(1).reshape(x.shape).to(x.dtype)
 

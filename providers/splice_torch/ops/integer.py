@@ -96,7 +96,7 @@ def _byte_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | 
     products = torch._int_mm(rows, _signed(b).T.contiguous().T)
     y = products[:count].reshape(*a.shape[:-1], columns)
     if a_zero is not None:
-        y.sub_(a_zero * products[count])
+        y.sub_(a_zero * products[-1])
     if b_zero is not None:
         sums = a.sum(-1, keepdim=True, dtype=torch.int32)
         y.addcmul_(sums if a_zero is None else sums - depth * a_zero, b_zero, value=-1)

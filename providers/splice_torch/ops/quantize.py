@@ -113,7 +113,8 @@ def dynamic_quantize_matmul(a: Tensor, b: Tensor, scale: Tensor, *rest: Tensor |
 
 @op("QGemm", Kind.HEAVY, domain=MICROSOFT, max_inputs=9, arrange=arranged_weights(3, 5, transposed="transB"))
 def qgemm(*inputs: Any, alpha: float, transA: int, transB: int) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = (*inputs, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, *rest = inputs
+    c, y_scale, y_zero = (*rest, None, None, None)[:3]
     total = matmul_integer(a.mT if transA else a, b.mT if transB else b, a_zero, b_zero)
     total = total if c is None else total.long() + c
     scale = alpha * _plain(a_scale) * _plain(b_scale)
@@ -152,7 +153,7 @@ def _in_floats(
     """Apply a function of floats to quantised tensors. Each comes with its scale and zero point, and y's follow."""
     first, *rest = (dequantize(*inputs[3 * i : 3 * i + 3]) for i in range(arity))
     y = _channels_first(lambda x: function(x, *rest), first, channels_last)
-    scale, zero = (*inputs[3 * arity :], None)[:2]
+    scale, zero = inputs[3 * arity], (*inputs, None)[3 * arity + 1]
     return quantize(y, scale, inputs[0].new_zeros(()) if zero is None else zero)
 
 

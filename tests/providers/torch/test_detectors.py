@@ -5,7 +5,8 @@ import pytest
 
 from splice.errors import InvalidArgument
 from support.contrib import call, int32
-from support.models import assert_close, graph, ints, normal, oracle
+from support.models import assert_close, graph, ints, normal, oracle, placement, session
+from support.torch_devices import on
 from support.torch_operators import assert_like_numpy, on_all_devices, on_real_devices, run
 
 IMAGES = normal(2, 4, 13, 11)
@@ -50,6 +51,19 @@ def test_suppression_of_nans_and_of_boxes_without_area(device):
     corners, scores = boxes(1, 60), normal(1, 2, 60)
     corners[0, :5], corners[0, 5:9, 1], scores[0, :, 20:26] = 7, np.nan, np.nan
     assert_like_numpy(device, *suppression(corners, scores, ints(60), np.float32(0.4)))
+
+
+@on_real_devices
+def test_the_second_stage_of_a_detector_is_one_partition(device):
+    body = """chosen = NonMaxSuppression(boxes, scores, limit, overlap)
+        images = Gather<axis = 1>(chosen, zero) numbers = Gather<axis = 1>(chosen, ends)
+        regions = GatherND(boxes, numbers) pooled = RoiAlign<output_height = 2, output_width = 2>(x, regions, images)
+        flat = Flatten(pooled) y = MatMul(flat, w)"""
+    feeds = {"x": IMAGES, "boxes": boxes(2, 50, side=12), "scores": normal(2, 1, 50)}
+    constants = {"limit": ints(9), "overlap": np.float32(0.5), "zero": np.int64(0), "ends": ints(0, 2)}
+    data = graph(body, feeds, w=normal(16, 3), **constants)
+    assert [name for name, _ in placement(session(data, on(device)))] == ["torch"]
+    assert_close(run(device, data, feeds), oracle(data, feeds))
 
 
 @on_real_devices

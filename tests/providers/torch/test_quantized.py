@@ -102,7 +102,7 @@ CASES = [
     (f"QLinearAveragePool<{POOL}>", *X, np.float32(0.0713), ZERO),
     (f"QLinearAveragePool<{POOL}, count_include_pad = 1, channels_last = 1>", *X, np.float32(0.0713), ZERO),
     ("QLinearGlobalAveragePool<channels_last = 1>", *X, np.float32(0.0713), ZERO),
-    ("QLinearReduceMean<axes = [1, 3], keepdims = 0>", *X, np.float32(0.0713), ZERO),
+    ("QLinearReduceMean<axes = [1, 3], keepdims = 1>", *X, np.float32(0.0713), ZERO),
     ("QLinearConcat<axis = 1>", np.float32(0.0713), ZERO, *X, *Y),
     ("QLinearWhere", normal(6, 5) > 0, *X, *Y, np.float32(0.0713), ZERO),
 ]
