@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,8 @@ class Call:
     fused: bool = False
     floats: torch.dtype | None = None
     """The type in which it gets floats of up to 32 bits, if not as they are declared."""
+    takes_gelu: bool = False
+    """Whether its function also takes `activation="gelu"`."""
 
     @property
     def values(self) -> list[Value]:
@@ -45,6 +47,11 @@ def sole_readers(calls: Sequence[Call], outputs: Sequence[Value]) -> dict[Value,
     """The values that are read just once, each with the call that does so."""
     uses = Counter([*outputs, *(value for call in calls for value in call.values)])
     return {value: call for call in calls for value in call.values if uses[value] == 1}
+
+
+def changed(calls: Sequence[Call], changes: Mapping[Call, Call | None]) -> list[Call]:
+    """The calls, with some replaced, or dropped for None."""
+    return list(filter(None, (changes.get(call, call) for call in calls)))
 
 
 def label_of(node: Node) -> str:

@@ -11,7 +11,7 @@ from onnx_ir import Value
 
 import splice
 import splice_torch.ops  # noqa: F401  Fills the table.
-from splice_torch import convolutions, int4, linears, patterns, precision, recurrences
+from splice_torch import convolutions, int4, linears, onednn, patterns, precision, recurrences
 from splice_torch.builder import Builder, Side
 from splice_torch.calls import Call, label_of
 from splice_torch.memory import CPU, typed_exhaustion
@@ -46,7 +46,7 @@ def compile_for_inference(
         calls = linears.prepared(calls, ctx, options, joining=_may_fuse(ctx))
         calls = convolutions.prepared(calls, partition.outputs, ctx, options, folding=_may_fuse(ctx))
         if _may_fuse(ctx) and not options.compile:
-            calls = list(reusing(calls, partition.outputs))
+            calls = list(reusing(onednn.with_gelus(calls, partition.outputs), partition.outputs))
         one_side = options.device == CPU and not options.compile
         return _built(partition, calls, ctx, Builder(options.device, ctx, weights, one_side))
 
@@ -77,7 +77,9 @@ def _may_fuse(ctx: splice.Context) -> bool:
 def _fused_and_widened(
     partition: splice.Partition, calls: list[Call], ctx: splice.Context, device: torch.device
 ) -> list[Call]:
-    return precision.widening(patterns.fuse(calls, ctx) if _may_fuse(ctx) else calls, partition, ctx, device)
+    return precision.widening(
+        patterns.fuse(calls, partition.outputs, ctx) if _may_fuse(ctx) else calls, partition, ctx, device
+    )
 
 
 def _built(partition: splice.Partition, calls: Sequence[Call], ctx: splice.Context, builder: Builder) -> Compiled:

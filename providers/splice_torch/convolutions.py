@@ -16,7 +16,7 @@ from torch import Tensor
 import splice
 from splice.errors import InvalidArgument
 from splice_torch import onednn
-from splice_torch.calls import Call, sole_readers
+from splice_torch.calls import Call, changed, sole_readers
 from splice_torch.memory import CPU, from_array
 from splice_torch.ops import conv
 from splice_torch.options import Options
@@ -60,7 +60,7 @@ def prepared(
         except InvalidArgument:  # The operator tells of bad attributes when it runs.
             continue
         changes |= dict.fromkeys(affine.calls)
-    return list(filter(None, (changes.get(call, call) for call in calls)))
+    return changed(calls, changes)
 
 
 def _constants(call: Call, ctx: splice.Context) -> list[Array] | None:
@@ -119,23 +119,23 @@ def _call(
     follows_sizes = str(attributes.get("auto_pad")).startswith("SAME") and max(usual.strides) > 1
     by_onednn = device == CPU and onednn.has_type(dtype)
 
-    def filters() -> Tensor:
+    is_packed = by_onednn and not options.compile  # A compiled graph cannot take oneDNN's own tensors.
+
+    def filters() -> Tensor | onednn.Filters:
         weights = from_array(arrays[0])
         if affine.calls:
             weights = weights * torch.from_numpy(affine.scale).reshape(-1, *[1] * (weights.ndim - 1))
-        weights = conv.channels_last(conv.as_image(weights).to(device, dtype, copy=True))
-        if by_onednn and not options.compile:  # A compiled graph cannot take oneDNN's own tensors.
-            return onednn.packed_filters(weights, usual.pads, usual.strides, usual.dilations, group)
-        return weights
+        weights = conv.as_image(weights).to(device, dtype, copy=True)
+        return onednn.Filters(weights.contiguous()) if is_packed else conv.channels_last(weights)
 
     core = onednn.convolve if by_onednn else conv.convolve
 
-    def run(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    def run(x: Tensor, weights: Any, bias: Tensor | None, **finishing: str) -> Tensor:
         conv.check_input(x, shape, group)
         geometry = conv.geometry(x.shape[2:], kernel, attributes) if follows_sizes else usual
         if device == CPU:
             geometry.reserve(x, shape)
-        return geometry.apply(core, x, weights, bias, group)
+        return geometry.apply(partial(core, **finishing) if finishing else core, x, weights, bias, group)
 
     folded = [ctx.constant(value) for each in affine.calls for value in each.values]
     sources = [*arrays, *folded]
@@ -148,4 +148,5 @@ def _call(
         inputs=[call.inputs[0], Weight(sources, form, filters), bias if len(arrays) > 1 or affine.calls else None],
         outputs=[call, *affine.calls][-1].outputs,
         fused=True,
+        takes_gelu=is_packed,
     )

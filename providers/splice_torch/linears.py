@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import splice
 from splice_torch import onednn
-from splice_torch.calls import Call
+from splice_torch.calls import Call, changed
 from splice_torch.memory import CPU, from_array
 from splice_torch.ops import packed
 from splice_torch.options import Options
@@ -52,7 +52,7 @@ def prepared(calls: Sequence[Call], ctx: splice.Context, options: Options, joini
     for group in groups:
         if call := _call(group, options):
             changes |= {linear.call: None for linear in group} | {group[0].call: call}
-    return list(filter(None, (changes.get(call, call) for call in calls)))
+    return changed(calls, changes)
 
 
 def _read(call: Call, ctx: splice.Context) -> _Linear | None:
@@ -120,6 +120,7 @@ def _call(group: Sequence[_Linear], options: Options) -> Call | None:
         outputs=[linear.call.outputs[0] for linear in group],
         operator="Linear",
         fused=True,
+        takes_gelu=is_packed and len(group) == 1,
     )
 
 

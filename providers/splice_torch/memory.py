@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from splice_torch.faults import raise_if_marked
 from splice_torch.types import BFLOAT16, NUMPY_TYPES
 
 CPU = torch.device("cpu")
+_LARGEST_KEPT_BLOCK = 31 << 20  # Bytes. glibc adapts to blocks of up to 32 MiB.
 MAX_PINNED = 64 << 20  # Bytes. torch never frees a pinned buffer, so larger tensors take the driver's own staging.
 
 
@@ -145,3 +146,12 @@ def _wait(tensor: Tensor | Parked) -> None:
         if tensor.is_cuda:
             torch.cuda.current_stream(tensor.device).synchronize()
         raise_if_marked(tensor)
+
+
+def keep_freed_memory() -> None:
+    """Have the C library reuse the memory of freed tensors. It would give it back, and then fault it in page by page.
+
+    glibc does so for blocks up to the size of the largest that has been freed, unless the program has set its limits.
+    """
+    with suppress(RuntimeError):
+        torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8, device=CPU)

@@ -1,18 +1,29 @@
 """Products on an x86 CPU through oneDNN, with weights packed once into the layout that its kernels read.
 
 torch's own operators pack them on every call, and give matrices to MKL, which is half as fast on AMD's processors.
-oneDNN's fused activations are not used: its Relu and Clip turn NaN into 0.
+Of oneDNN's fused activations only Gelu is used: its Relu and Clip turn NaN into 0.
 """
 
 from __future__ import annotations
 
+import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
+from onnx_ir import Value
 from torch import Tensor
 
 import splice
+from splice_torch.calls import Call, changed, sole_readers
+from splice_torch.ops.activation import gelu, is_exact_gelu
+from splice_torch.ops.shape import Sizes
+from splice_torch.symbols import tracing
+
+_MAX_LAYOUTS, _MAX_CASES = 4, 1024  # For each convolution.
 
 _ops = torch.ops.mkldnn
 
@@ -31,35 +42,85 @@ def packed_matrix(weights: Tensor) -> Tensor:
     return _ops._reorder_linear_weight(weights.contiguous(), None)
 
 
-def linear(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weights: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
     outputs, inputs = weights.shape
     if not x.ndim or x.shape[-1] != inputs:
         raise ValueError(f"an input of shape {list(x.shape)} does not match weights for {inputs} values")
-    if not x.numel():
+    if not (size := x.numel()):
         return x.new_empty(*x.shape[:-1], outputs)
-    if type(size := x.numel()) is int:
-        splice.reserve(size // inputs * outputs * x.itemsize)
     if x.ndim == 1:
-        return linear(x[None], weights, bias)[0]
-    return _ops._linear_pointwise.default(x, weights, bias, "none", [], "")
+        return linear(x[None], weights, bias, activation)[0]
+    if tracing.get():
+        return _opaque_product(x, weights, bias, activation)
+    splice.reserve(size // inputs * outputs * x.itemsize)
+    return _product(x, weights, bias, activation)
 
 
-def packed_filters(
-    weights: Tensor, pads: Sequence[int], strides: Sequence[int], dilations: Sequence[int], group: int
-) -> Tensor:
-    return _ops._reorder_convolution_weight(weights, pads, strides, dilations, group, None)
+def _product(x: Tensor, weights: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return _ops._linear_pointwise.default(x, weights, bias, activation, [], "none")
+
+
+# Inductor takes oneDNN's product only with weights that it has packed itself, so it gets it under another name.
+_opaque_product = torch.library.custom_op("splice::linear", _product, mutates_args=())
+_opaque_product.register_fake(lambda x, weights, *_: x.new_empty(*x.shape[:-1], weights.shape[0]))
+
+
+class Filters:
+    """A convolution's weights in the layout that oneDNN wants for each size of input.
+
+    Most sizes want the same. Given another, oneDNN would convert it on each call, up to 30 times slower than the work.
+    """
+
+    def __init__(self, weights: Tensor) -> None:
+        self.latest = weights
+        self._layouts: dict[bytes, Tensor] = {}
+        self._by_case: dict[Hashable, Tensor] = {}
+
+    def packed_for(self, x: Tensor, strides: Sizes, pads: Sizes, dilations: Sizes, group: int) -> Tensor:
+        case = x.shape, torch.get_num_threads()
+        packed = self._by_case.get(case)
+        if packed is None:
+            if len(self._layouts) >= _MAX_LAYOUTS or len(self._by_case) >= _MAX_CASES:
+                self._layouts, self._by_case = {}, {}
+            packed = _ops._reorder_convolution_weight(self.latest.to_dense(), pads, strides, dilations, group, x.shape)
+            layout = _ops._get_mkldnn_serialized_md(packed).numpy().tobytes()
+            self.latest = self._by_case[case] = packed = self._layouts.setdefault(layout, packed)
+        return packed
 
 
 def convolve(
     x: Tensor,
-    weights: Tensor,
+    weights: Filters | Tensor,
     bias: Tensor | None,
-    strides: Sequence[int],
-    pads: Sequence[int],
-    dilations: Sequence[int],
+    strides: Sizes,
+    pads: Sizes,
+    dilations: Sizes,
     group: int,
+    activation: str = "none",
 ) -> Tensor:
     """As `conv2d` and `conv3d`. The result is channels-last."""
     if not x.shape[0]:
-        return torch.convolution(x, weights.to_dense(), bias, strides, pads, dilations, False, [0] * len(pads), group)
-    return _ops._convolution_pointwise.default(x, weights, bias, pads, strides, dilations, group, "none", [], "")
+        dense = weights.latest.to_dense() if isinstance(weights, Filters) else weights
+        return torch.convolution(x, dense, bias, strides, pads, dilations, False, [0] * len(pads), group)
+    if isinstance(weights, Filters):
+        weights = weights.packed_for(x, strides, pads, dilations, group)
+    return _ops._convolution_pointwise.default(
+        x, weights, bias, pads, strides, dilations, group, activation, [], "none"
+    )
+
+
+def with_gelus(calls: Sequence[Call], outputs: Sequence[Value]) -> list[Call]:
+    """The calls, with each Gelu that follows one of oneDNN's products computed by that, while the sums are at hand."""
+    readers = sole_readers(calls, outputs)
+    changes: dict[Call, Call | None] = {}
+    for call in calls:
+        reader = readers.get(call.outputs[0]) if call.takes_gelu else None
+        if reader and reader.operator == "Gelu" and reader.floats == call.floats and is_exact_gelu(reader.function):
+            changes[call] = replace(call, function=partial(_then_gelu, call.function), outputs=reader.outputs)
+            changes[reader] = None
+    return changed(calls, changes)
+
+
+def _then_gelu(product: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    y = product(*inputs, activation="gelu")
+    return y if math.isfinite(y.sum()) else gelu(product(*inputs))  # oneDNN's turns an infinity into NaN.

@@ -179,7 +179,7 @@ _REPLACEMENTS: dict[NodePattern, Callable[[NodeMatch], Call]] = {
 }
 
 
-def fuse(calls: Sequence[Call], ctx: splice.Context) -> list[Call]:
+def fuse(calls: Sequence[Call], outputs: Sequence[Value], ctx: splice.Context) -> list[Call]:
     """The calls, with each group that fits a pattern replaced by one call where its last was."""
     by_node: dict[Node, Call] = {call.node: call for call in calls}
     for match in find_matches(_REPLACEMENTS, [call.node for call in calls if not call.on_host], ctx):
@@ -187,7 +187,19 @@ def fuse(calls: Sequence[Call], ctx: splice.Context) -> list[Call]:
         by_node[last] = _REPLACEMENTS[match.pattern](match)
         for node in inner:
             del by_node[node]
-    return list(_taming_masks(by_node.values()))
+    return list(_taming_masks(_without_identities(by_node.values(), outputs)))
+
+
+def _without_identities(calls: Iterable[Call], outputs: Sequence[Value]) -> Iterator[Call]:
+    """Read past each Identity, which would keep a product apart from what can be folded into it."""
+    sources: dict[object, Any] = {}
+    for call in calls:
+        if any(each in sources for each in call.inputs):
+            call = replace(call, inputs=[sources.get(each, each) for each in call.inputs])
+        if call.operator == "Identity" and not call.on_host and call.outputs[0] not in outputs:
+            sources[call.outputs[0]] = call.inputs[0]
+        else:
+            yield call
 
 
 def _taming_masks(calls: Iterable[Call]) -> Iterator[Call]:

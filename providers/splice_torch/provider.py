@@ -13,7 +13,7 @@ from splice_torch import claims
 from splice_torch.calls import calls_of
 from splice_torch.compiler import compile_for_inference
 from splice_torch.kernel import CpuKernel, DeviceKernel
-from splice_torch.memory import CPU, as_splice_device
+from splice_torch.memory import CPU, as_splice_device, keep_freed_memory
 from splice_torch.options import Options
 from splice_torch.settings import affordable_threads
 from splice_torch.training import TrainingProvider
@@ -33,6 +33,8 @@ class TorchProvider:
         self._options = Options(device, nodes, graphs, tf32, precision, compile)
         self.device = as_splice_device(device)
         self._weights: Weights = weakref.WeakValueDictionary()
+        if device == CPU:
+            keep_freed_memory()
 
     def claim(self, free: Sequence[Node], ctx: splice.Context) -> Iterable[splice.Claim | splice.Decline]:
         return claims.claim(free, ctx, self._options.nodes)

@@ -30,10 +30,10 @@ class Weight:
     sources: Sequence[NDArray[Any] | None]
     form: Hashable
     """With the sources, it says all that `make` depends on."""
-    make: Callable[[], Tensor | Group]
-    """Gives it on the device, in memory of its own."""
+    make: Callable[[], Any]
+    """Gives a tensor on the device, in memory of its own, or an object that holds such tensors."""
 
-    def made(self, weights: Weights) -> Tensor | Group:
+    def made(self, weights: Weights) -> Any:
         key = *map(id, self.sources), self.form
         made = weights.get(key)
         if made is None:

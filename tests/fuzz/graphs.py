@@ -139,7 +139,7 @@ def fault(case, subject, expected=None):
     for which, (got, want) in enumerate(zip(results, expected, strict=True)):
         if want is None:
             continue
-        if found := "it refused the feeds" if got is None else _wrong(got, want, case, which):
+        if found := "it refused the feeds" if got is None else _wrong(got, want, case, which, subject.provider):
             return found, which
         if found := false_size(session, want):
             return found, which
@@ -180,14 +180,14 @@ def _third_opinion(case, subject, want):
     return (found, 0) if found else None
 
 
-def _wrong(got, want, case, which):
+def _wrong(got, want, case, which, provider=None):
     """The first difference, or None.
 
     Floats must agree to 1e-4 of the largest value or of 1, or as well as the reference does with itself.
     For the latter the feeds are moved by a few roundings. That tells a badly conditioned graph from a fault.
     """
-    # A weight that underflows to 0 turns an infinity into NaN. So does taking a chunk of tokens at once.
-    if b"Softmax" in case.model or b"LinearAttention" in case.model:
+    # A weight that underflows to 0 turns an infinity into NaN. So does torch's taking a chunk of tokens at once.
+    if b"Softmax" in case.model or (provider == "torch" and b"LinearAttention" in case.model):
         pairs = zip(got, want, strict=True)
         got = [np.where(np.isnan(a) & np.isinf(b), b, a) if _is_like(a, b) else a for a, b in pairs]
     scales = [np.abs(y[np.isfinite(y)]).max(initial=1) if y.dtype.kind == "f" else 0 for y in want]

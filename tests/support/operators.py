@@ -31,7 +31,8 @@ the node is replaced by its schema's function, whose nodes may run on any provid
 - ImageDecoder needs the extra `image`, and most formats of DequantizePacked the extra `gguf`.
 - Gradient passes through arithmetic, common activations, MatMul, Gemm, sums, means and reshaping only.
 - `com.microsoft`'s Attention is refused with `do_rotary`, or with one buffer for its past and present.
-- MoE and QMoE run only on numpy and torch, and GroupQueryAttention with sinks or a quantised cache only on numpy.
+- MoE and QMoE run only on numpy and torch, as does GroupQueryAttention with sinks. With a quantised cache
+  that runs only on numpy.
 - Two things follow onnxruntime where the standard differs or is silent: a Loop ends when its body's condition is false
   even if the node has no condition, and Cast writes a float as a string with eight significant digits.
 - [Generating text](generation.md) has the limits of BeamSearch, GreedySearch, Sampling and WhisperBeamSearch.
@@ -40,7 +41,7 @@ the node is replaced by its schema's function, whose nodes may run on any provid
 
 ## The standard's cases
 
-Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,207 pass with numpy alone, 2,207 with fused first and 2,206 with torch
+Of the 2,228 node cases of onnx {ONNX_VERSION}, 2,207 pass with numpy alone, 2,207 with fused first and 2,208 with torch
 first. The tests run them all on numpy, with onnx's simple-model and converted-model cases. On fused and torch they run
 a sample, and `splice conform NAME` runs them all. These fail:
 

@@ -26,7 +26,6 @@ DISPUTED = {
     "test_attention_4d_gqa_with_past_and_present_fp16_expanded": (
         "On fused only, which rounds to float16 once where the case rounds after each node. Two of 576 values differ."
     ),
-    "test_dft_inverse(_opset19)?": "On torch only. They expect numpy's rounding error of 2e-7 where the answer is 0.",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "It counts taps that `ceil_mode` puts beyond the padding. Splice, like onnxruntime, does not."
     ),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,6 +61,12 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 def fused_gelu(x: Tensor) -> Tensor:
     """Gelu by torch's own kernel, except where it would turn an infinity into NaN."""
     return gelu(x) if can_look_at(x) and x.numel() and not x.detach().max() < math.inf else functional.gelu(x)
+
+
+def is_exact_gelu(function: Callable[..., Any]) -> bool:
+    """Whether the function of a call is Gelu without an approximation."""
+    is_operator = isinstance(function, partial) and function.func is gelu
+    return function is fused_gelu or (is_operator and getattr(function, "keywords", {}).get("approximate") == "none")
 
 
 def tanh_gelu(x: Tensor) -> Tensor:

@@ -215,10 +215,18 @@ def _rolled(
     return rows, places, present.masked_fill((kept >= lengths)[:, None, :, None], 0)
 
 
-_check_group_query = partial(check_attention, sinks=False, extras=("bidirectional", "rolling", "norms"))
+_check_group_query = partial(check_attention, extras=("bidirectional", "rolling", "norms"))
 
 
-@op("GroupQueryAttention", Kind.HEAVY, domain=MICROSOFT, sizes=[6], masks=[10], max_outputs=3, check=_check_group_query)
+@op(
+    "GroupQueryAttention",
+    Kind.HEAVY,
+    domain=MICROSOFT,
+    sizes=[6],
+    masks=[10, 11],
+    max_outputs=3,
+    check=_check_group_query,
+)
 def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tensor, Tensor]:
     form = read_attention("GroupQueryAttention", inputs, attributes)
     q, k, v = _unpacked(form)
@@ -267,10 +275,20 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
     if form.window is not None:
         visible = visible & (age < form.window)
     mask = visible[:, None] if bias is None else torch.where(visible[:, None], bias, -math.inf)
-    if not form.softcap:
-        return _joined(attend(q, k, v, mask, form.scale)), present_key, present_value
+    if form.softcap or form.sinks is not None or form.zero_sink:
+        return _joined(_attend_by_scores(form, q, k, v, mask)), present_key, present_value
+    return _joined(attend(q, k, v, mask, form.scale)), present_key, present_value
+
+
+def _attend_by_scores(form: AttentionForm, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Attention with a cap on its scores, or with sinks. torch's kernels have neither."""
     scores = (q @ repeated(k, form.heads).mT).to(_mask_type(q)) * (form.scale or q.shape[3] ** -0.5)
-    scores = form.softcap * (scores / form.softcap).tanh()
-    scores = torch.where(mask, scores, -math.inf) if bias is None else scores + mask
-    weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
-    return _joined(weights.to(q.dtype) @ repeated(v, form.heads)), present_key, present_value
+    if form.softcap:
+        scores = form.softcap * (scores / form.softcap).tanh()
+    scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if form.sinks is not None or form.zero_sink:
+        sinks = scores.new_zeros(()) if form.sinks is None else form.sinks.reshape(-1, 1, 1).to(scores.dtype)
+        weights = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+    else:
+        weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
+    return weights.to(q.dtype) @ repeated(v, form.heads)

@@ -18,7 +18,10 @@ from splice.errors import Unsupported
 from splice_torch.ops.activation import activate
 from splice_torch.ops.shape import Sizes, padded
 from splice_torch.ops.windows import places_of_maxima
+from splice_torch.symbols import can_look_at
 from splice_torch.table import MICROSOFT, Kind, op
+
+_MIN_BY_SLICES = 1 << 16  # Elements. Below this, the several calls cost more than they save.
 
 
 def _by_rank(name: str, x: Tensor) -> Callable[..., Tensor]:
@@ -151,6 +154,8 @@ def max_pool(x: Tensor, *, kernel_shape: list[int], **window: Any) -> Tensor:
     if not x.is_floating_point():  # Of 8 bits, which float32 holds exactly.
         return max_pool(x.float(), kernel_shape=kernel_shape, **window).clamp(torch.iinfo(x.dtype).min).to(x.dtype)
     axes = window_axes(x.shape[2:], kernel_shape, window)
+    if can_look_at(x) and not x.requires_grad and x.numel() >= _MIN_BY_SLICES and x.stride(1) == 1:
+        return _maxima_by_slices(_spanned(x, axes, -math.inf), axes)
     strides, dilations = [a.stride for a in axes], [a.dilation for a in axes]
     own = all(
         a.before <= a.kernel // 2 and (size + 2 * a.before - a.kernel) // a.stride + 1 == a.output and a.dilation == 1
@@ -160,6 +165,17 @@ def max_pool(x: Tensor, *, kernel_shape: list[int], **window: Any) -> Tensor:
         return _by_rank("max_pool", x)(x, kernel_shape, strides, [a.before for a in axes])
     y = _by_rank("max_pool", x)(_spanned(x, axes, -math.inf), kernel_shape, strides, 0, dilations)
     return _cut(y, axes)
+
+
+def _maxima_by_slices(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
+    """Pool a channels-last image one axis at a time. torch's CPU kernel takes twice as long, to find indices too."""
+    for axis, a in enumerate(axes, 2):
+        starts = range(0, a.kernel * a.dilation, a.dilation)
+        taps = [x[(slice(None),) * axis + (slice(i, i + (a.output - 1) * a.stride + 1, a.stride),)] for i in starts]
+        x = torch.maximum(taps[0], taps[-1])
+        for tap in taps[1:-1]:
+            torch.maximum(x, tap, out=x)
+    return x
 
 
 def _cut(y: Tensor, axes: Sequence[WindowAxis]) -> Tensor:

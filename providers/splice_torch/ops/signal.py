@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from onnx_ir import Node
 from torch import Tensor
 
+import splice
 from splice.errors import Unsupported
 from splice_torch.table import Kind, axis_of, op
 
@@ -36,15 +38,19 @@ def _check_not_empty(x: Tensor) -> None:
         raise Unsupported("torch transforms no empty signals")
 
 
-@op("DFT", Kind.HEAVY, sizes=[1, 2], floats=True)
+def _not_complex_inverse(node: Node, ctx: splice.Context) -> str | None:
+    attributes = ctx.attributes(node)
+    is_declined = attributes["inverse"] and not attributes["onesided"]
+    return "the inverse is implemented only for real signals, with `onesided`" if is_declined else None
+
+
+@op("DFT", Kind.HEAVY, sizes=[1, 2], floats=True, check=_not_complex_inverse)
 def dft(x: Tensor, length: Number | None = None, axis: Number | None = None, *, inverse: int, onesided: int) -> Tensor:
     along, signal = axis_of(-2 if axis is None else axis[0], x.ndim), _complex(x)
     _check_not_empty(signal)
     count = None if length is None else length[0]
     if not inverse:
         return _spectrum(signal, count or x.shape[along], along, onesided).to(x.dtype)
-    if not onesided:
-        return _parts(torch.fft.ifft(signal, count, along)).to(x.dtype)
     # cuFFT's answer is undefined unless the first bin and the middle one are real.
     count = 2 * (x.shape[along] - 1) if count is None else count
     bins = torch.arange(x.shape[along], device=x.device).reshape(-1, *[1] * (signal.ndim - 1 - along))

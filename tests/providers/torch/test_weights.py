@@ -26,8 +26,34 @@ def test_on_the_cpu_weights_are_packed_and_nan_survives_a_relu():
     body = "c = Conv(x, w) r = Relu(c) f = Flatten<axis = 2>(r) y = MatMul(f, m)"
     data = graph(body, feeds, "y r", w=normal(8, 4, 3, 3), m=normal(16, 512))
     opened = alone(data, "torch")
-    assert [each.is_mkldnn for each in held(opened) if each is not None] == [True, True]
     assert_close(opened.run(None, feeds), session(data, "numpy").run(None, feeds))
+    assert [getattr(each, "latest", each).is_mkldnn for each in held(opened) if each is not None] == [True, True]
+
+
+@pytest.mark.parametrize("product", ["MatMul(x, m)", "Conv(x, w)"])
+@pytest.mark.parametrize("first", [1, np.inf, np.nan])
+def test_a_gelu_within_a_product_keeps_infinities(product, first):
+    feeds = {"x": normal(1, 4, 3, 64)}
+    feeds["x"][0, 0, 0, 0] = first
+    data = graph(f"p = {product} i = Identity(p) y = Gelu(i)", feeds, opset=20, m=normal(64, 64), w=normal(4, 4, 1, 1))
+    assert len(program(alone(data, "torch")).steps) == (1 if onednn.has_type(torch.float32) else 2)
+    assert_like_numpy("cpu", data, feeds)
+
+
+def test_a_convolution_serves_many_sizes_of_input():
+    data = graph("y = Conv<pads = [1, 1]>(x, w)", {"x": normal(1, 96, 5)}, dynamic=True, w=normal(80, 96, 3))
+    opened = alone(data, "torch")
+    for length in (1, 7, 45, 300, 2, 45, 1000):
+        feeds = {"x": normal(1, 96, length)}
+        assert_close(opened.run(None, feeds), session(data, "numpy").run(None, feeds))
+
+
+@pytest.mark.parametrize("window", ["strides = [2, 2], ceil_mode = 1", "pads = [1, 0, 0, 2], dilations = [2, 1]"])
+def test_a_large_channels_last_image_is_pooled_as_by_the_reference(window):
+    feeds = {"x": normal(2, 3, 64, 66)}
+    feeds["x"][0, 0, 5, 5] = np.nan
+    data = graph(f"c = Conv(x, w) y = MaxPool<kernel_shape = [3, 2], {window}>(c)", feeds, w=normal(16, 3, 1, 1))
+    assert_like_numpy("cpu", data, feeds)
 
 
 @on_real_devices
