@@ -37,8 +37,21 @@ SAMPLE = {
 COMPILED_SAMPLE = {"cuda": ["GroupNormalization", "LpNormalization", "NonZero", "RotaryEmbedding"], "cpu": ["LRN"]}
 KIT_WORKERS = 4
 
-CUDA_TESTS, THREADS_TEST = "tests/providers/torch/test_cuda.py", "test_threads_share_cuda_graphs"
-DEVICE_TESTS, SLOW_DEVICE_TESTS = "tests/providers/torch/test_device.py", "standard_case or compil"
+_TORCH_TESTS, _THREADS_TEST = "tests/providers/torch", "test_threads_share_cuda_graphs"
+# Each check's paths and keywords for pytest. A test that runs on several devices has the device in its name.
+TESTS = {
+    "cuda": {
+        "CUDA tests": ([f"{_TORCH_TESTS}/test_cuda.py"], f"not {_THREADS_TEST}"),
+        "threads share CUDA graphs": ([f"{_TORCH_TESTS}/test_cuda.py"], _THREADS_TEST),
+        "provider tests on CUDA": ([_TORCH_TESTS], "cuda and not test_cuda.py and not test_compile.py"),
+        "generation and training tests on CUDA": (
+            ["tests/generate/test_devices.py", "tests/training/test_against_torch.py"],
+            "cuda",
+        ),
+    },
+    "cpu": {"device tests": ([f"{_TORCH_TESTS}/test_device.py"], "not standard_case")},
+}
+COMPILED_TESTS = {"cuda": {"compile tests on CUDA": ([f"{_TORCH_TESTS}/test_compile.py"], "cuda")}, "cpu": {}}
 
 
 class Line(NamedTuple):
@@ -128,16 +141,11 @@ class Plan:
         if not self.checks:
             return []
         jobs = self._conformance_jobs()
-        if self.device == "cuda":
-            jobs += [
-                _check("CUDA tests", "suite.run_tests", path=CUDA_TESTS, keywords=f"not {THREADS_TEST}"),
-                _check("threads share CUDA graphs", "suite.run_tests", path=CUDA_TESTS, keywords=THREADS_TEST),
-            ]
-        else:
-            jobs += [
-                _check("device tests", "suite.run_tests", path=DEVICE_TESTS, keywords=f"not ({SLOW_DEVICE_TESTS})"),
-                _check("threads share a session", "network.run_in_threads", device=self.device),
-            ]
+        tests = {**COMPILED_TESTS[self.device], **TESTS[self.device]} if self.compile else TESTS[self.device]
+        for name, (paths, keywords) in tests.items():
+            jobs.append(_check(name, "suite.run_tests", paths=paths, keywords=keywords))
+        if self.device == "cpu":
+            jobs.append(_check("threads share a session", "network.run_in_threads", device=self.device))
         return [*jobs, _check("training step", "network.train", device=self.device)]
 
     def _conformance_jobs(self) -> list[Job]:
@@ -156,5 +164,5 @@ class Plan:
         return jobs
 
 
-def _check(name: str, task: str, **arguments: str) -> Job:
+def _check(name: str, task: str, **arguments: object) -> Job:
     return Job(name, task, {"name": name, **arguments}, [name])

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 
 import pytest
 
@@ -27,16 +28,16 @@ class _Recorder:
     pytest_collectreport = pytest_runtest_logreport
 
 
-def run_tests(channel: Channel, name: str, path: str, keywords: str) -> None:
+def run_tests(channel: Channel, name: str, paths: Sequence[str], keywords: str) -> None:
     with channel.step(name) as result:
         recorder = _Recorder(channel, result)
         options = ["-v", "--tb=short", "-p", "no:cacheprovider", "-o", "addopts=--import-mode=importlib"]
         folder = tempfile.mkdtemp(dir=channel.folder)
-        status = pytest.main([path, "-k", keywords, f"--basetemp={folder}", *options], plugins=[recorder])
+        status = pytest.main([*paths, "-k", keywords, f"--basetemp={folder}", *options], plugins=[recorder])
         counts = ", ".join(f"{count} {outcome}" for outcome, count in sorted(recorder.counts.items()))
         if recorder.counts["failed"]:
             result.summary = f"{counts}: {result.summary}"
         elif status != pytest.ExitCode.OK or not recorder.counts["passed"]:
-            result.fail(f"pytest {path} -k '{keywords}' ended with status {int(status)}: {counts or 'no test ran'}")
+            result.fail(f"pytest ended with status {int(status)}: {counts or 'no test ran'}")
         else:
             result.summary = counts
