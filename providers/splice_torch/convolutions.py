@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -128,7 +128,7 @@ def _call(
         weights = conv.as_image(weights).to(device, dtype, copy=True)
         return onednn.Filters(weights.contiguous()) if is_packed else conv.channels_last(weights)
 
-    core = onednn.convolve if by_onednn else conv.convolve
+    core: Callable[..., Tensor] = onednn.convolve if by_onednn else conv.convolve
 
     def run(x: Tensor, weights: Any, bias: Tensor | None, **finishing: str) -> Tensor:
         conv.check_input(x, shape, group)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ def keeping_packed(call: Call, ctx: splice.Context, device: torch.device) -> Cal
         return None
     inputs = [*call.inputs, None, None, None]
     arrays = [ctx.constant(each) if isinstance(each, Value) else None for each in inputs[1:4]]
-    weights = Weight(arrays, ("int4", repr(attributes)), partial(_packed, *arrays, attributes, device))
+    weights = Weight(arrays, ("int4", repr(attributes)), partial(_packed, arrays, attributes, device))
     return replace(
         call,
         function=partial(_product, block),
@@ -52,14 +52,9 @@ def keeping_packed(call: Call, ctx: splice.Context, device: torch.device) -> Cal
     )
 
 
-def _packed(
-    blocks: NDArray[Any],
-    scales: NDArray[Any],
-    zeros: NDArray[Any] | None,
-    attributes: Mapping[str, Any],
-    device: torch.device,
-) -> Group:
+def _packed(arrays: Sequence[NDArray[Any] | None], attributes: Mapping[str, Any], device: torch.device) -> Group:
     """The numbers in the kernel's layout, and each block's scale and offset. For a GPU, the numbers in rows too."""
+    blocks, scales, zeros = arrays
     rows = from_array(blocks).reshape(attributes["N"], -1).to(device, copy=True)
     factors = from_array(scales).reshape(attributes["N"], -1).float()
     points = zero_points(None if zeros is None else from_array(zeros), factors.shape, bits=4)
@@ -83,7 +78,7 @@ def _product(block: int, a: Tensor, weights: Group, bias: Tensor | None) -> Tens
     elif x.shape[0] <= MAX_FEW_ROWS:
         y = torch._weight_int4pack_mm(x, numbers, block, table)
     else:
-        scales, offsets = table.transpose(0, 1).split(1, -1)
+        scales, offsets = table.transpose(0, 1).chunk(2, -1)
         centred = unpacked(in_rows[0], 4).reshape(outputs, -1, block).bfloat16() - _MIDDLE
         y = functional.linear(x, torch.addcmul(offsets, centred, scales).flatten(1))
     y = y.to(a.dtype).reshape(*a.shape[:-1], outputs)

@@ -77,7 +77,7 @@ def on_sizes(name: str, function: Callable[..., Any], result_type: torch.dtype |
         return lambda x: Symbols([math.prod(x.shape)], [])
 
     def run(*inputs: Any) -> Any:
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             if any(isinstance(x, Symbols) for x in inputs):
                 if name in _MOVES or name == "Concat":
                     return _moved(function, inputs, len(inputs) if name == "Concat" else 1)
@@ -100,7 +100,7 @@ def can_look_at(tensor: Tensor) -> bool:
 
 
 def listed(x: Hosted) -> list[Any]:
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         return _items(x)
 
 
@@ -113,13 +113,13 @@ def staged(x: Hosted, device: torch.device) -> Tensor:
 
 
 def of_array(array: NDArray[Any]) -> Tensor:
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         return from_array(array)
 
 
 def received(items: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Hosted:
     """A host value from the numbers that torch.compile was given."""
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         value = Symbols(items, [int(size) for size in shape], dtype)
         return value if dtype in _SIZE_TYPES else _fixed(value)
 

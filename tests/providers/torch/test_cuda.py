@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-import splice
 from splice import errors
 from support.models import alone, assert_close, graph, ints, normal, session
 from support.torch_devices import DECODER, decode
