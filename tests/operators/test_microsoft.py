@@ -114,11 +114,11 @@ def test_positions_and_a_bias_in_group_query_attention():
 
 @pytest.mark.parametrize("provider", ["fused", "torch"])
 @pytest.mark.parametrize(("more", "sinks"), [("smooth_softmax = 1", None), ("scale = 0.3", normal(4))])
-def test_a_softmax_with_sinks_is_left_to_numpy(provider, more, sinks):
+def test_a_softmax_with_sinks_runs_on_torch_and_is_left_by_fused(provider, more, sinks):
     node = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {more}>"
     data, feeds = call(node, *STEP, None, None, None, None, sinks, outputs="y, k, v")
     opened = session(data, provider)
-    assert placement(opened) == [("numpy", ["GroupQueryAttention"])]
+    assert placement(opened) == [(provider.replace("fused", "numpy"), ["GroupQueryAttention"])]
     assert_close(opened.run(None, feeds), oracle(data, feeds))
 
 

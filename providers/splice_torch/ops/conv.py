@@ -88,8 +88,9 @@ class Geometry(NamedTuple):
     def reserve(self, x: Tensor, weights_shape: Sequence[int]) -> None:
         """Hold about the result's size against the memory limit."""
         size = x.shape[0] * weights_shape[0] * x.itemsize
-        for length, pad, stride in zip(x.shape[:1:-1], self.pads[::-1], self.strides[::-1]):  # noqa: B905
-            size *= (length + 2 * pad) // stride
+        for axis in range(-1, 1 - x.ndim, -1):
+            padding = 2 * self.pads[axis] + (sum(self.uneven[axis]) if self.uneven else 0)
+            size *= (x.shape[axis] + padding) // self.strides[axis]
         if type(size) is int:
             splice.reserve(size)
 

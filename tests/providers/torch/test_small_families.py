@@ -30,7 +30,7 @@ CASES = {
         ("Crop<border = [1, 2, 0, 1]>", X),
         ("DynamicSlice", X, ints(1), ints(-1), ints(2)),
         ("DFT<onesided = 1>", normal(2, 9, 1)),
-        ("DFT<inverse = 1>", normal(2, 9, 3, 2), np.int64(12), np.int64(1)),
+        ("DFT", normal(2, 9, 3, 2), np.int64(12), np.int64(1)),
         ("DFT<inverse = 1, onesided = 1>", normal(2, 5, 3, 2), np.int64(8), np.int64(1)),
         ("STFT", normal(2, 40, 1), np.int64(3), normal(8)),
         ("STFT<onesided = 0>", normal(2, 40, 2), np.int64(5), None, np.int64(7)),

@@ -1,0 +1,1 @@
+"""Benchmarks. Each is a script, and `gpu` is a package: `python -m benchmarks.gpu`."""
