@@ -88,12 +88,20 @@ class Builder:
         if traits.widen and not call.floats and declared_type(call.values[0]) in (*HALVES, None):
             function = widened(function)
         traced = symbols.on_sizes(call.operator, function, declared_type(call.outputs[0])) if call.on_host else function
-        if (call.on_host or self.device == CPU) and not call.fused:
+        if (call.on_host or self.device == CPU) and not call.fused and self._needs_meter(call):
             function = self.ctx.metered(call.node, function)
         needs = {Kind.UNIQUE: Needs.EACH_TIME}.get(traits.kind, Needs.EAGER if traits.eager else Needs.NOTHING)
         self._step(Step(label_of(call.node), function, traced, reads, writes, call.on_host, needs))
         if traits.kind is Kind.MEASURE:
             self.measured.update(writes)
+
+    def _needs_meter(self, call: Call) -> bool:
+        """Without a memory limit, a meter only forestalls a result that dwarfs the inputs. It is as slow as a call."""
+        if self.ctx.memory_limit is not None or call.traits.kind is Kind.GROW:
+            return True
+        sizes = [array.size for value in call.values if (array := self.ctx.constant(value)) is not None]
+        with_numbers = call.traits.kind is Kind.CHEAP and sizes.count(1) == len(call.values) - 1
+        return not with_numbers and not (call.on_host and call.traits.kind is Kind.MEASURE)
 
     def _argument(self, call: Call, position: int, value: Value | Weight | None, side: Side) -> int:
         traits = call.traits

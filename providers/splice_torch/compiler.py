@@ -11,7 +11,7 @@ from onnx_ir import Value
 
 import splice
 import splice_torch.ops  # noqa: F401  Fills the table.
-from splice_torch import convolutions, int4, linears, onednn, patterns, precision, recurrences
+from splice_torch import convolutions, int4, linears, onednn, patterns, precision, recurrences, relus
 from splice_torch.builder import Builder, Side
 from splice_torch.calls import Call, label_of
 from splice_torch.memory import CPU, typed_exhaustion
@@ -46,7 +46,8 @@ def compile_for_inference(
         calls = linears.prepared(calls, ctx, options, joining=_may_fuse(ctx))
         calls = convolutions.prepared(calls, partition.outputs, ctx, options, folding=_may_fuse(ctx))
         if _may_fuse(ctx) and not options.compile:
-            calls = list(reusing(onednn.with_gelus(calls, partition.outputs), partition.outputs))
+            calls = onednn.with_gelus(relus.delayed(calls, partition.outputs, ctx), partition.outputs)
+            calls = list(reusing(calls, partition.outputs))
         one_side = options.device == CPU and not options.compile
         return _built(partition, calls, ctx, Builder(options.device, ctx, weights, one_side))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,13 +21,16 @@ from splice_torch.calls import Call, changed, sole_readers
 from splice_torch.memory import CPU, from_array
 from splice_torch.ops import conv
 from splice_torch.options import Options
+from splice_torch.phases import Phases
+from splice_torch.symbols import can_look_at
 from splice_torch.table import Kind, Traits
-from splice_torch.types import declared_type
+from splice_torch.types import HALVES, declared_type
 from splice_torch.weights import Weight
 
 _ANY_SIZE = 1 << 30
 
 Array = NDArray[Any]
+Measure = Callable[[Tensor], tuple[conv.Geometry, int]]
 
 
 @dataclass
@@ -39,51 +43,67 @@ class _Affine:
     """Those that it stands for."""
 
 
+@dataclass(frozen=True)
+class _Layer:
+    call: Call
+    constants: Sequence[Array]
+    """The weights, and the bias if there is one."""
+    dtype: torch.dtype
+    phases: Phases | None
+    """If it is a ConvTranspose."""
+
+    @property
+    def weights(self) -> Array:
+        """[output, input, *kernel]."""
+        return self.constants[0].swapaxes(0, 1) if self.phases else self.constants[0]
+
+
 def prepared(
     calls: Sequence[Call], outputs: Sequence[Value], ctx: splice.Context, options: Options, folding: bool
 ) -> list[Call]:
     readers = sole_readers(calls, outputs) if folding else {}
     changes: dict[Call, Call | None] = {}
     for call in calls:
-        if call.operator != "Conv" or not (arrays := _constants(call, ctx)):
-            continue
-        dtype, (weights, *bias) = call.floats or declared_type(call.values[0]), arrays
-        if dtype is None or (options.device.type == "cpu" and dtype == torch.float16 and not onednn.has_type(dtype)):
-            continue
-        with splice.reading(weights):
-            shift = bias[0].astype(np.float64) if bias else np.zeros(len(weights))
-            affine = _Affine(np.ones(len(weights)), shift)
-            if weights.dtype == np.float32:
-                affine = _followed(affine, call, weights, dtype, readers, ctx)
-        try:
-            changes[call] = _call(call, arrays, affine, dtype, ctx, options)
-        except InvalidArgument:  # The operator tells of bad attributes when it runs.
-            continue
-        changes |= dict.fromkeys(affine.calls)
+        with suppress(InvalidArgument):  # The operator tells of bad attributes when it runs.
+            if layer := _read(call, ctx, options.device):
+                affine = _followed(layer, readers, ctx)
+                changes[call] = _call(layer, affine, ctx, options)
+                changes |= dict.fromkeys(affine.calls)
     return changed(calls, changes)
 
 
-def _constants(call: Call, ctx: splice.Context) -> list[Array] | None:
-    """The weights and the bias, if they are constants that fit the node."""
-    arrays = [array for value in call.values[1:] if (array := ctx.constant(value)) is not None]
-    if len(arrays) < len(call.values) - 1 or not arrays:
+def _read(call: Call, ctx: splice.Context, device: torch.device) -> _Layer | None:
+    """The call as a layer, if its weights and its bias are constants that fit the node."""
+    if call.operator not in ("Conv", "ConvTranspose"):
         return None
-    (weights, *bias), attributes = arrays, ctx.attributes(call.node)
-    kernel, group = list(weights.shape[2:]), attributes.get("group", 1)
-    fits = 1 <= len(kernel) <= 3 and weights.size and list(attributes.get("kernel_shape") or kernel) == kernel
-    fits = fits and group > 0 and len(weights) % group == 0 and all(each.shape == weights.shape[:1] for each in bias)
-    return arrays if fits else None
+    arrays = [array for value in call.values[1:] if (array := ctx.constant(value)) is not None]
+    dtype = call.floats or declared_type(call.values[0])
+    is_emulated = device.type == "cpu" and dtype in HALVES and not onednn.has_type(dtype)
+    if dtype is None or is_emulated or not arrays or len(arrays) < len(call.values) - 1 or not arrays[0].size:
+        return None
+    attributes, kernel = ctx.attributes(call.node), list(arrays[0].shape[2:])
+    if not 1 <= len(kernel) <= 3 or list(attributes.get("kernel_shape") or kernel) != kernel:
+        return None
+    phases = None
+    if call.operator == "ConvTranspose" and not (device == CPU and (phases := Phases.of(kernel, attributes))):
+        return None
+    layer, group = _Layer(call, arrays, dtype, phases), attributes.get("group", 1)
+    channels = len(layer.weights)
+    return layer if group > 0 and channels % group == 0 and all(b.shape == (channels,) for b in arrays[1:]) else None
 
 
-def _followed(
-    affine: _Affine, call: Call, weights: Array, dtype: torch.dtype, readers: Mapping[Value, Call], ctx: splice.Context
-) -> _Affine:
-    """Take in the calls after the convolution that only scale and shift its channels, while all stays in range."""
-    while (reader := readers.get(call.outputs[0])) and (step := _step(reader, call.outputs[0], weights, ctx)):
-        with np.errstate(all="ignore"):
+def _followed(layer: _Layer, readers: Mapping[Value, Call], ctx: splice.Context) -> _Affine:
+    """The bias, with the calls after the layer that only scale and shift its channels, while all stays in range."""
+    call, weights, channels = layer.call, layer.weights, len(layer.weights)
+    shift = layer.constants[1].astype(np.float64) if len(layer.constants) > 1 else np.zeros(channels)
+    affine = _Affine(np.ones(channels), shift)
+    while weights.dtype == np.float32 and (reader := readers.get(call.outputs[0])):
+        if not (step := _step(reader, call.outputs[0], weights, ctx)):
+            break
+        with np.errstate(all="ignore"), splice.reading(layer.constants[0]):
             scale, shift = affine.scale * step[0], affine.shift * step[0] + step[1]
-            largest = np.abs([*(scale * np.abs(weights).reshape(len(scale), -1).max(1)), *shift]).max()
-        if not largest <= torch.finfo(dtype).max:
+            largest = np.abs([scale * np.abs(weights).reshape(channels, -1).max(1), shift]).max()
+        if not largest <= torch.finfo(layer.dtype).max:
             break
         affine, call = _Affine(scale, shift, [*affine.calls, reader]), reader
     return affine
@@ -110,43 +130,71 @@ def _step(call: Call, x: Value, weights: Array, ctx: splice.Context) -> tuple[An
     return None
 
 
-def _call(
-    call: Call, arrays: Sequence[Array], affine: _Affine, dtype: torch.dtype, ctx: splice.Context, options: Options
-) -> Call:
-    attributes, device, shape = ctx.attributes(call.node), options.device, arrays[0].shape
-    group, kernel = attributes.get("group", 1), shape[2:]
-    usual = conv.geometry([_ANY_SIZE] * len(kernel), kernel, attributes)
-    follows_sizes = str(attributes.get("auto_pad")).startswith("SAME") and max(usual.strides) > 1
-    by_onednn = device == CPU and onednn.has_type(dtype)
-
+def _call(layer: _Layer, affine: _Affine, ctx: splice.Context, options: Options) -> Call:
+    call, phases, device, attributes = layer.call, layer.phases, options.device, ctx.attributes(layer.call.node)
+    shape, group = layer.weights.shape, attributes.get("group", 1)
+    copies = phases.count if phases else 1
+    shape = (shape[0] * copies, shape[1], *phases.taps) if phases else shape
+    measure = _measuring(shape, group, phases.window if phases else attributes)
+    by_onednn = device == CPU and onednn.has_type(layer.dtype)
     is_packed = by_onednn and not options.compile  # A compiled graph cannot take oneDNN's own tensors.
 
     def filters() -> Tensor | onednn.Filters:
-        weights = from_array(arrays[0])
+        weights = from_array(layer.weights)
         if affine.calls:
             weights = weights * torch.from_numpy(affine.scale).reshape(-1, *[1] * (weights.ndim - 1))
-        weights = conv.as_image(weights).to(device, dtype, copy=True)
-        return onednn.Filters(weights.contiguous()) if is_packed else conv.channels_last(weights)
+        weights = conv.as_image(phases.filters(weights) if phases else weights).to(device, layer.dtype, copy=True)
+        return onednn.Filters(weights.contiguous(), group, measure) if is_packed else conv.channels_last(weights)
 
-    core: Callable[..., Tensor] = onednn.convolve if by_onednn else conv.convolve
+    def bias() -> Tensor:
+        return torch.from_numpy(np.tile(affine.shift, copies)).to(device, layer.dtype)
 
-    def run(x: Tensor, weights: Any, bias: Tensor | None, **finishing: str) -> Tensor:
-        conv.check_input(x, shape, group)
-        geometry = conv.geometry(x.shape[2:], kernel, attributes) if follows_sizes else usual
-        if device == CPU:
-            geometry.reserve(x, shape)
-        return geometry.apply(partial(core, **finishing) if finishing else core, x, weights, bias, group)
-
-    folded = [ctx.constant(value) for each in affine.calls for value in each.values]
-    sources = [*arrays, *folded]
-    form = dtype, repr(attributes), *(repr((each.operator, ctx.attributes(each.node))) for each in affine.calls)
-    bias = Weight(sources, ("bias", form), partial(torch.tensor, affine.shift, dtype=dtype, device=device))
+    function: Callable[..., Tensor] = _packed
+    if not is_packed:
+        function = partial(_plain, onednn.convolve if by_onednn else conv.convolve, measure, group)
+    sources = [*layer.constants, *(ctx.constant(value) for each in affine.calls for value in each.values)]
+    form = layer.dtype, *(repr((each.operator, ctx.attributes(each.node))) for each in (call, *affine.calls))
+    has_bias = len(layer.constants) > 1 or affine.calls
     return replace(
         call,
-        function=run,
+        function=partial(_transposed, function, phases) if phases else function,
         traits=Traits(Kind.HEAVY),
-        inputs=[call.inputs[0], Weight(sources, form, filters), bias if len(arrays) > 1 or affine.calls else None],
+        inputs=[
+            call.inputs[0],
+            Weight(sources, form, filters),
+            Weight(sources, ("bias", form), bias) if has_bias else None,
+        ],
         outputs=[call, *affine.calls][-1].outputs,
         fused=True,
-        takes_gelu=is_packed,
+        takes_gelu=is_packed and not phases,
     )
+
+
+def _measuring(shape: Sequence[int], group: int, window: Mapping[str, Any]) -> Measure:
+    """What checks an input for weights of that shape, and gives its geometry and about the bytes of its result."""
+    usual = conv.geometry([_ANY_SIZE] * len(shape[2:]), shape[2:], window)
+    follows_sizes = str(window.get("auto_pad")).startswith("SAME") and max(usual.strides) > 1
+
+    def measure(x: Tensor) -> tuple[conv.Geometry, int]:
+        conv.check_input(x, shape, group)
+        geometry = conv.geometry(x.shape[2:], shape[2:], window) if follows_sizes else usual
+        return geometry, x.shape[0] * shape[0] * geometry.places(x.shape[2:]) * x.itemsize if can_look_at(x) else 0
+
+    return measure
+
+
+def _packed(x: Tensor, filters: onednn.Filters, bias: Tensor | None, activation: str = "none") -> Tensor:
+    return filters.convolve(x, bias, activation)
+
+
+def _plain(
+    core: Callable[..., Tensor], measure: Measure, group: int, x: Tensor, weights: Tensor, bias: Tensor | None
+) -> Tensor:
+    geometry, size = measure(x)
+    if size:
+        splice.reserve(size)
+    return geometry.apply(core, x, weights, bias, group)
+
+
+def _transposed(convolve: Callable[..., Tensor], phases: Phases, *inputs: Any) -> Tensor:
+    return phases.interleaved(convolve(*inputs))

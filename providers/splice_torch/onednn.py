@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import platform
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,18 +19,23 @@ from torch import Tensor
 
 import splice
 from splice_torch.calls import Call, changed, sole_readers
+from splice_torch.ops import conv
 from splice_torch.ops.activation import gelu, is_exact_gelu
+from splice_torch.ops.conv import Geometry
 from splice_torch.ops.shape import Sizes
 from splice_torch.symbols import tracing
 
 _MAX_LAYOUTS, _MAX_CASES = 4, 1024  # For each convolution.
 
 _ops = torch.ops.mkldnn
+_is_there = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+_convolution: Any = _ops._convolution_pointwise.default if _is_there else None
+_linear: Any = _ops._linear_pointwise.default if _is_there else None
 
 
 def has_type(dtype: torch.dtype | None) -> bool:
     """Whether oneDNN is there, and has kernels for the type on this CPU."""
-    if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not _is_there:
         return False
     if dtype == torch.bfloat16:
         return bool(_ops._is_mkldnn_bf16_supported())
@@ -57,7 +62,7 @@ def linear(x: Tensor, weights: Tensor, bias: Tensor | None, activation: str = "n
 
 
 def _product(x: Tensor, weights: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return _ops._linear_pointwise.default(x, weights, bias, activation, [], "none")
+    return _linear(x, weights, bias, activation, [], "none")
 
 
 # Inductor takes oneDNN's product only with weights that it has packed itself, so it gets it under another name.
@@ -66,47 +71,52 @@ _opaque_product.register_fake(lambda x, weights, *_: x.new_empty(*x.shape[:-1], 
 
 
 class Filters:
-    """A convolution's weights in the layout that oneDNN wants for each size of input.
+    """A convolution's weights, with what has been worked out for each size of input.
 
-    Most sizes want the same. Given another, oneDNN would convert it on each call, up to 30 times slower than the work.
+    Most sizes want one layout. Given another, oneDNN converts it on each call, which can take 30 times as long.
+
+    measure: checks an input, and gives its geometry and about the bytes of its result.
     """
 
-    def __init__(self, weights: Tensor) -> None:
-        self.latest = weights
+    def __init__(self, weights: Tensor, group: int, measure: Callable[[Tensor], tuple[Geometry, int]]) -> None:
+        self.latest, self._group, self._measure = weights, group, measure
         self._layouts: dict[bytes, Tensor] = {}
-        self._by_case: dict[Hashable, Tensor] = {}
+        self._cases: dict[Sizes, tuple[Tensor, Geometry, int]] = {}
 
-    def packed_for(self, x: Tensor, strides: Sizes, pads: Sizes, dilations: Sizes, group: int) -> Tensor:
-        case = x.shape, torch.get_num_threads()
-        packed = self._by_case.get(case)
-        if packed is None:
-            if len(self._layouts) >= _MAX_LAYOUTS or len(self._by_case) >= _MAX_CASES:
-                self._layouts, self._by_case = {}, {}
-            packed = _ops._reorder_convolution_weight(self.latest.to_dense(), pads, strides, dilations, group, x.shape)
-            layout = _ops._get_mkldnn_serialized_md(packed).numpy().tobytes()
-            self.latest = self._by_case[case] = packed = self._layouts.setdefault(layout, packed)
+    def convolve(self, x: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
+        shape = x.shape
+        if not (case := self._cases.get(shape)):
+            geometry, size = self._measure(x)
+            splice.reserve(size)
+            if not x.numel():
+                return geometry.apply(conv.convolve, x, self.latest.to_dense(), bias, self._group)
+            case = self._packed(geometry.image(x), geometry), geometry, size
+            self._cases[shape] = case
+        weights, geometry, size = case
+        splice.reserve(size)
+        uneven, pads, strides, dilations = geometry
+        image = geometry.image(x) if uneven or len(shape) == 3 else x
+        y = _convolution(image, weights, bias, pads, strides, dilations, self._group, activation, (), "none")
+        return y.select(2, 0) if len(shape) == 3 else y
+
+    def _packed(self, image: Tensor, geometry: Geometry) -> Tensor:
+        if len(self._layouts) >= _MAX_LAYOUTS or len(self._cases) >= _MAX_CASES:
+            self._layouts, self._cases = {}, {}
+        window = geometry.pads, geometry.strides, geometry.dilations
+        packed = _ops._reorder_convolution_weight(self.latest.to_dense(), *window, self._group, image.shape)
+        self.latest = packed = self._layouts.setdefault(
+            _ops._get_mkldnn_serialized_md(packed).numpy().tobytes(), packed
+        )
         return packed
 
 
 def convolve(
-    x: Tensor,
-    weights: Filters | Tensor,
-    bias: Tensor | None,
-    strides: Sizes,
-    pads: Sizes,
-    dilations: Sizes,
-    group: int,
-    activation: str = "none",
+    x: Tensor, weights: Tensor, bias: Tensor | None, strides: Sizes, pads: Sizes, dilations: Sizes, group: int
 ) -> Tensor:
-    """As `conv2d` and `conv3d`. The result is channels-last."""
+    """As `conv2d` and `conv3d`, on weights that are not packed."""
     if not x.shape[0]:
-        dense = weights.latest.to_dense() if isinstance(weights, Filters) else weights
-        return torch.convolution(x, dense, bias, strides, pads, dilations, False, [0] * len(pads), group)
-    if isinstance(weights, Filters):
-        weights = weights.packed_for(x, strides, pads, dilations, group)
-    return _ops._convolution_pointwise.default(
-        x, weights, bias, pads, strides, dilations, group, activation, [], "none"
-    )
+        return conv.convolve(x, weights, bias, strides, pads, dilations, group)
+    return _convolution(x, weights, bias, pads, strides, dilations, group, "none", [], "none")
 
 
 def with_gelus(calls: Sequence[Call], outputs: Sequence[Value]) -> list[Call]:

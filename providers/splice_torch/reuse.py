@@ -13,7 +13,7 @@ from splice_torch.calls import Call, sole_readers
 from splice_torch.ops.shape import broadcasts_to
 
 # Their results are new, and their gradients do not need them, so the program can still be differentiated.
-_FRESH = {"Add", "Conv", "ConvTranspose", "Gemm", "Linear", "Mul", "Sub"}
+_FRESH = {"Add", "Concat", "Conv", "ConvTranspose", "Gemm", "Linear", "MaxPool", "Mul", "Sub"}
 
 
 def _into(function: Callable[..., Tensor], in_place: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import splice
 from splice import WindowAxis, transposed_window_axes, window_axes
 from splice.errors import Unsupported
 from splice_torch.ops.activation import activate
@@ -32,7 +31,7 @@ def _by_rank(name: str, x: Tensor) -> Callable[..., Tensor]:
 
 def as_image(x: Tensor) -> Tensor:
     """A signal as an image of one row, since only so can it be channels-last."""
-    return x.mT[:, None].movedim(3, 1) if x.ndim == 3 else x
+    return x.mT.unsqueeze(1).permute(0, 3, 1, 2) if x.ndim == 3 else x
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -77,22 +76,22 @@ class Geometry(NamedTuple):
     strides: Sizes
     dilations: Sizes
 
+    def image(self, x: Tensor) -> Tensor:
+        """The input as torch's convolution takes it."""
+        return padded(as_image(x), self.uneven) if self.uneven else as_image(x)
+
     def apply(self, core: Callable[..., Tensor], x: Tensor, w: Tensor, bias: Tensor | None, group: int) -> Tensor:
         """`core` is like `convolve`, and `w` is an image."""
-        image = as_image(x)
-        if self.uneven:
-            image = padded(image, self.uneven)
-        y = core(image, w, bias, self.strides, self.pads, self.dilations, group)
+        y = core(self.image(x), w, bias, self.strides, self.pads, self.dilations, group)
         return y.select(2, 0) if x.ndim == 3 else y
 
-    def reserve(self, x: Tensor, weights_shape: Sequence[int]) -> None:
-        """Hold about the result's size against the memory limit."""
-        size = x.shape[0] * weights_shape[0] * x.itemsize
-        for axis in range(-1, 1 - x.ndim, -1):
+    def places(self, sizes: Sizes) -> int:
+        """About how many the result has."""
+        count = 1
+        for axis in range(-len(sizes), 0):
             padding = 2 * self.pads[axis] + (sum(self.uneven[axis]) if self.uneven else 0)
-            size *= (x.shape[axis] + padding) // self.strides[axis]
-        if type(size) is int:
-            splice.reserve(size)
+            count *= (sizes[axis] + padding) // self.strides[axis]
+        return count
 
 
 def geometry(sizes: Sizes, kernel: Sizes, window: Mapping[str, Any]) -> Geometry:

@@ -159,3 +159,34 @@ def test_keys_that_are_turned_through_three_axes_end_where_the_reference_puts_th
     feeds = {"x": normal(2, 3, 4, 5)}
     body = "f = Reshape(x, flat) t = Transpose<perm = [0, 2, 1]>(f) y = Reshape(t, result)"
     assert_like_numpy(device, graph(body, feeds, flat=ints(*flat), result=ints(*result)), feeds)
+
+
+@pytest.mark.parametrize(
+    ("window", "kernel"),
+    [
+        ("strides = [4], pads = [2, 2]", (8,)),
+        ("strides = [2], pads = [3, 1], output_padding = [1]", (6,)),
+        ("strides = [2], output_padding = [1]", (2,)),
+        ("strides = [2, 3], pads = [1, 0, 0, 2]", (4, 3)),
+        ("strides = [2, 2]", (3, 2)),
+        ("strides = [1, 2, 2]", (2, 2, 4)),
+    ],
+)
+@pytest.mark.parametrize("batch", [0, 2])
+def test_a_transposed_convolution_by_phases_gives_the_references_answer(window, kernel, batch):
+    feeds = {"x": normal(batch, 3, *[5, 4, 3][: len(kernel)])}
+    weights = {"w": normal(3, 4, *kernel), "b": normal(4), "each": normal(4, *[1] * len(kernel))}
+    assert_like_numpy("cpu", graph(f"c = ConvTranspose<{window}>(x, w, b) y = Mul(c, each)", feeds, **weights), feeds)
+
+
+@on_real_devices
+@pytest.mark.parametrize(("outputs", "steps"), [("y", 3), ("y r", 4)])
+def test_relus_become_one_behind_a_concat_and_a_pool_unless_they_are_read_elsewhere(device, outputs, steps):
+    feeds = {"x": normal(1, 2, 6, 6), "z": normal(1, 3, 6, 6)}
+    feeds["x"][0, 0, 0, 0] = np.nan
+    body = (
+        "r = Relu(x) s = Relu(z) c = Concat<axis = 1>(r, s) y = MaxPool<kernel_shape = [2, 2], pads = [1, 1, 0, 0]>(c)"
+    )
+    data = graph(body, feeds, outputs)
+    assert len(program(alone(data, on(device))).steps) == steps
+    assert_like_numpy(device, data, feeds)
