@@ -109,7 +109,7 @@ class Builder:
             return _NOTHING if value is None else self._hold(value)
         if position in traits.literals and (array := self.ctx.constant(value)) is not None and array.ndim == 0:
             return self._hold(from_array(array).item())
-        if traits.kind is Kind.MEASURE and value in self.places:
+        if traits.kind is Kind.MEASURE and self.ctx.constant(value) is None:
             return next(iter(self.places[value].values()))
         if position in traits.sizes:
             return self._read(value, Side.LIST)

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 class Lane:
     """Where a GPU's graphs run, one after the other.
 
-    They share memory: a graph's inputs and outputs among its callers, and cuBLAS's workspace among all graphs.
+    A graph's inputs and outputs are shared among its callers, and its working memory among a partition's graphs.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -57,7 +57,7 @@ class Lane:
         try:
             with torch.cuda.stream(self._stream):
                 rehearse()
-                with _without_collection():
+                with _without_collection(), _own_workspace():
                     return self._captured(work, beside.pool() if beside else torch.cuda.graph_pool_handle())
         finally:
             current.wait_stream(self._stream)
@@ -96,6 +96,16 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Have cuBLAS take its workspace from the graph's memory. torch may free the usual one while the graph lives."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 _making = splice.ForkSafeLock()

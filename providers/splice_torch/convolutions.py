@@ -28,6 +28,7 @@ from splice_torch.types import HALVES, declared_type
 from splice_torch.weights import Weight
 
 _ANY_SIZE = 1 << 30
+_HEADROOM = 16  # Most weights are smaller than the largest, and should keep their digits too.
 
 Array = NDArray[Any]
 Measure = Callable[[Tensor], tuple[conv.Geometry, int]]
@@ -98,12 +99,14 @@ def _followed(layer: _Layer, readers: Mapping[Value, Call], ctx: splice.Context)
     shift = layer.constants[1].astype(np.float64) if len(layer.constants) > 1 else np.zeros(channels)
     affine = _Affine(np.ones(channels), shift)
     while weights.dtype == np.float32 and (reader := readers.get(call.outputs[0])):
-        if not (step := _step(reader, call.outputs[0], weights, ctx)):
+        stays_wide = layer.dtype in HALVES and reader.floats != layer.dtype and reader.operator != "BatchNormalization"
+        if stays_wide or not (step := _step(reader, call.outputs[0], weights, ctx)):
             break
         with np.errstate(all="ignore"), splice.reading(layer.constants[0]):
             scale, shift = affine.scale * step[0], affine.shift * step[0] + step[1]
-            largest = np.abs([scale * np.abs(weights).reshape(channels, -1).max(1), shift]).max()
-        if not largest <= torch.finfo(layer.dtype).max:
+            largest = np.abs(scale * np.abs(weights).reshape(channels, -1).max(1)).max()
+        limits = torch.finfo(layer.dtype)
+        if not (limits.tiny * _HEADROOM <= largest <= limits.max and np.abs(shift).max() <= limits.max):
             break
         affine, call = _Affine(scale, shift, [*affine.calls, reader]), reader
     return affine

@@ -22,6 +22,7 @@ from splice_torch.types import declared_type
 from splice_torch.weights import Group, Weight
 
 _BLOCK_SIZES = (32, 64, 128, 256)
+_AMPERE = (8, 0)  # The first GPUs that have the kernel.
 _TILE = 16  # Rows, and columns.
 _BFLOAT16_LEVEL = 3  # From this `accuracy_level` on, a model permits bfloat16.
 _MIDDLE = 8  # torch's kernels subtract it from each number.
@@ -38,6 +39,8 @@ def keeping_packed(call: Call, ctx: splice.Context, device: torch.device) -> Cal
     is_permitted |= attributes["accuracy_level"] >= _BFLOAT16_LEVEL
     fits = block in _BLOCK_SIZES and attributes["K"] % block == 0 and attributes["N"] % _TILE == 0
     if not (is_permitted and fits and attributes["bits"] == 4 and attributes["K"] > 0 < attributes["N"]):
+        return None
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _AMPERE:
         return None
     inputs = [*call.inputs, None, None, None]
     arrays = [ctx.constant(each) if isinstance(each, Value) else None for each in inputs[1:4]]

@@ -20,7 +20,15 @@ from splice_torch.options import Options
 from splice_torch.program import Needs, Program
 from splice_torch.replay import Replays
 from splice_torch.results import Pairs, Results, memory_of, owned, write_back
-from splice_torch.settings import CPU_PRECISION, CUDA_PRECISION, limited_threads, without_autocast, without_gradients
+from splice_torch.settings import (
+    CPU_PRECISION,
+    CUDA_PRECISION,
+    CUDNN_ATTENTION,
+    limited_threads,
+    without_autocast,
+    without_gradients,
+    without_inference_mode,
+)
 from splice_torch.stages import Work, split
 
 
@@ -50,7 +58,8 @@ class DeviceKernel:
         self._program = program = compiled.program
         self._fed = list(zip(compiled.fed, compiled.host_inputs, strict=True))
         self._host_outputs = compiled.host_outputs
-        self._settings = partial(_settings, program.device, threads, "tf32" if options.allow_tf32 else "ieee")
+        settings = partial(_settings, program.device, threads, "tf32" if options.allow_tf32 else "ieee")
+        self._settings = partial(settings, shapes_repeat=options.compile)
         self._weights = {memory_of(each) for each in program.constants.values() if isinstance(each, Tensor)}
         stages = split(program, Needs.EACH_TIME) if options.cuda_graphs else None
         self._tail = stages.tail if stages else None
@@ -58,7 +67,8 @@ class DeviceKernel:
         self._replays = None
         if stages:
             head = partial(self._head, self._weights, [])
-            self._replays = Replays(head, self._settings, compiled.host_inputs, lane_of(program.device), compiled.name)
+            recording = partial(settings, shapes_repeat=True)
+            self._replays = Replays(head, recording, compiled.host_inputs, lane_of(program.device), compiled.name)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         return self._run((), inputs)
@@ -75,7 +85,7 @@ class DeviceKernel:
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             raise Unsupported("torch does not compute with one of the inputs' types")
         earlier = faults.marks(tensors)
-        with typed_exhaustion(self._program.device):
+        with typed_exhaustion(self._program.device), without_inference_mode():
             if self._replays and (replayed := self._replays(tensors, pairs)):
                 results, flag = replayed
                 flag = faults.worst(earlier if flag is None else [*earlier, flag])
@@ -93,13 +103,13 @@ class DeviceKernel:
 
 
 @contextmanager
-def _settings(device: torch.device, threads: int, precision: str) -> Iterator[None]:
+def _settings(device: torch.device, threads: int, precision: str, shapes_repeat: bool) -> Iterator[None]:
     """All that a run depends on is the same whatever the caller's modes, as a CUDA graph and compiled code need."""
     with (
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         limited_threads(threads),
         CUDA_PRECISION.at(precision),
-        torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+        nullcontext() if shapes_repeat else CUDNN_ATTENTION.off(),
         without_autocast("cuda"),
         without_gradients(),
     ):

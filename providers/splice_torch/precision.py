@@ -22,6 +22,7 @@ _PRODUCTS = {
 }
 # These take their statistics in float32 whatever they are given.
 _NORMS = {
+    "BatchNormalization",
     *("EmbedLayerNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
     *("RMSNormalization", "SimplifiedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
 }
@@ -30,7 +31,7 @@ _GLUE = {
     *("Add", "BiasGelu", "Clip", "Concat", "DepthToSpace", "Dropout", "Expand", "FastGelu", "Flatten", "Gather"),
     *("Gelu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "MaxPool", "Mul", "Neg", "Pad", "PRelu"),
     *("QuickGelu", "Relu", "Reshape", "Sigmoid", "Slice", "SpaceToDepth", "Split", "Squeeze", "Sub", "Swish", "Tanh"),
-    *("Tile", "Transpose", "Unsqueeze", "Where", "BatchNormalization", "RotaryEmbedding"),
+    *("Tile", "Transpose", "Unsqueeze", "Where", "RotaryEmbedding"),
 }
 
 
@@ -104,8 +105,6 @@ def _is_one_kernel_norm(call: Call) -> bool:
 def _can_lower(call: Call, ctx: splice.Context, low: torch.dtype) -> bool:
     """Whether all its types are known, and its constants lie in the range of `low`."""
     if call.on_host or not all(map(declared_type, (*call.values, call.outputs[0]))):
-        return False
-    if call.operator == "BatchNormalization" and len(call.outputs) > 1:
         return False
     limits = torch.finfo(low)
     for value in _floats(call):

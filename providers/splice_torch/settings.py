@@ -69,6 +69,10 @@ def without_autocast(kind: str) -> AbstractContextManager[None]:
     return _switched_off(partial(torch.set_autocast_enabled, kind))
 
 
+def without_inference_mode() -> AbstractContextManager[object]:
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
 def without_gradients() -> AbstractContextManager[None]:
     return _switched_off(torch.set_grad_enabled) if torch.is_grad_enabled() else nullcontext()
 
@@ -150,6 +154,37 @@ class Precision:
                 self._before = []
 
 
+class _CudnnAttention:
+    """torch's switch for cuDNN's attention, which is the fastest but takes tenths of a second for each new shape."""
+
+    def __init__(self) -> None:
+        self._users: set[object] = set()
+        self._was_on = False
+        self._lock = splice.ForkSafeLock()
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        user = object()
+        try:
+            with self._lock:
+                self._users.add(user)
+                if torch._C._get_cudnn_sdp_enabled():
+                    self._was_on = True
+                    torch._C._set_sdp_use_cudnn(False)
+            yield
+            self._leave(user)
+        except BaseException:  # As in `limited_threads`.
+            self._leave(user)
+            raise
+
+    def _leave(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if self._was_on and not self._users:
+                torch._C._set_sdp_use_cudnn(True)
+                self._was_on = False
+
+
 def _own_setting(backend: str) -> str:
     """The setting of the backend's switch for all operations, and not the one that it inherits."""
     general = _read("generic", "all")
@@ -165,6 +200,7 @@ def _own_setting(backend: str) -> str:
 # The attributes of torch.backends call these. They are slower, and the one for all of mkldnn writes the general switch.
 _read, _write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 CPU_PRECISION, CUDA_PRECISION = Precision("mkldnn"), Precision("cuda")
+CUDNN_ATTENTION = _CudnnAttention()
 
 exclusive = splice.ForkSafeLock()
 """Held while a graph is compiled or captured. Each concerns the whole process, and compiling would spoil a capture."""

@@ -24,6 +24,7 @@ from splice_torch.memory import CPU, from_array
 tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 """Whether this thread's tensors are stand-ins, without values."""
 
+_INT32_END = 2**31
 _SIZE_TYPES = (torch.int64, torch.int32)
 _MOVES = {"Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 
@@ -79,11 +80,15 @@ def on_sizes(name: str, function: Callable[..., Any], result_type: torch.dtype |
     def run(*inputs: Any) -> Any:
         with _disable_current_modes():
             if any(isinstance(x, Symbols) for x in inputs):
-                if name in _MOVES or name == "Concat":
+                if name == "Concat" or (name in _MOVES and isinstance(inputs[0], Symbols)):
                     return _moved(function, inputs, len(inputs) if name == "Concat" else 1)
                 if name == "Mod" and all(each >= 0 for x in inputs for each in _items(x)):
                     return _mapped(operator.mod, inputs, result_type or torch.int64)
-                if name in _ELEMENTWISE and result_type in (*_SIZE_TYPES, *([] if name == "Cast" else [torch.bool])):
+                if (
+                    name in _ELEMENTWISE
+                    and not any(x.dtype.is_floating_point for x in inputs)
+                    and result_type in (*_SIZE_TYPES, *([] if name == "Cast" else [torch.bool]))
+                ):
                     return _mapped(_ELEMENTWISE[name], inputs, result_type)
             return function(*map(_fixed, inputs))
 
@@ -163,4 +168,6 @@ def _mapped(function: Callable[..., Any], inputs: Sequence[Hosted], dtype: torch
     items, places = _numbered(inputs)
     spread = torch.broadcast_tensors(*places)  # type: ignore[no-untyped-call]
     results = [function(*(items[place] for place in row)) for row in zip(*map(_items, spread), strict=True)]
+    if dtype == torch.int32:
+        results = [x if -_INT32_END <= x < _INT32_END else (x + _INT32_END) % 2**32 - _INT32_END for x in results]
     return received(results, spread[0].shape, dtype)

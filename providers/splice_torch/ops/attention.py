@@ -13,7 +13,7 @@ from splice import AttentionForm, Unsupported, check_attention, read_attention
 from splice_torch.faults import OUT_OF_RANGE, positions, refuse
 from splice_torch.ops.matmul import linear
 from splice_torch.ops.norm import rms_normalization
-from splice_torch.ops.scores import attend, repeated
+from splice_torch.ops.scores import attend, product, repeated
 from splice_torch.ops.shape import padded
 from splice_torch.table import MICROSOFT, Kind, op
 
@@ -282,7 +282,7 @@ def group_query_attention(*inputs: Any, **attributes: Any) -> tuple[Tensor, Tens
 
 def _attend_by_scores(form: AttentionForm, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """Attention with a cap on its scores, or with sinks. torch's kernels have neither."""
-    scores = (q @ repeated(k, form.heads).mT).to(_mask_type(q)) * (form.scale or q.shape[3] ** -0.5)
+    scores = product(q, repeated(k, form.heads).mT) * (form.scale or q.shape[3] ** -0.5)
     if form.softcap:
         scores = form.softcap * (scores / form.softcap).tanh()
     scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask

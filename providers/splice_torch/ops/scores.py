@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from splice_torch.ops.shape import broadcasts_to
-from splice_torch.symbols import can_look_at
+from splice_torch.symbols import can_look_at, tracing
 
+_VECTOR_BYTES = 16
 _ABSORBING = 2.0**29  # Added to a number of this size, a float32 score is lost in the rounding.
 
 
@@ -44,8 +45,19 @@ def _suits_kernel(q: Tensor, k: Tensor) -> bool:
     return bool(k.numel()) and (not q.is_cpu or (can_look_at(q) and _finite(q, k)))
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """CUDA's kernels read rows in vectors, and do not check that a view's rows allow it or are apart."""
+    *outer, inner = x.stride()
+    fits = inner == 1 and not x.data_ptr() % _VECTOR_BYTES
+    if fits and all(stride and not stride * x.itemsize % _VECTOR_BYTES for stride in outer):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _by_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     batch, heads, queries, size = q.shape
+    if q.is_cuda and not tracing.get():
+        q, k, v = map(_aligned, (q, k, v))
     if mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, k.shape[2])
     if heads == k.shape[1] or q.is_cpu or mask is None:
@@ -58,11 +70,15 @@ def _by_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: floa
 
 def repeated(x: Tensor, heads: int) -> Tensor:
     """Keys or values, with a copy for each head of the queries."""
-    return x if x.shape[1] == heads else x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
+    if x.shape[1] == heads:
+        return x
+    return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2).contiguous()
 
 
-def _weights(scores: Tensor, dtype: torch.dtype) -> Tensor:
-    return scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(dtype)
+def product(q: Tensor, keys: Tensor) -> Tensor:
+    """The scores before they are scaled, in at least float32. They may well exceed the range of float16."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return q.to(wide) @ keys.to(wide)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, zeroing: bool = True) -> Tensor:
@@ -78,10 +94,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | 
     if mask is not None and not broadcasts_to(mask.shape, (*q.shape[:3], k.shape[2])):
         raise ValueError(f"a mask of shape {list(mask.shape)} does not match the queries and keys")
     if not _suits_kernel(q, k):
-        scores = q @ repeated(k, q.shape[1]).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+        scores = product(q, repeated(k, q.shape[1]).mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
         if mask is not None:
-            scores = scores + (torch.where(mask, 0, -math.inf).to(q.dtype) if mask.dtype == torch.bool else mask)
-        weights = _weights(scores, q.dtype)
+            scores = scores + (torch.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask)
+        weights = scores.softmax(-1).to(q.dtype)
         weights = weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) if zeroing else weights
         return weights @ repeated(v, q.shape[1])
     if mask is None or (q.is_cpu and mask.dtype in (q.dtype, torch.bool)):
@@ -97,6 +113,8 @@ def written_out(
     q: Tensor, keys: Tensor, v: Tensor, bias: Tensor | None, factor: Tensor | None, *, scale: float, zero_nan: bool
 ) -> Tensor:
     """softmax(q @ keys * scale + mask) @ v, for a `tamed` mask. With `zero_nan`, each NaN of the softmax is 0."""
+    if q.ndim == keys.ndim == v.ndim == 3 and (bias is None or bias.ndim <= 3):  # The heads are among the batch.
+        return written_out(q[None], keys[None], v[None], bias, factor, scale=scale, zero_nan=zero_nan)[0]
     alike = q.ndim == 4 and q.shape[:2] == keys.shape[:-2] == v.shape[:-2] and v.shape[-2] == keys.shape[-1]
     if alike and (bias is None or broadcasts_to(bias.shape, (*q.shape[:-1], keys.shape[-1]))):
         queries = q if factor is None else q * factor
@@ -105,6 +123,6 @@ def written_out(
             if zero_nan and not (can_look_at(y) and _finite(y)):  # Weights of 0 still pass a NaN of v on.
                 return torch.where(y.isnan(), (v.detach() * 0).sum(-2, keepdim=True), y)
             return y
-    scores = q @ keys * scale
-    weights = _weights(scores if bias is None or factor is None else scores * factor + bias, q.dtype)
+    scores = product(q, keys) * scale
+    weights = (scores if bias is None or factor is None else scores * factor + bias).softmax(-1).to(q.dtype)
     return (weights.nan_to_num(0) if zero_nan else weights) @ v

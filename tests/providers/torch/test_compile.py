@@ -119,3 +119,17 @@ def test_a_failure_to_compile_warns_once_and_the_partition_runs_eagerly(monkeypa
     with pytest.warns(RuntimeWarning, match=r"torch.compile failed.*runs eagerly.*no C\+\+ compiler") as caught:
         assert_runs_match(opened, DECODER, prompts((3, 5), (4, 6), (3, 5)))
     assert len([each for each in caught if each.category is RuntimeWarning]) == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Shape(x) g = Gather(halves, s) w = Cast<to = 7>(g) y = Add(w, w)",
+        "s = Shape(x) m = Mul(s, huge) y = Cast<to = 6>(m)",
+    ],
+)
+def test_sizes_are_cut_and_wrapped_as_numbers_are(graphs, body):
+    numbers = {"halves": np.arange(9, dtype=np.float32) + 0.5, "huge": np.int64(2**30)}
+    feeds = {"x": normal(3, 8), "i": np.ones(2, "i4" if "to = 6" in body else "i8")}
+    data = graph(f"{body} z = Mul(i, y)", feeds, "z", dynamic=True, **numbers)
+    assert_runs_match(alone(data, on("cpu", compile=True)), data, [feeds])

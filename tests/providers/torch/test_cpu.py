@@ -146,3 +146,10 @@ if not (pid := ctypes.PyDLL(None).fork()):
     os._exit(0)
 print(os.waitpid(pid, 0)[1])"""
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "0\n"
+
+
+def test_a_constant_may_be_both_a_size_and_measured():
+    feeds = {"x": normal(6)}
+    data = graph("y = Reshape(x, c) z = Shape(c)", feeds, "y z", c=ints(2, 3))
+    opened = on_torch(data, graph_optimization_level=splice.GraphOptimizationLevel.ORT_DISABLE_ALL)
+    assert_close(opened.run(None, feeds), oracle(data, feeds))

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from splice_torch import precision as precision_module
 from support.models import alone, assert_close, graph, ints, normal, session
 from support.torch_devices import on
 from support.torch_operators import on_real_devices
@@ -121,3 +122,38 @@ def test_nan_spreads_through_attention_as_in_the_reference(device, precision, fo
     assert_near(
         device, precision, graph(ATTENTIONS[form], feeds, opset=23, eight=np.float32(8), zero=np.float32(0)), feeds
     )
+
+
+@on_real_devices
+@pytest.mark.parametrize("shape", [(4, 64), (2, 4, 64), (1, 2, 4, 64)])
+def test_scores_may_exceed_float16_before_they_are_scaled(device, shape, monkeypatch):
+    monkeypatch.setattr(precision_module, "widened", lambda function: function)  # As on a GPU.
+    feeds = {"q": 40 + normal(*shape) / 64, "k": 40 + np.zeros(shape, "f").swapaxes(-1, -2), "v": normal(*shape)}
+    body = "a = Mul(q, root) b = Mul(k, root) s = MatMul(a, b) p = Softmax(s) y = MatMul(p, v)"
+    assert_near(device, "float16", graph(body, feeds, root=np.float32(8**-0.5)), feeds)
+
+
+@on_real_devices
+@each_low
+@pytest.mark.parametrize("last", ["Mul(c, large)", "Mul(c, small)", "Add(c, large)"])
+def test_what_follows_the_last_product_is_not_folded_into_its_16_bits(device, precision, last):
+    feeds = {"x": normal(1, 8, 4, 4) * 10}
+    weights = {"w": normal(8, 8, 1, 1), "large": np.float32(1e4), "small": np.float32(1e-8)}
+    (got,), (want,) = both(device, precision, graph(f"c = Conv(x, w) y = {last}", feeds, **weights), feeds)
+    offset = 1e4 if last.startswith("Add") else 0
+    assert_close([got - offset], [want - offset], TOLERANCES[precision])
+
+
+@on_real_devices
+def test_a_batch_norm_takes_its_root_in_float32(device):
+    feeds = {"x": normal(1, 2, 4, 4)}
+    body = "c = Conv(x, w) r = Relu(c) n = BatchNormalization<epsilon = 1e-9>(r, v, v, v, v) y = Conv(n, w)"
+    assert_near(device, "float16", graph(body, feeds, w=normal(2, 2, 1, 1), v=np.float32([0, 1])), feeds)
+
+
+@on_real_devices
+@each_precision
+def test_attention_reads_views_that_start_anywhere(device, precision):
+    feeds = {"x": normal(1, 2, 33, 67)}
+    body = "q = Slice(x, a, b, last) t = Transpose<perm = [0, 1, 3, 2]>(q) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, q)"
+    assert_near(device, precision, graph(body, feeds, a=ints(3), b=ints(19), last=ints(-1)), feeds)

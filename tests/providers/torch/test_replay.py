@@ -146,3 +146,10 @@ def test_a_state_bound_to_its_own_output_is_overwritten_where_it_lies(lane, grap
         assert_close([np.array(each) for each in binding.copy_outputs_to_cpu()], want)
         feeds["state"] = want[0]
     assert len(lane.recorded) == graphs
+
+
+def test_what_follows_a_graph_may_overwrite_its_results_in_inference_mode(lane):
+    feeds = {"x": normal(3, 4)}
+    data = graph("a = Gemm(x, w) r = RandomUniformLike<low = 1.0, high = 1.0>(x) y = Add(a, r)", feeds, w=normal(4, 4))
+    with torch.inference_mode():
+        assert_runs_match(alone(data, on(lane.device, graphs=True)), data, [feeds] * 4)

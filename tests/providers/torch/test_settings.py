@@ -6,6 +6,7 @@ import torch
 
 from splice import errors
 from support.models import graph, normal, session
+from support.torch_devices import on
 
 # torch cannot put its switches back as they were at the start, so each case has a process.
 SCRIPT = """
@@ -82,3 +83,10 @@ def test_the_switches_are_put_back_after_an_error():
 def test_a_bad_option_is_refused(options, message):
     with pytest.raises(errors.InvalidArgument, match=message):
         session(graph("y = Relu(x)", {"x": normal(2)}), ("torch", options))
+
+
+def test_cudnns_attention_is_off_only_during_a_run_whose_shapes_may_be_new(monkeypatch):
+    seen = []
+    monkeypatch.setattr(torch.Tensor, "relu", lambda x: seen.append(torch.backends.cuda.cudnn_sdp_enabled()) or x)
+    session(graph("y = Relu(x)", {"x": normal(2)}), on("cpu:1")).run(None, {"x": normal(2)})
+    assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
