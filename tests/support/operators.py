@@ -37,7 +37,7 @@ the node is replaced by its schema's function, whose nodes may run on any provid
   even if the node has no condition, and Cast writes a float as a string with eight significant digits.
 - [Generating text](generation.md) has the limits of BeamSearch, GreedySearch, Sampling and WhisperBeamSearch.
 - Dropout before opset 12 always runs as at inference.
-- On numpy and torch, quantised and packed weights are kept unpacked, as floats, for as long as the session lives.
+- On numpy, quantised and packed weights are kept unpacked, as floats, for as long as the session lives.
 
 ## The standard's cases
 

@@ -155,5 +155,6 @@ def test_a_batch_norm_takes_its_root_in_float32(device):
 @each_precision
 def test_attention_reads_views_that_start_anywhere(device, precision):
     feeds = {"x": normal(1, 2, 33, 67)}
-    body = "q = Slice(x, a, b, last) t = Transpose<perm = [0, 1, 3, 2]>(q) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, q)"
+    body = """q = Slice(x, a, b, last) t = Transpose<perm = [0, 1, 3, 2]>(q)
+        s = MatMul(q, t) p = Softmax(s) y = MatMul(p, q)"""
     assert_near(device, precision, graph(body, feeds, a=ints(3), b=ints(19), last=ints(-1)), feeds)
