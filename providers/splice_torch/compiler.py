@@ -11,13 +11,13 @@ from onnx_ir import Value
 
 import splice
 import splice_torch.ops  # noqa: F401  Fills the table.
-from splice_torch import convolutions, int4, linears, onednn, patterns, precision, recurrences, relus
 from splice_torch.builder import Builder, Side
 from splice_torch.calls import Call, label_of
 from splice_torch.memory import CPU, typed_exhaustion
 from splice_torch.options import Options
+from splice_torch.passes import convolutions, int4, linears, onednn, patterns, precision, recurrences, relus
+from splice_torch.passes.reuse import reusing
 from splice_torch.program import Program
-from splice_torch.reuse import reusing
 from splice_torch.settings import affordable_threads, limited_threads
 from splice_torch.weights import Weights
 

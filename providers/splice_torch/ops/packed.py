@@ -53,5 +53,5 @@ def _constant_weights(node: Node, ctx: splice.Context) -> str | None:
 def matmul_nbits(
     a: Tensor, matrix: Tensor, *rest: Tensor, K: int, N: int, block_size: int, bits: int, accuracy_level: int
 ) -> Tensor:
-    """The product with the unpacked weights, where int4.py has no kernel for them."""
+    """The product with the unpacked weights, where passes/int4.py has no kernel for them."""
     return functional.linear(a, matrix, *rest[3:])

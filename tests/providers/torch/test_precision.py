@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from splice_torch import precision as precision_module
+from splice_torch.passes import precision as precision_module
 from support.models import alone, assert_close, graph, ints, normal, session
 from support.torch_devices import on
 from support.torch_operators import on_real_devices

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from splice import errors
-from splice_torch import onednn
+from splice_torch.passes import onednn
 from support.models import alone, assert_close, graph, ints, normal, session
 from support.torch_devices import on
 from support.torch_operators import assert_like_numpy, on_all_devices, on_real_devices

@@ -16,12 +16,12 @@ from torch import Tensor
 
 import splice
 from splice.errors import InvalidArgument
-from splice_torch import onednn
 from splice_torch.calls import Call, changed, sole_readers
 from splice_torch.memory import CPU, from_array
 from splice_torch.ops import conv
 from splice_torch.options import Options
-from splice_torch.phases import Phases
+from splice_torch.passes import onednn
+from splice_torch.passes.phases import Phases
 from splice_torch.symbols import can_look_at
 from splice_torch.table import Kind, Traits
 from splice_torch.types import HALVES, declared_type

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 import splice
-from splice_torch import onednn
 from splice_torch.calls import Call, changed
 from splice_torch.memory import CPU, from_array
 from splice_torch.ops import packed
 from splice_torch.options import Options
+from splice_torch.passes import onednn
 from splice_torch.table import Kind, Traits
 from splice_torch.types import declared_type
 from splice_torch.weights import Weight

@@ -9,9 +9,9 @@ import torch
 from onnx_ir import Value
 
 import splice
-from splice_torch import onednn
 from splice_torch.calls import Call
 from splice_torch.memory import CPU, from_array
+from splice_torch.passes import onednn
 from splice_torch.table import Kind, widened
 from splice_torch.types import NARROW_FLOATS, declared_type
 
