@@ -106,7 +106,8 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 def tensor_scatter(cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str) -> Tensor:
     size, rows = cache.shape[axis], update.movedim(axis, 1)
     places = torch.arange(rows.shape[1], device=cache.device)[None] + (0 if starts is None else starts[:, None])
-    places = places % size if option_of({"linear": False, "circular": True}, mode, "mode") else positions(places, size)
+    wraps = option_of({"linear": False, "circular": True}, mode, "mode")
+    places = places % size if wraps and size else positions(places, size)  # A GPU asserts on a write to no rows.
     places = places.reshape(places.shape + (1,) * (rows.ndim - 2)).expand(rows.shape)
     return cache.movedim(axis, 1).scatter(1, places, rows).movedim(1, axis)
 

@@ -171,3 +171,10 @@ def test_a_gated_norm(device, activation):
 def test_multimodal_rotation(device, more, x):
     inputs = x, octets(3, 2, 5, dtype=np.int64, limit=9), normal(9, 6), normal(9, 6, seed=1)
     assert_like_numpy(device, *with_open_sizes(f"MRotaryEmbedding<mrope_section = [3, 2, 1], {more}>", *inputs))
+
+
+@on_all_devices
+def test_a_circular_cache_without_rows_refuses_an_update(device):
+    data, feeds = call('TensorScatter<mode = "circular">', normal(1, 0, 2), normal(1, 3, 2), ints(1), domain="")
+    with pytest.raises(InvalidArgument, match="out of range"):
+        run(device, data, feeds)
