@@ -10,7 +10,8 @@ from support.models import ints, model, normal
 
 def on(device, **options):
     """The torch provider on a device. `meta` holds no values. `cpu:1` computes, and is not the host to Splice."""
-    return splice.ProviderSpec("torch", 1, lambda: TorchProvider(torch.device(device), **options), reentrant=True)
+    declared = {"reentrant": True, "precision": options.get("precision")}
+    return splice.ProviderSpec("torch", 1, lambda: TorchProvider(torch.device(device), **options), **declared)
 
 
 DECODER = model(

@@ -1,15 +1,20 @@
 """CUDA graphs, on a GPU if there is one, and in any case with a stand-in that repeats the work on the same tensors."""
 
 import threading
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.backends.debugging import aot_eager
 
 import splice
 from splice import errors
+from splice.generate import Generator
 from splice_torch import capture, kernel, replay
+from support.decoders import genai_folder, greedy, optimum_folder, prompt
 from support.models import alone, assert_close, graph, ints, normal, session
 from support.torch_devices import DECODER, on
 
@@ -146,3 +151,32 @@ def test_a_state_bound_to_its_own_output_is_overwritten_where_it_lies(lane, grap
         assert_close([np.array(each) for each in binding.copy_outputs_to_cpu()], want)
         feeds["state"] = want[0]
     assert len(lane.recorded) == graphs
+
+
+FOLDERS = {"shared": genai_folder, "masked": partial(optimum_folder, masked=True)}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("kind", "precision", "compiled"),
+    [*product(FOLDERS, ["float32", "float16", "bfloat16"], [False]), ("shared", "float32", True)],
+)
+def test_a_step_of_generation_is_one_replay_on_the_cache(lane, kind, precision, compiled, tmp_path, monkeypatch):
+    folder, replayed, run = FOLDERS[kind](tmp_path), [], replay._Graph.replay
+
+    def generated(**more):
+        options = splice.SessionOptions(allow_fallback=False)
+        options.append_provider(on(lane.device, precision=precision, **more))
+        with Generator(folder, options) as generator:
+            replayed.clear()
+            return greedy(generator, prompt(9), 8)
+
+    def without_inductor(module, inputs, options):
+        return aot_eager(module, inputs)
+
+    monkeypatch.setattr(replay._Graph, "replay", lambda graph, inputs: replayed.append(graph) or run(graph, inputs))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=without_inductor))
+    assert generated() == generated(graphs=True, compile=compiled)
+    assert len(replayed) == 6 and all(each is replayed[0] for each in replayed)  # All but the prompt and one step.
+    assert sum(isinstance(output, torch.Tensor) for output in replayed[0].outputs) == 1  # The logits.
+    assert not any(copied.is_floating_point() for copied in replayed[0].inputs)
