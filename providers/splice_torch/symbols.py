@@ -77,19 +77,22 @@ def on_sizes(name: str, function: Callable[..., Any], result_type: torch.dtype |
     if name == "Size":
         return lambda x: Symbols([math.prod(x.shape)], [])
 
+    gives_sizes = result_type in _SIZE_TYPES or (result_type == torch.bool and name != "Cast")
+
     def run(*inputs: Any) -> Any:
+        if any(isinstance(x, Symbols) for x in inputs):
+            if name == "Concat" or (name in _MOVES and isinstance(inputs[0], Symbols)):
+                return _moved(function, inputs, len(inputs) if name == "Concat" else 1)
+            if (
+                name in _ELEMENTWISE
+                and result_type
+                and gives_sizes
+                and not any(x.dtype.is_floating_point for x in inputs)
+            ):
+                return _mapped(_ELEMENTWISE[name], inputs, result_type)
+            if name == "Mod" and all(each >= 0 for x in inputs for each in listed(x)):
+                return _mapped(operator.mod, inputs, inputs[0].dtype)
         with _disable_current_modes():
-            if any(isinstance(x, Symbols) for x in inputs):
-                if name == "Concat" or (name in _MOVES and isinstance(inputs[0], Symbols)):
-                    return _moved(function, inputs, len(inputs) if name == "Concat" else 1)
-                if name == "Mod" and all(each >= 0 for x in inputs for each in _items(x)):
-                    return _mapped(operator.mod, inputs, result_type or torch.int64)
-                if (
-                    name in _ELEMENTWISE
-                    and not any(x.dtype.is_floating_point for x in inputs)
-                    and result_type in (*_SIZE_TYPES, *([] if name == "Cast" else [torch.bool]))
-                ):
-                    return _mapped(_ELEMENTWISE[name], inputs, result_type)
             return function(*map(_fixed, inputs))
 
     return run
@@ -155,19 +158,22 @@ def _numbered(values: Sequence[Hosted]) -> tuple[list[Any], list[Tensor]]:
 
 def _moved(function: Callable[..., Any], inputs: Sequence[Any], data_count: int) -> Symbols | tuple[Symbols, ...]:
     """Rearrange the first inputs' items, by running the operator on their places."""
-    items, places = _numbered(inputs[:data_count])
-    results = function(*places, *map(_fixed, inputs[data_count:]))
+    with _disable_current_modes():
+        items, places = _numbered(inputs[:data_count])
+        results = function(*places, *map(_fixed, inputs[data_count:]))
 
     def looked_up(result: Tensor) -> Symbols:
-        return Symbols([items[place] for place in _items(result)], result.shape, inputs[0].dtype)
+        return Symbols([items[place] for place in listed(result)], result.shape, inputs[0].dtype)
 
     return looked_up(results) if isinstance(results, Tensor) else tuple(map(looked_up, results))
 
 
 def _mapped(function: Callable[..., Any], inputs: Sequence[Hosted], dtype: torch.dtype) -> Hosted:
-    items, places = _numbered(inputs)
-    spread = torch.broadcast_tensors(*places)  # type: ignore[no-untyped-call]
-    results = [function(*(items[place] for place in row)) for row in zip(*map(_items, spread), strict=True)]
+    """Apply the function to each place's items. The trace must see that arithmetic, and not that of the places."""
+    with _disable_current_modes():
+        items, places = _numbered(inputs)
+        spread = torch.broadcast_tensors(*places)  # type: ignore[no-untyped-call]
+    results = [function(*(items[place] for place in row)) for row in zip(*map(listed, spread), strict=True)]
     if dtype == torch.int32:
         results = [x if -_INT32_END <= x < _INT32_END else (x + _INT32_END) % 2**32 - _INT32_END for x in results]
     return received(results, spread[0].shape, dtype)

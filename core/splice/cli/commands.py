@@ -139,7 +139,8 @@ def conform(arguments: Namespace) -> bool:
 
 
 def compare(arguments: Namespace) -> bool:
-    from splice.cli.compare import Comparison, asks_for_bytes, report
+    from splice.cli.compare import Comparison, report
+    from splice.model.source import permitted_precision
     from splice.testing.reference import reference_session
 
     with (
@@ -147,8 +148,8 @@ def compare(arguments: Namespace) -> bool:
         reference_session(arguments.model) as reference,
     ):
         declared = [member.precision for member in subject._open().lineup.members if member.precision]
-        if asks_for_bytes(subject._open().source):
-            declared.append("int8")
+        if permitted := permitted_precision(subject._open().source):
+            declared.append(permitted)
         lowered = max(declared, key=PRECISIONS.index, default=None)
         if lowered and any(each.op_type == "QuantizeLinear" for each in reference._open().inner_tensors().values()):
             lowered = "int8"  # The least rounding error before such a node can become a whole step.

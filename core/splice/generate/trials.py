@@ -15,6 +15,7 @@ from splice.errors import SpliceError
 from splice.generate.caches import Feeds
 from splice.generate.folder import ROPE_CHOICE, Folder
 from splice.generate.ports import LOGITS, MASK, Ports, State
+from splice.system.imports import imported
 
 _ROWS = 4  # Of the tokens before the step.
 _WIDTH = 64  # Of the padded mask.
@@ -96,6 +97,7 @@ def _run(session: splice.InferenceSession, ports: Ports, feeds: Feeds) -> list[N
 
 def _tolerance(session: splice.InferenceSession, ports: Ports) -> float:
     lowered = any(partition.precision for partition in session._plan().partitions)
+    lowered = lowered or bool(imported("splice.model.source").permitted_precision(session._open().source))
     return _TOLERANCE_IN_16_BITS if lowered or any(state.dtype.itemsize < 4 for state in ports.states) else _TOLERANCE
 
 

@@ -58,3 +58,10 @@ def attributes_of(graph: Any) -> Iterator[onnx.AttributeProto]:
 
 def graphs_in(attribute: onnx.AttributeProto) -> list[onnx.GraphProto]:
     return [attribute.g, *attribute.graphs] if attribute.HasField("g") else list(attribute.graphs)
+
+
+def permitted_precision(source: Source) -> str | None:
+    """The lowest precision to which the model itself, by `accuracy_level`, lets a provider round some activations."""
+    attributes = (attribute for graph in all_graphs(source.skeleton) for attribute in attributes_of(graph))
+    level = max((each.i for each in attributes if each.name == "accuracy_level"), default=0)
+    return {3: "bfloat16", 4: "int8"}.get(level)
