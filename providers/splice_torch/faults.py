@@ -64,6 +64,10 @@ def positions(indices: Tensor, size: int, *, from_end: bool = True) -> Tensor:
     if not size:
         raise ValueError(_MESSAGES[OUT_OF_RANGE])
     min_index = -size if from_end else 0
+    if _noted.get() is None and indices.is_cpu:  # Looking is quicker here, and most indices need no change.
+        low, high = map(int, indices.aminmax())
+        if low >= 0 and high < size:
+            return indices
     refuse(indices.clamp(min_index, size - 1) != indices, OUT_OF_RANGE)
     return indices % size
 

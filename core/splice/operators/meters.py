@@ -110,7 +110,10 @@ def _estimator(op_type: str, axis: int) -> Estimate | None:
 
 
 def _shape(tensor: Any) -> Sequence[int]:
-    return getattr(tensor, "shape", (len(tensor),) if isinstance(tensor, list) else ())
+    shape = getattr(tensor, "shape", None)
+    if shape is not None:
+        return shape
+    return (len(tensor),) if isinstance(tensor, list) else ()
 
 
 def _size(tensor: Any) -> int:
@@ -122,6 +125,8 @@ def _values(tensor: Any) -> list[Any]:
 
 
 def _broadcast(*shapes: Sequence[int]) -> int:
+    if shapes.count(shapes[0]) == len(shapes):
+        return math.prod(shapes[0])
     size = 1
     for dims in zip_longest(*map(reversed, shapes), fillvalue=1):
         size *= max(dims) if min(dims) else 0

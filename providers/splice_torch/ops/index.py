@@ -48,7 +48,10 @@ def gather(x: Tensor, indices: Tensor | int, *, axis: int) -> Tensor:
     axis = axis_of(axis, x.ndim)
     if isinstance(indices, int):
         return x.select(axis, indices)
-    picked = x.index_select(axis, positions(indices, x.shape[axis]).reshape(-1))
+    places = positions(indices, x.shape[axis])
+    if places.ndim == 1:
+        return x.index_select(axis, places)
+    picked = x.index_select(axis, places.reshape(-1))
     return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 

@@ -32,7 +32,7 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
 def last_axis(x: Tensor, scale: Tensor, bias: Tensor | None, *, epsilon: float) -> Tensor:
     row = x.shape[-1:]
     if scale.shape == row and (bias is None or bias.shape == row):
-        return functional.layer_norm(x, row, scale, bias, epsilon)
+        return torch.layer_norm(x, row, scale, bias, epsilon)
     y = functional.layer_norm(x, row, eps=epsilon) * scale
     return y if bias is None else y + bias
 
@@ -48,7 +48,8 @@ def layer_normalization(
     stash_type: int = 1,
     num_outputs: int,
 ) -> tuple[Tensor, ...]:
-    scale.expand(x.shape)  # Raises if the scale would enlarge x.
+    if scale.shape != x.shape[-1:]:
+        scale.expand(x.shape)  # Raises if the scale would enlarge x.
     if num_outputs == 1 and axis_of(axis, x.ndim) == x.ndim - 1:
         return (last_axis(x, scale, bias, epsilon=epsilon),)
     y, *statistics = _standardized(_wide(x), tuple(range(axis_of(axis, x.ndim), x.ndim)), epsilon)

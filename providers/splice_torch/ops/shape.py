@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from splice_torch.faults import positions
 from splice_torch.memory import from_array
@@ -143,9 +142,13 @@ def tile(x: Tensor, repeats: Sizes) -> Tensor:
 def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
     """x padded around its trailing axes. A negative width cuts, also into the other end's padding."""
     flat = [width for pair in reversed(widths) for width in pair]
-    if any(width > 0 for width in flat):
-        x = functional.pad(x, [max(width, 0) for width in flat], value=fill)
-    return functional.pad(x, [min(width, 0) for width in flat]) if any(width < 0 for width in flat) else x
+    if not any(flat):
+        return x
+    if min(flat) >= 0:
+        return torch.constant_pad_nd(x, flat, fill)
+    if max(flat) > 0:
+        x = torch.constant_pad_nd(x, [max(width, 0) for width in flat], fill)
+    return torch.constant_pad_nd(x, [min(width, 0) for width in flat])
 
 
 @op("Pad", Kind.GROW, since=2, sizes=[1, 3], literals=[2])
