@@ -40,7 +40,7 @@ def keeping_packed(call: Call, ctx: splice.Context, device: torch.device) -> Cal
     fits = block in _BLOCK_SIZES and attributes["K"] % block == 0 and attributes["N"] % _TILE == 0
     if not (is_permitted and fits and attributes["bits"] == 4 and attributes["K"] > 0 < attributes["N"]):
         return None
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _AMPERE:
+    if not (device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= _AMPERE)):
         return None
     inputs = [*call.inputs, None, None, None]
     arrays = [ctx.constant(each) if isinstance(each, Value) else None for each in inputs[1:4]]
