@@ -14,6 +14,7 @@ from splice_torch.faults import positions
 from splice_torch.table import Kind, axis_of, op, option_of
 
 Sizes = Sequence[int]
+_MAX_RANK = 64  # numpy's. torch would make a tensor of any rank.
 
 
 def _within(place: int, size: int) -> int:
@@ -48,6 +49,8 @@ def gather(x: Tensor, indices: Tensor | int, *, axis: int) -> Tensor:
     axis = axis_of(axis, x.ndim)
     if isinstance(indices, int):
         return x.select(axis, indices)
+    if x.ndim + indices.ndim - 1 > _MAX_RANK:
+        raise ValueError(f"its result would have more than {_MAX_RANK} axes")
     places = positions(indices, x.shape[axis])
     if places.ndim == 1:
         return x.index_select(axis, places)
