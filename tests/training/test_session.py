@@ -137,7 +137,7 @@ def test_a_bad_step_does_not_spoil_a_virtual_batch():
         ("y = Round(z)", "Round"),
         ("i = ArgMax(z) y = Cast<to = 1>(i)", "ArgMax"),
         ("q = QuantizeLinear(z, s) y = DequantizeLinear(q, s)", "QuantizeLinear"),
-        ("m = ai.onnx.ml.FeatureVectorizer<inputdimensions = [1]>(z) y = Add(m, z)", "FeatureVectorizer"),
+        ("m = com.microsoft.CDist(z, z) y = MatMul(m, z)", "CDist"),
         ("y = If(c)<then_branch = a () => (p) { p = Relu(z) }, else_branch = b () => (q) { q = Neg(z) }>", "If"),
     ],
 )
