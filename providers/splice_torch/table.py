@@ -49,7 +49,7 @@ class Traits:
     masks: Sequence[int] = ()
     """The inputs that stay float32 at a lower precision, in which their lowest numbers would be infinite."""
     eager: bool = False
-    """Whether it is kept from torch.compile."""
+    """Whether it is kept from torch.compile, which would unroll its loop or cannot see the tensors that it holds."""
 
 
 def _only_torch_types(node: Node, ctx: splice.Context) -> str | None:

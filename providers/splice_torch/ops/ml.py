@@ -84,7 +84,7 @@ def _affine(
     return run
 
 
-@op("LinearRegressor", Kind.HEAVY, domain=ML, factory=True)
+@op("LinearRegressor", Kind.HEAVY, domain=ML, factory=True, eager=True)
 def linear_regressor(
     *,
     coefficients: list[float],
@@ -98,7 +98,7 @@ def linear_regressor(
     return lambda x: transform(affine(x))
 
 
-@op("LinearClassifier", Kind.HEAVY, domain=ML, factory=True)
+@op("LinearClassifier", Kind.HEAVY, domain=ML, factory=True, eager=True)
 def linear_classifier(
     *,
     coefficients: list[float],
@@ -161,4 +161,4 @@ def _ensemble(op_type: str, *, device: torch.device, **attributes: Any) -> Calla
 
 
 for _name in ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"):
-    op(_name, Kind.HEAVY, domain=ML, factory=True)(partial(_ensemble, _name))
+    op(_name, Kind.HEAVY, domain=ML, factory=True, eager=True)(partial(_ensemble, _name))

@@ -133,3 +133,10 @@ def test_sizes_are_cut_and_wrapped_as_numbers_are(graphs, body):
     feeds = {"x": normal(3, 8), "i": np.ones(2, "i4" if "to = 6" in body else "i8")}
     data = graph(f"{body} z = Mul(i, y)", feeds, "z", dynamic=True, **numbers)
     assert_runs_match(alone(data, on("cpu", compile=True)), data, [feeds])
+
+
+def test_a_classical_model_runs_after_the_compiled_part(graphs):
+    feeds = {"x": normal(3, 2)}
+    data = graph("t = Tanh(x) y = ai.onnx.ml.LinearRegressor<coefficients = [1.0, 2.0]>(t)", feeds)
+    assert_runs_match(alone(data, on("cpu", compile=True)), data, [feeds])
+    assert len(graphs) == 1
