@@ -127,7 +127,7 @@ class Builder:
             return make().to(self.device, copy=True)
 
         attributes = self.ctx.attributes(call.node)
-        arrays = [self.ctx.constant(each) if isinstance(each, Value) else None for each in call.inputs]
+        arrays = call.constants(self.ctx)
         forms = call.traits.arrange([None if each is None else converted(each) for each in arrays], attributes)
         name = call.operator, repr(attributes), call.floats
         return [

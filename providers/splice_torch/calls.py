@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from onnx_ir import Node, Value
 
 import splice
@@ -41,6 +42,10 @@ class Call:
     def values(self) -> list[Value]:
         """The inputs that are values of the graph."""
         return [each for each in self.inputs if isinstance(each, Value)]
+
+    def constants(self, ctx: splice.Context) -> list[NDArray[Any] | None]:
+        """For each input its array, if it is a constant of the graph."""
+        return [ctx.constant(each) if isinstance(each, Value) else None for each in self.inputs]
 
 
 def sole_readers(calls: Sequence[Call], outputs: Sequence[Value]) -> dict[Value, Call]:

@@ -70,12 +70,8 @@ class TrainingProvider:
             compiled = compile_for_training(partition, calls, ctx, self.torch_device, self._weights)
         except Unsupported as refusal:
             raise _no_gradient(refusal) from None
-        program, fed, host_inputs, host_outputs = (
-            compiled.program,
-            compiled.fed,
-            compiled.host_inputs,
-            compiled.host_outputs,
-        )
+        program, fed = compiled.program, compiled.fed
+        host_inputs, host_outputs = compiled.host_inputs, compiled.host_outputs
 
         def kernel(inputs: Sequence[Any]) -> list[Any]:
             try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 
 import splice
@@ -99,7 +98,12 @@ class SharedCache:
         self._capacity = capacity
 
     def run(self, feeds: Feeds) -> NDArray[Any]:
-        for name, feed in feeds.items():
-            self._binding.bind_cpu_input(name, feed)
-        self._session.run_with_iobinding(self._binding)
-        return np.asarray(self._binding.get_outputs()[0])
+        return bound_logits(self._session, self._binding, feeds)
+
+
+def bound_logits(session: splice.InferenceSession, binding: splice.IOBinding, feeds: Feeds) -> NDArray[Any]:
+    """Run on the feeds and on what is bound already. The logits are the first bound output."""
+    for name, feed in feeds.items():
+        binding.bind_cpu_input(name, feed)
+    session.run_with_iobinding(binding)
+    return binding.get_outputs()[0].numpy()

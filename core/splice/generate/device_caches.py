@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import splice
-from splice.generate.caches import Feeds, GrowingCache, capacity_for
+from splice.generate.caches import Feeds, GrowingCache, bound_logits, capacity_for
 from splice.generate.folder import Folder
 from splice.generate.ports import LOGITS, MASK, State
 
@@ -47,7 +47,7 @@ class _Buffers:
 
     def run(self, feeds: Feeds) -> NDArray[Any]:
         try:
-            return _logits(self._session, self._binding, feeds)
+            return bound_logits(self._session, self._binding, feeds)
         except BaseException:
             self._values = {}  # A device may tie an error to the tensors that the run has written.
             raise
@@ -174,13 +174,6 @@ class GrowingDeviceCache:
     def run(self, feeds: Feeds) -> NDArray[Any]:
         for state, value in zip(self._states, self._pasts, strict=True):
             self._binding.bind_ortvalue_input(state.past, value)
-        logits = _logits(self._session, self._binding, feeds)
+        logits = bound_logits(self._session, self._binding, feeds)
         self._pasts = self._binding.get_outputs()[1:]
         return logits
-
-
-def _logits(session: splice.InferenceSession, binding: splice.IOBinding, feeds: Feeds) -> NDArray[Any]:
-    for name, feed in feeds.items():
-        binding.bind_cpu_input(name, feed)
-    session.run_with_iobinding(binding)
-    return binding.get_outputs()[0].numpy()

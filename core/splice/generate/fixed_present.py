@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import splice
+from splice.generate.nodes import SLICE_WITH_INPUTS, added, added_number
 from splice.generate.ports import MASK, present_of
 from splice.system.imports import imported
 
 if TYPE_CHECKING:
-    from onnx_ir import Graph, Model, Value
+    from onnx_ir import Model, Value
 
 _FOR_DEVICES_ONLY = True
 """The session knows its providers before it reads the model, and asks this rewriter only if one is on a device."""
-_SLICE_WITH_INPUTS = 10  # The opset.
 _APPENDING = ("Concat", "Attention", "MultiHeadAttention")
 _DROPPED = "fixed_present/dropped"
 
@@ -33,23 +33,21 @@ def splice_rewrite(model: Model) -> None:
     positions = {past: outputs[present_of(name)] for name, past in inputs.items() if present_of(name) in outputs}
     if not inputs.keys() >= {"input_ids", MASK, "position_ids"} or "use_cache_branch" in inputs:
         return
-    if model.opset_imports.get("", 0) < _SLICE_WITH_INPUTS or not positions:
+    if model.opset_imports.get("", 0) < SLICE_WITH_INPUTS or not positions:
         return
     if not all(_appends(past, graph.outputs[position]) for past, position in positions.items()):
         return
 
-    def constant(role: str, number: int) -> Value:
-        return _added(graph, f"fixed_present/{role}", "Constant", [], value=ir.tensor(np.array([number], np.int64)))
-
-    one, end, axis = constant("one", 1), constant("end", np.iinfo(np.int64).max), constant("axis", -2)
-    shape = _added(graph, "fixed_present/shape", "Shape", [inputs["input_ids"]])
-    count = _added(graph, "fixed_present/count", "Gather", [shape, one])
-    is_step = _added(graph, "fixed_present/is_step", "Equal", [count, one])
-    dropped = _added(graph, _DROPPED, "Cast", [is_step], to=int(ir.DataType.INT64))
+    numbers = {"one": 1, "end": np.iinfo(np.int64).max, "axis": -2}
+    one, end, axis = (added_number(graph, f"fixed_present/{role}", number) for role, number in numbers.items())
+    shape = added(graph, "fixed_present/shape", "Shape", [inputs["input_ids"]])
+    count = added(graph, "fixed_present/count", "Gather", [shape, one])
+    is_step = added(graph, "fixed_present/is_step", "Equal", [count, one])
+    dropped = added(graph, _DROPPED, "Cast", [is_step], to=int(ir.DataType.INT64))
     for position in positions.values():
         whole = graph.outputs[position]
         name = whole.name
-        kept = _added(graph, f"{name}/kept", "Slice", [whole, dropped, end, axis])
+        kept = added(graph, f"{name}/kept", "Slice", [whole, dropped, end, axis])
         whole.name, kept.name = f"{name}/all", name
         kept.type = whole.type
         kept.shape = ir.Shape([*whole.shape[:-2], None, whole.shape[-1]]) if whole.shape else None
@@ -68,10 +66,3 @@ def _appends(past: Value, present: Value) -> bool:
     if node.op_type != "Concat":
         return past in node.inputs
     return node.inputs[0] is past and node.attributes.get_int("axis") in (-2, len(shape) - 2)
-
-
-def _added(graph: Graph, name: str, op_type: str, inputs: list[Value], **attributes: Any) -> Value:
-    node = imported("onnx_ir").node(op_type, inputs, attributes, name=name)
-    node.outputs[0].name = name  # The library would make up a name that a body may have too.
-    graph.append(node)
-    return node.outputs[0]

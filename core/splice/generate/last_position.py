@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import splice
+from splice.generate.nodes import SLICE_WITH_INPUTS, added, added_number
 from splice.generate.ports import LOGITS
 from splice.system.imports import imported
 
 if TYPE_CHECKING:
     from onnx_ir import Model
-
-_SLICE_WITH_INPUTS = 10  # The opset.
 
 
 @splice.hookimpl
@@ -24,20 +23,13 @@ def splice_rewrite(model: Model) -> None:
     """
     ir, graph = imported("onnx_ir"), model.graph
     found = [i for i, value in enumerate(graph.outputs) if value.name == LOGITS and len(value.shape or ()) == 3]
-    if len(found) != 1 or model.opset_imports.get("", 0) < _SLICE_WITH_INPUTS or not graph.outputs[found[0]].producer():
+    if len(found) != 1 or model.opset_imports.get("", 0) < SLICE_WITH_INPUTS or not graph.outputs[found[0]].producer():
         return
     whole = graph.outputs[found[0]]
     assert whole.shape
     bounds = {"start": -1, "end": np.iinfo(np.int64).max, "axis": -2}
-    constants = [
-        ir.node("Constant", [], {"value": ir.tensor(np.array([number], np.int64))}, name=f"{LOGITS}/last/{role}")
-        for role, number in bounds.items()
-    ]
-    for each in constants:  # The library would make up names that a body may have too.
-        each.outputs[0].name = each.name
-    last = ir.node("Slice", [whole, *(each.outputs[0] for each in constants)], name=f"{LOGITS}/last")
-    graph.extend([*constants, last])
-    part = last.outputs[0]
+    constants = [added_number(graph, f"{LOGITS}/last/{role}", number) for role, number in bounds.items()]
+    part = added(graph, f"{LOGITS}/last", "Slice", [whole, *constants])
     whole.name, part.name = f"{LOGITS}/all", LOGITS
     part.type, part.shape = whole.type, ir.Shape([whole.shape[0], None, whole.shape[2]])
     graph.outputs[found[0]] = part

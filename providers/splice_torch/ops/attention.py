@@ -18,7 +18,7 @@ from splice_torch.ops.shape import padded
 from splice_torch.table import MICROSOFT, Kind, op
 
 
-def _heads(x: Tensor, count: int) -> Tensor:
+def split_heads(x: Tensor, count: int) -> Tensor:
     """[batch, position, hidden] as [batch, head, position, size]."""
     return x.reshape(*x.shape[:2], count, x.shape[2] // count).transpose(1, 2)
 
@@ -51,7 +51,7 @@ def attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     flat = q.ndim == 3
     if flat:
-        q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
+        q, k, v = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     new = k.shape[2]
     if past_key is not None and past_value is not None:
         k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)
@@ -86,7 +86,7 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    heads = x if x.ndim == 4 else _heads(x, num_heads)
+    heads = x if x.ndim == 4 else split_heads(x, num_heads)
     if ids is not None:
         ids = positions(ids, cos.shape[0])
         cos, sin = cos[ids], sin[ids]
@@ -126,16 +126,16 @@ def _unpacked(form: AttentionForm) -> list[Tensor]:
         case "projected":
             widths = [stop - start for start, stop in filter(None, form.columns)]
             projected = linear(form.query, form.weights, form.bias)
-            return [_heads(part, form.heads) for part in projected.split_with_sizes(widths, -1)]
+            return [split_heads(part, form.heads) for part in projected.split_with_sizes(widths, -1)]
         case "concatenated":
-            return list(_heads(form.query, sum(counts)).split_with_sizes(counts, 1))
+            return list(split_heads(form.query, sum(counts)).split_with_sizes(counts, 1))
         case "qkv":
             parts = list(form.query.transpose(1, 2).unbind(3))
         case "kv":
             parts = [form.query, *form.key.transpose(1, 2).unbind(3)]
         case "separate":
             parts = [form.query, form.key, form.value]
-    parts = [_heads(x, count) if x.ndim == 3 else x for x, count in zip(parts, counts, strict=True)]
+    parts = [split_heads(x, count) if x.ndim == 3 else x for x, count in zip(parts, counts, strict=True)]
     for i, columns in enumerate(form.columns):
         if columns:
             parts[i] = parts[i] + form.bias[slice(*columns)].reshape(form.heads, 1, -1)

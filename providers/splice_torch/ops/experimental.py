@@ -9,10 +9,9 @@ from torch import Tensor
 
 from splice_torch.ops.activation import softplus
 from splice_torch.ops.index import slice_
+from splice_torch.ops.shape import Sizes
 from splice_torch.staging import staged
 from splice_torch.table import Kind, op
-
-Sizes = Sequence[int]
 
 
 @op("Affine", floats=True, widen=True)

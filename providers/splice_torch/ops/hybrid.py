@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from splice_torch.faults import positions
-from splice_torch.ops.attention import rotary_embedding
+from splice_torch.ops.attention import rotary_embedding, split_heads
+from splice_torch.ops.scores import repeated
 from splice_torch.staging import staged
 from splice_torch.table import MICROSOFT, Kind, op, option_of
 
@@ -30,14 +31,11 @@ _CHUNK = 64  # Tokens. The work within a chunk grows with their square.
 _CHUNK_WITH_DECAY_PER_KEY = 16  # There each pair of tokens has a whole vector of factors.
 
 
-def _heads(x: Tensor, count: int, shared_among: int | None = None) -> Tensor:
-    """[batch, token, hidden] as [batch, head, token, size], with each head repeated to make `shared_among`."""
-    heads = x.reshape(*x.shape[:2], count, x.shape[2] // count).transpose(1, 2)
-    if shared_among is None or shared_among == count:
-        return heads
-    if shared_among % count:
-        raise ValueError(f"{count} heads cannot be shared among {shared_among}")
-    return heads.repeat_interleave(shared_among // count, 1)
+def _shared(x: Tensor, count: int, among: int) -> Tensor:
+    """The `count` heads of x, each repeated so that there are `among` of them."""
+    if among % count:
+        raise ValueError(f"{count} heads cannot be shared among {among}")
+    return repeated(split_heads(x, count), among)
 
 
 def _required(x: Tensor | None, name: str, query: Tensor) -> Tensor:
@@ -107,9 +105,9 @@ def linear_attention(
     batch, count, size = *query.shape[:2], query.shape[2] // q_num_heads
     heads = max(q_num_heads, kv_num_heads)
     # Everything is [batch, head of the state, query that reads it, token, size].
-    q = _heads(query, q_num_heads, heads).reshape(batch, kv_num_heads, heads // kv_num_heads, count, size)
-    k, v = _heads(key, key.shape[2] // size, kv_num_heads)[:, :, None], _heads(value, kv_num_heads)[:, :, None]
-    decay = _heads(_required(decay, "decay", query), kv_num_heads)[:, :, None] if decays else None
+    q = _shared(query, q_num_heads, heads).reshape(batch, kv_num_heads, heads // kv_num_heads, count, size)
+    k, v = _shared(key, key.shape[2] // size, kv_num_heads)[:, :, None], split_heads(value, kv_num_heads)[:, :, None]
+    decay = split_heads(_required(decay, "decay", query), kv_num_heads)[:, :, None] if decays else None
     rates = _required(beta, "beta", query).mT[:, :, None, :, None] if corrects else None
     shape = batch, kv_num_heads, 1, size, v.shape[-1]
     state = q.new_zeros(shape) if past is None else past.to(q.dtype).reshape(shape)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from splice import window_axes
-from splice_torch.ops.conv import conv
+from splice_torch.ops.conv import channels_last, conv
 from splice_torch.ops.windows import windows
 from splice_torch.table import Arrange
 
@@ -134,6 +134,6 @@ def convolution(
     axes = window_axes(x.shape[2:], kernel, window)
     # The padding must hold the zero point, which is a tensor. It gets there by an exclusive or before and after.
     image = x if x_zero is None else x ^ x_zero
-    patches = windows(image.movedim(1, -1).contiguous().movedim(-1, 1), axes).movedim(1, -1).flatten(x.ndim - 1)
+    patches = windows(channels_last(image), axes).movedim(1, -1).flatten(x.ndim - 1)
     patches = patches if x_zero is None else patches ^ x_zero
     return _byte_product(patches, w.movedim(1, -1).flatten(1).T, x_zero, w_zero).movedim(-1, 1)

@@ -11,10 +11,8 @@ from torch import Tensor
 from splice_torch.ops.conv import conv_transpose
 from splice_torch.ops.index import gather_nd, unique
 from splice_torch.ops.resize import grid_sample
-from splice_torch.ops.shape import pad, range_, trilu
+from splice_torch.ops.shape import Sizes, pad, range_, trilu
 from splice_torch.table import MICROSOFT, Kind, axis_of, op
-
-Sizes = Sequence[int]
 
 op("GatherND", Kind.MOVE, domain=MICROSOFT)(gather_nd)
 op("GridSample", Kind.HEAVY, domain=MICROSOFT, floats=True, widen=True)(grid_sample)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from onnx_ir import Value
 from torch import Tensor
 from torch.nn import functional
 
@@ -43,7 +42,7 @@ def keeping_packed(call: Call, ctx: splice.Context, device: torch.device) -> Cal
     if not (device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= _AMPERE)):
         return None
     inputs = [*call.inputs, None, None, None]
-    arrays = [ctx.constant(each) if isinstance(each, Value) else None for each in inputs[1:4]]
+    arrays = [*call.constants(ctx), None][1:4]
     weights = Weight(arrays, ("int4", repr(attributes)), partial(_packed, arrays, attributes, device))
     return replace(
         call,

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from onnx_ir import Value
 from torch import Tensor
 from torch.nn import functional
 
@@ -59,7 +58,7 @@ def _read(call: Call, ctx: splice.Context) -> _Linear | None:
     if call.operator not in ("Gemm", "Linear", "MatMul", "MatMulNBits") or len(call.values) < 2:
         return None
     dtype = call.floats or declared_type(call.values[0])
-    arrays = [ctx.constant(each) if isinstance(each, Value) else None for each in call.inputs[1:]]
+    arrays = call.constants(ctx)[1:]
     if dtype is None or sum(array is not None for array in arrays) < len(call.values) - 1:
         return None
     weights, attributes = arrays[0], ctx.attributes(call.node)
